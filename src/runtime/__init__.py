@@ -1,0 +1,1 @@
+"""Streams, events, memory and kernels as awaitables."""

@@ -1,0 +1,271 @@
+"""What a back end provides: a device, its streams, its events and its native graphs.
+
+Every call is plain and synchronous. The layers above keep those marked *blocks* off the event
+loop, never leave a stream with more than `MAX_DEPTH` unfinished calls, and make every call inside
+`with device:`. Calls may come from any thread. Addresses are integers.
+
+A failed call raises `OutOfMemory`, `KernelError` (a compile or launch that was refused) or
+`DeviceError`. Once the device has faulted, `Device.fault` holds the first error and later errors
+name it. `close` and `free` never raise.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from runtime.errors import DeviceError
+
+MAX_DEPTH = 960
+
+Dim3: TypeAlias = tuple[int, int, int]
+Memory: TypeAlias = Literal["device", "pinned", "managed"]
+Advice: TypeAlias = Literal[
+    "mostly_read",
+    "preferred_location_device",
+    "preferred_location_host",
+    "accessed_by_device",
+    "accessed_by_host",
+]
+Function: TypeAlias = Any
+Node: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that generated code and launch geometry may know about a device."""
+
+    gpu: bool
+    processors: int
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    policy: str
+    id: int
+    name: str
+    uuid: str
+    architecture: str
+    processors: int
+    warp_size: int
+    shared_memory: int
+    constant_memory: int
+    pci_address: str
+
+
+class MemoryInfo(NamedTuple):
+    free: int
+    total: int
+
+
+@dataclass(frozen=True)
+class PointerAttribute:
+    """What an address points at. A field is None where it does not apply."""
+
+    memory: Memory | Literal["unregistered"]
+    device: int | None
+    host_address: int | None
+    device_address: int | None
+
+
+class Launch(NamedTuple):
+    """One kernel launch. Each argument is one little-endian 8-byte word of `words`.
+
+    On the host the function is `int entry(const char* words, unsigned long long* cursor)` and
+    `grid[0]` counts its chunks. With a null cursor the call runs them all. Otherwise any number of
+    threads call it with the same two zeroed words, from which they claim chunks; the call that
+    completes the launch returns 1, and one that finds no chunk left touches only the cursor.
+    """
+
+    function: Function
+    grid: Dim3
+    block: Dim3
+    shared: int
+    words: bytes
+    cost: float | None
+
+
+class Compiler(Protocol):
+    @property
+    def identity(self) -> str:
+        """All that affects the output besides the source: version, options, target, prelude."""
+
+    def compile(self, source: str) -> bytes:
+        """*Blocks.*"""
+
+
+class Event(ABC):
+    """A mark in a stream. It is recorded again only when its last record is done."""
+
+    @abstractmethod
+    def done(self) -> bool:
+        """Never blocks, whatever other threads are doing."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """*Blocks.*"""
+
+    @abstractmethod
+    def elapsed_ns(self, start: Event) -> int: ...
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        """On the host only: call back, from any thread, once the latest record is done."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Stream(ABC):
+    handle: int
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: int, destination: int, nbytes: int) -> None:
+        """Copy between any two allocations of this device, pinned ones included."""
+
+    @abstractmethod
+    def zero(self, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def prefetch(self, address: int, nbytes: int, to_host: bool) -> None: ...
+
+    @abstractmethod
+    def record(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Order later work after the event's latest record."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class NativeGraph(ABC):
+    """Work that is described once, node by node, and launched by one call.
+
+    `instantiate`, `update`, `launch` and `close` are called on the outermost graph, and cover the
+    bodies of its loops. `update` and `launch` are called only when its last launch is done.
+    """
+
+    @abstractmethod
+    def add_launch(self, launch: Launch, after: Sequence[Node], chained: bool = False) -> Node:
+        """With `chained`, the kernel may start early: it and its one predecessor are chained."""
+
+    @abstractmethod
+    def add_join(self, after: Sequence[Node]) -> Node: ...
+
+    @abstractmethod
+    def add_record(self, event: Event, after: Sequence[Node]) -> Node:
+        """The event is pending from each `launch` until this node is reached."""
+
+    @abstractmethod
+    def add_captured(self, stream: Stream, work: Callable[[], None], after: Sequence[Node]) -> Node:
+        """Record what `work` puts on `stream`; `KernelError` if a replay is unsafe. *Blocks.*"""
+
+    @abstractmethod
+    def condition(self, word: int) -> int:
+        """Make the condition of one `add_loop` on this graph, if `Device.has_loops`.
+
+        A GPU returns a handle for kernels to `steer`. The host reads the byte at `word`.
+        """
+
+    @abstractmethod
+    def add_loop(
+        self, condition: int, repeat: bool, after: Sequence[Node]
+    ) -> tuple[Node, NativeGraph]:
+        """A node whose body runs while (or, without `repeat`, if) the condition holds."""
+
+    @abstractmethod
+    def instantiate(self) -> None:
+        """*Blocks*, in proportion to the number of nodes."""
+
+    @abstractmethod
+    def update(self, node: Node, launch: Launch) -> None:
+        """Give a launch node new geometry and words."""
+
+    @abstractmethod
+    def launch(self, stream: Stream) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Device(ABC):
+    """One runner's hold on a device. Opening it *blocks*."""
+
+    info: DeviceInfo
+    target: Target
+    compiler: Compiler
+    default_streams: int
+    has_loops: bool
+    has_chaining: bool
+    dlpack_types: dict[Memory, int]
+    fault: DeviceError | None = None
+
+    @abstractmethod
+    def __enter__(self) -> object:
+        """Make the device current in this thread. Entries nest."""
+
+    @abstractmethod
+    def __exit__(self, *exception: object) -> None:
+        """Put back what was current before."""
+
+    @abstractmethod
+    def stream(self, priority: int) -> Stream:
+        """The priority is within `priorities`."""
+
+    priorities: range
+    """From the most urgent to the least."""
+
+    @abstractmethod
+    def foreign_stream(self, number: int | None) -> Stream:
+        """Another library's stream, numbered as DLPack does; `ValueError` for a bad number."""
+
+    @abstractmethod
+    def event(self, timer: bool) -> Event: ...
+
+    @abstractmethod
+    def graph(self) -> NativeGraph: ...
+
+    @abstractmethod
+    def load(self, binary: bytes, entry: str) -> Function:
+        """*Blocks*, and on a GPU blocks other threads' launches too."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int, memory: Memory) -> int:
+        """*Blocks*; pinning blocks other threads' launches too.
+
+        The result is aligned to 256 bytes. Host and kernels reach pinned memory at one address.
+        """
+
+    @abstractmethod
+    def free(self, address: int, memory: Memory) -> None:
+        """On a GPU, *blocks* until the device is idle, and blocks other threads' launches too."""
+
+    @abstractmethod
+    def memory_info(self) -> MemoryInfo: ...
+
+    @abstractmethod
+    def pointer_attribute(self, address: int) -> PointerAttribute: ...
+
+    @abstractmethod
+    def advise(self, address: int, nbytes: int, advice: Advice, on: bool) -> None: ...
+
+    @abstractmethod
+    def start_range(self, name: str, color: int | None) -> object:
+        """Open a profiler range that any thread may end, in any order. `color` is 0xRRGGBB."""
+
+    @abstractmethod
+    def end_range(self, token: object) -> None: ...
+
+    @abstractmethod
+    def set_profiling(self, on: bool) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Unload its functions. *Blocks* as `free` does. `free` still works afterwards."""

@@ -1,0 +1,21 @@
+"""The errors that callers tell apart. Bad arguments raise the built-in types."""
+
+
+class DeviceError(RuntimeError):
+    """The device is unusable: it cannot be opened, or it has faulted."""
+
+
+class OutOfMemory(MemoryError):
+    """An allocation failed. Only the work that needed it fails."""
+
+
+class Busy(RuntimeError):
+    """A plan already has as many callers waiting as it allows."""
+
+
+class KernelError(Exception):
+    """A kernel cannot be translated, compiled or launched as written."""
+
+
+class KernelWarning(RuntimeWarning):
+    """A kernel compiles, but may not compute what its author meant."""

@@ -1,0 +1,1 @@
+"""Graphs of commands, lowered onto streams."""

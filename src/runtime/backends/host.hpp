@@ -1,0 +1,28 @@
+// How the host's compiler spells what generated code needs. No standard header is included:
+// parsing one would take longer than compiling the kernel.
+#define AB_ON_DEVICE 0
+#define AB_INLINE inline __attribute__((always_inline))
+#define AB_LAMBDA __attribute__((always_inline))
+#define AB_SHARED
+// Declared by hand, not as builtins, so that a constant argument is not folded to other bits.
+#define AB_LIBM(declaration) extern "C" declaration noexcept __attribute__((const));
+#define AB_EXACT(name) __builtin_##name
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define AB_HAS_FMA
+#endif
+#ifdef __clang__
+#define AB_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define AB_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+namespace anabranch {
+
+AB_INLINE unsigned long long multiply_high(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+// A loop on the host reads its flag from memory.
+AB_INLINE void steer(unsigned long long, bool) {}
+
+}  // namespace anabranch

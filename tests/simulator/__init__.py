@@ -1,0 +1,137 @@
+"""Simulated CUDA and HIP devices, loaded by the real bindings. See docs/simulator.md.
+
+Where `install` has found nothing to simulate, the controls do nothing and the reports are empty.
+"""
+
+import ctypes
+import os
+import platform
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+
+from runtime.backends import cuda, hip
+from simulator import build
+
+# For each policy: a module of its bindings, its device class, and the files of a real GPU.
+_VENDORS = {
+    "cuda": ("cuda.bindings", cuda.CudaDevice, ("/dev/nvidiactl", "/dev/dxg")),
+    "hip": ("rocm.bindings.util.paths", hip.HipDevice, ("/dev/kfd", "/dev/dxg")),
+}
+_library = None
+
+
+@cache
+def install():
+    """Stand in for each vendor that has bindings but no GPU here, and return those policies.
+
+    It must come before any use of a driver, and lasts for the process.
+    """
+    global _library
+    policies = [policy for policy in _VENDORS if _wanted(policy)]
+    if not policies:
+        return []
+    # One library has both fronts. Once it is loaded, the name that it was built with means it.
+    path = build.library("libcuda.so.1" if "cuda" in policies else "libamdhip64.so")
+    _library = ctypes.CDLL(str(path))
+    ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
+    _library.sim_set_directory(bytes(path.parent))
+    if "hip" in policies:
+        paths = import_module("rocm.bindings.util.paths")
+        find, front = paths.get_library_path, bytes(path)
+        paths.get_library_path = lambda name, *rest: (
+            front if name == "amdhip64" else find(name, *rest)
+        )
+    for policy in policies:
+        compiler = build.KernelCompiler(policy, _before_compiling)
+        _VENDORS[policy][1].compiler_for = staticmethod(lambda _, compiler=compiler: compiler)
+    return policies
+
+
+def reset(seed=0):
+    """Drop unfinished work, faults, limits, holds and reports, and seed the order of work."""
+    _control("reset", ctypes.c_uint64(seed))
+
+
+def violations():
+    """The rules that were broken since the last reset, each as "call: rule"."""
+    return list(_report("violations"))
+
+
+def calls():
+    """How often each driver call was made since the last reset."""
+    return _report("calls")
+
+
+def live():
+    """The bytes, allocations, streams, events, graphs and modules that exist, on all devices."""
+    return _report("live")
+
+
+def watch_thread(on):
+    """Say whether this thread runs an event loop, and so must not block. Returns what it was."""
+    return bool(_control("watch", on))
+
+
+@contextmanager
+def may_block():
+    watched = watch_thread(False)
+    try:
+        yield
+    finally:
+        watch_thread(watched)
+
+
+@contextmanager
+def hold(stream_handle):
+    """Keep what is put on the stream inside the block from starting, as a long kernel would."""
+    token = _control("hold", ctypes.c_uint64(stream_handle))
+    if not token:
+        raise ValueError(f"{stream_handle:#x} is not a simulated stream")
+    try:
+        yield
+    finally:
+        _control("release", ctypes.c_uint64(token))
+
+
+def limit_memory(nbytes):
+    """Leave each device with only this much free memory."""
+    _control("limit_memory", ctypes.c_uint64(nbytes))
+
+
+def fault(device=None):
+    """Fault the device of that number, or all of them, until the next reset."""
+    _control("fault", -1 if device is None else device)
+
+
+def instant(on):
+    """Complete launches, copies and replays at once without running them."""
+    _control("instant", on)
+
+
+def _wanted(policy):
+    bindings, _, files = _VENDORS[policy]
+    if platform.machine() != "x86_64" or any(map(os.path.exists, files)):
+        return False
+    try:
+        import_module(bindings)
+    except ImportError:
+        return False
+    return True
+
+
+def _before_compiling():
+    _control("blocks", b"the compiler", b"to compile a kernel")
+
+
+def _control(name, *arguments):
+    return _library and getattr(_library, f"sim_{name}")(*arguments)
+
+
+def _report(name):
+    if _library is None:
+        return {}
+    function = getattr(_library, f"sim_{name}")
+    function.restype = ctypes.c_char_p
+    lines = (line.split(" ", 1) for line in function().decode().splitlines())
+    return {what: int(count) for count, what in lines}

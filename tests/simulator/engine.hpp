@@ -75,7 +75,7 @@ struct Event : Object {
 inline auto& ready = *new vector<Op>;
 inline auto& dozing = *new vector<Op>;
 inline pthread_cond_t wake = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
-inline bool hurried = false, sleeping = false;
+inline bool hurried = false, sleeping = false, progressed = false;
 inline long unfinished = 0;
 inline thread_local bool is_device_thread = false;
 
@@ -152,7 +152,7 @@ inline void unfold(const Graph& graph, const Op& start, const Op& end) {
 }
 
 inline void finish(const Op& op) {
-  op->done = true;
+  op->done = progressed = true;
   op->time = now();
   if (op->queue) --op->queue->depth;
   op->kernel.reset();
@@ -167,7 +167,9 @@ inline void finish(const Op& op) {
 }
 
 inline void run_kernel(const Op& op) {
-  if (!op->early_followers.empty()) {
+  // Only one kernel of a chain is ever ahead of its turn, or a long chain would all doze at once.
+  bool in_turn = !op->predecessor || op->predecessor->done;
+  if (in_turn && !op->early_followers.empty()) {
     ready.push_back(op);
     return release_all(op->early_followers);
   }
@@ -179,7 +181,7 @@ inline void run_kernel(const Op& op) {
     for (Word word : launch.arguments)
       if (Allocation* allocation = holding(word)) set_open(*allocation, true);
   }
-  op->kernel->predecessor_done = !op->predecessor || op->predecessor->done;
+  op->kernel->predecessor_done = in_turn;
   Kernel::Outcome outcome;
   {
     Unlock unlock;
@@ -232,7 +234,8 @@ inline void* run_device(void*) {
     if (ready.empty()) {
       hurried = false;
       sleeping = true;
-      if (!dozing.empty()) nap(100 * MICROSECOND);
+      if (!dozing.empty() && !progressed) nap(100 * MICROSECOND);
+      progressed = false;
       while (ready.empty() && dozing.empty()) pthread_cond_wait(&wake, &mutex);
       sleeping = false;
       if (!hurried && dozing.empty()) nap(MILLISECOND);

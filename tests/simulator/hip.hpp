@@ -58,6 +58,13 @@ inline void check_place(int device) {
   if (device != -1) numbered(HIP, device);
 }
 
+inline void drain_and_destroy(Handle handle) {
+  auto stream = own<Stream>(handle);
+  objects.erase(handle);
+  if (stream->tail && !stream->tail->done && !stream->gpu->fault)
+    await(*stream->gpu, stream->tail, "until the stream is idle");
+}
+
 EXPORT int hipGetLastError() { return std::exchange(last_error, SUCCESS); }
 
 CALL(hipInit, (unsigned flags), require(!flags); start_device())
@@ -102,7 +109,7 @@ CALL(hipStreamCreateWithPriority, (Handle* stream, unsigned flags, int priority)
      if (flags != 1) violate("the stream would wait for the default stream");
      *stream = create_stream(priority))
 CALL(hipStreamGetPriority, (Handle stream, int* priority), *priority = find_stream(stream)->priority)
-CALL(hipStreamDestroy, (Handle stream), destroy<Stream>(stream))
+CALL(hipStreamDestroy, (Handle stream), drain_and_destroy(stream))
 CALL(hipStreamSynchronize, (Handle stream), synchronize_stream(stream))
 CALL(hipStreamWaitEvent, (Handle stream, Handle event, unsigned), wait_event(stream, event))
 CALL(hipStreamBeginCapture, (Handle stream, int mode), begin_capture(stream, mode))

@@ -33,9 +33,6 @@ static int warpSize = SIM_WARP;
 
 namespace sim {
 
-using Halves = short __attribute__((vector_size(16)));
-using Floats = float __attribute__((vector_size(16)));
-
 template <class T> struct Same { using Type = T; };
 template <class T> using Like = typename Same<T>::Type;
 template <class T> constexpr bool is_pointer = false;
@@ -125,8 +122,8 @@ inline void __syncwarp(unsigned = ~0u) { sim_processor->exchange(0); }
 inline void __nanosleep(unsigned) { sim_processor->pause(); }
 inline void __trap() { __builtin_trap(); }
 // These take the place of inline PTX.
-inline float sim_from_half(unsigned short bits) { return __builtin_ia32_vcvtph2ps(sim::bits<sim::Halves>(bits))[0]; }
-inline unsigned short sim_to_half(float value) { return __builtin_ia32_vcvtps2ph(sim::Floats{value}, 0)[0]; }
+inline float sim_from_half(unsigned short bits) { return sim::bits<_Float16>(bits); }
+inline unsigned short sim_to_half(float v) { return sim::bits<unsigned short>(_Float16(v)); }
 template <class T> T __ldcg(const T* address) { return *address; }
 extern "C" inline void cudaGraphSetConditional(sim::Word condition, unsigned value) {
   sim_processor->steer(condition, value);

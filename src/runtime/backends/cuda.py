@@ -221,6 +221,7 @@ class CudaDevice(GpuDevice):
         self.migrates = bool(_attribute(cu, info.id, "CONCURRENT_MANAGED_ACCESS"))
         self._most_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._not_entered: list[int] = []
+        _nvtx()  # Importing it takes too long to leave to the first range.
         super().__init__(_driver(cu), info)
 
     def __enter__(self) -> None:

@@ -167,7 +167,7 @@ class GpuGraph(NativeGraph):
             elif kind == COPY:
                 ends = map(device.pointer_attribute, device.copy_ends(node))
                 if any(end.memory == "unregistered" for end in ends):
-                    problem = "copies to or from pageable host memory"
+                    problem = "copies memory that is pageable, or that the driver does not identify"
             elif kind not in (KERNEL, SET, EMPTY):
                 problem = UNSAFE.get(kind, f"makes a graph node of type {kind}")
             if problem:

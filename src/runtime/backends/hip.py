@@ -231,7 +231,7 @@ class HipDevice(GpuDevice):
         self.dlpack_types = {"device": 10, "pinned": 11, "managed": 10}
         properties = expect("describing a device", hip.hipGetDeviceProperties(info.id))
         self.migrates = bool(properties.concurrentManagedAccess)
-        self._roctx = _roctx()
+        _roctx()  # Looking for it takes too long to leave to the first range.
         super().__init__(_driver(hip), info)
 
     def __enter__(self) -> None:
@@ -261,6 +261,7 @@ class HipDevice(GpuDevice):
         return parameter_sizes(binary, entry)
 
     def copy_ends(self, node: Any) -> list[int]:
+        # Older releases leave out the ends of a plain copy, which is then refused as unknown.
         copy = self.call("reading a captured copy", self._hip.hipGraphMemcpyNodeGetParams, node)
         return [int(copy.srcPtr.ptr), int(copy.dstPtr.ptr)]
 
@@ -283,15 +284,16 @@ class HipDevice(GpuDevice):
 
     def start_range(self, name: str, color: int | None) -> object:
         # ROCTX has no colours.
-        return self._roctx and ctypes.c_uint64(self._roctx.roctxRangeStartA(name.encode()))
+        roctx = _roctx()
+        return roctx and ctypes.c_uint64(roctx.roctxRangeStartA(name.encode()))
 
     def end_range(self, token: object) -> None:
-        if self._roctx:
-            self._roctx.roctxRangeStop(token)
+        if roctx := _roctx():
+            roctx.roctxRangeStop(token)
 
     def set_profiling(self, on: bool) -> None:
         # hipProfilerStart only ever answers "not supported". ROCTX has the switch, for all threads.
-        switch = getattr(self._roctx, "roctxProfilerResume" if on else "roctxProfilerPause", None)
+        switch = getattr(_roctx(), "roctxProfilerResume" if on else "roctxProfilerPause", None)
         if switch:
             switch(ctypes.c_uint64(0))
 

@@ -126,7 +126,7 @@ class Stream(ABC):
 
     @abstractmethod
     def copy(self, source: int, destination: int, nbytes: int) -> None:
-        """Copy between any two allocations of this device, pinned ones included."""
+        """Copy between any two allocations of this device. *Blocks* if both are pinned."""
 
     @abstractmethod
     def zero(self, address: int, nbytes: int) -> None: ...

@@ -2,3 +2,13 @@
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
+
+MAX_WORDS = 500
+"""The 8-byte arguments of one launch."""
+MAX_KERNEL_OPERATIONS = 20_000
+"""Expressions and statements in a kernel, counting a helper's at each call."""
+MAX_KERNEL_NESTING = 64
+"""Blocks, expressions and helper calls inside one another."""
+MAX_GROUP_SIZE = 1024
+MAX_LOCAL_BYTES = 48 << 10
+"""A work group's local memory, with what its reducers need."""

@@ -1,0 +1,73 @@
+// Reductions along axes on a GPU. A block takes one split of one tile at a time, and the last
+// block to finish a tile folds its splits.
+namespace anabranch {
+
+constexpr int AXIS_BLOCK = 256;
+
+// Folds the threads that are `nearest` up to, but not, `limit` apart, into the first of them.
+template <class Reducer, class State>
+AB_INLINE State fold_team(State state, int nearest, int limit) {
+  __shared__ State states[AXIS_BLOCK];
+  for (; limit > greater(nearest, WARP); limit /= 2) {
+    __syncthreads();
+    states[threadIdx.x] = state;
+    __syncthreads();
+    if (!(threadIdx.x & limit / 2)) state = Reducer::fold(state, states[threadIdx.x + limit / 2]);
+  }
+  return fold_warp<Reducer>(state, nearest, limit);
+}
+
+template <class Work, int Kept, int Folded>
+AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
+                           const Context& context) {
+  using Reducer = typename Work::Reducer;
+  using State = typename Reducer::State;
+  if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
+  // A team of threads shares each result. Neighbouring threads read neighbouring elements.
+  const u32 width = u32(tiling.width), team = AXIS_BLOCK / width, splits = u32(tiling.splits);
+  const u32 slot = tiling.across ? threadIdx.x & (width - 1) : threadIdx.x * width / AXIS_BLOCK;
+  const u32 member = tiling.across ? threadIdx.x * team / AXIS_BLOCK : threadIdx.x & (team - 1);
+  const int nearest = tiling.across ? width : 1, limit = nearest * team;
+  const Axes<Folded>& folded = tiling.folded;
+  const i64 length = folded.grid.count(), begin = blockIdx.y * tiling.span;
+  const i64 end = lesser(length, begin + tiling.span);
+
+  for (i64 tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
+    const i64 result = tile * width + slot;
+    const bool active = result < tiling.kept.grid.count();
+    const Index<Kept> index = tiling.kept.grid.unravel(result);
+    State state = Reducer::identity();
+    if (active) {
+      const i64 base = offset_of(index, tiling.kept.strides), step = folded.strides[Folded - 1];
+      i64 at = begin + member;
+      if (length == folded.grid.lengths[Folded - 1]) {
+        for (; at + (UNROLL - 1) * team < end; at += UNROLL * team) {
+#pragma unroll
+          for (u32 k = 0; k < UNROLL; ++k)
+            state = Reducer::fold(state, work.read(base + at * step + k * (team * step), at + k * team));
+        }
+      }
+      for (; at < end; at += team) {
+        i64 offset = base + offset_of(folded.grid.unravel(at), folded.strides);
+        state = Reducer::fold(state, work.read(offset, at));
+      }
+    }
+    state = fold_team<Reducer>(state, nearest, limit);
+    if (splits > 1) {
+      State* partials = context.partials<State>() + tile * splits * width + slot;
+      if (member == 0) {
+        partials[blockIdx.y * width] = state;
+        __threadfence();
+      }
+      __syncthreads();
+      if (!arrives_last(context.counters() + tile, splits)) continue;
+      state = Reducer::identity();
+      for (u32 split = member; split < splits; split += team)
+        state = Reducer::fold(state, fresh(partials + split * width));
+      state = fold_team<Reducer>(state, nearest, limit);
+    }
+    if (active && member == 0) work.write(offset_of(index, tiling.target_strides), state);
+  }
+}
+
+}  // namespace anabranch

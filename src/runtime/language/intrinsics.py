@@ -1,0 +1,33 @@
+"""Functions that kernels may call. Each also runs in plain Python, with the same meaning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def _update(change: np.ufunc, buffer: Any, index: Any, value: Any) -> Any:
+    old = buffer[index]
+    with np.errstate(over="ignore"):
+        buffer[index] = change(old, np.asarray(value).astype(buffer.dtype))
+    return old
+
+
+def atomic_add(buffer: Any, index: Any, value: Any) -> Any:
+    """Add to `buffer[index]` as one indivisible step, and return what it held before."""
+    return _update(np.add, buffer, index, value)
+
+
+def atomic_min(buffer: Any, index: Any, value: Any) -> Any:
+    """Lower `buffer[index]` to `value` if that is less, and return what it held before."""
+    return _update(np.minimum, buffer, index, value)
+
+
+def atomic_max(buffer: Any, index: Any, value: Any) -> Any:
+    """Raise `buffer[index]` to `value` if that is more, and return what it held before."""
+    return _update(np.maximum, buffer, index, value)
+
+
+def steer(handle: Any, value: Any) -> None:
+    """Set the condition of a native graph's loop, on back ends whose loops take a handle."""

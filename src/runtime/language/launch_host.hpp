@@ -1,0 +1,206 @@
+// Runs a launch on host threads, a chunk at a time.
+//
+// `Work` is generated: it holds the arguments, and has the `Reducer`, the `item` or `group`
+// function to run, and `finish`, which stores the reducers' results.
+namespace anabranch {
+
+template <class T>
+AB_INLINE T word(const char* words, int number) {
+  T value;
+  __builtin_memcpy(&value, words + 8 * number, 8);
+  return value;
+}
+
+AB_INLINE void barrier() {}
+
+template <int Size>
+AB_INLINE u32 any_fault(const Group<Size>& group) {
+  u32 worst = 0;
+  for (int k = 0; k < Size; ++k) worst = greater(worst, group.faults[k]);
+  return worst;
+}
+
+template <class T, class Change>
+AB_INLINE T atomic_change(T* place, Change change) {
+  T old;
+  __atomic_load(place, &old, __ATOMIC_RELAXED);
+  for (;;) {
+    T next = change(old);
+    if (bits_as<Wrapping<T>>(next) == bits_as<Wrapping<T>>(old)) return old;
+    if (__atomic_compare_exchange(place, &old, &next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+      return old;
+  }
+}
+
+// One thread runs a whole group, so its `Local` memory needs no atomic instruction.
+#define AB_ATOMIC(name, operation)                                             \
+  template <bool Local, class T>                                               \
+  AB_INLINE T name(T* place, T value) {                                        \
+    if (!Local) return atomic_change(place, [=](T old) { return operation(old, value); }); \
+    T old = *place;                                                            \
+    *place = operation(old, value);                                            \
+    return old;                                                                \
+  }
+AB_ATOMIC(atomic_sum, np_add)
+AB_ATOMIC(atomic_min, np_minimum)
+AB_ATOMIC(atomic_max, np_maximum)
+
+template <bool Local, class T>
+AB_INLINE T atomic_add(T* place, T value) {
+  if constexpr (Local || is_float<T>) return atomic_sum<Local>(place, value);
+  else return __atomic_fetch_add(place, value, __ATOMIC_RELAXED);
+}
+
+template <class T, int Count>
+AB_INLINE void clear(T (&local)[Count]) { __builtin_memset(local, 0, sizeof local); }
+
+// States with each field in an array of its own, which is the layout that vectorises.
+template <class State, int Count>
+struct Lanes {
+  alignas(64) State states[Count];
+  AB_INLINE State get(i64 lane) const { return states[lane]; }
+  AB_INLINE void set(i64 lane, State state) { states[lane] = state; }
+};
+
+template <class A, class B, int Count>
+struct Lanes<Pair<A, B>, Count> {
+  Lanes<A, Count> first;
+  Lanes<B, Count> second;
+  AB_INLINE Pair<A, B> get(i64 lane) const { return {first.get(lane), second.get(lane)}; }
+
+  AB_INLINE void set(i64 lane, Pair<A, B> state) {
+    first.set(lane, state.first);
+    second.set(lane, state.second);
+  }
+};
+
+template <int Count>
+struct Lanes<NoReducer::State, Count> {
+  AB_INLINE NoReducer::State get(i64) const { return {}; }
+  AB_INLINE void set(i64, NoReducer::State) {}
+};
+
+template <class Reducer, class L>
+AB_INLINE typename Reducer::State fold_lanes(L& lanes, i64 count) {
+  while (count > 1) {
+    i64 kept = (count + 1) / 2;
+    AB_INDEPENDENT
+    for (i64 lane = 0; lane < count - kept; ++lane)
+      lanes.set(lane, Reducer::fold(lanes.get(lane), lanes.get(lane + kept)));
+    count = kept;
+  }
+  return count ? lanes.get(0) : Reducer::identity();
+}
+
+// Claims chunks until none is left, and returns whether this call completed the launch.
+template <class Chunk, class Finish>
+AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk chunk, Finish finish) {
+  for (i64 next = 0;; ++next) {
+    i64 number = cursor ? __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED) : next;
+    if (number >= count) return 0;
+    bool halted = context.halted(number == 0);
+    if (!halted) chunk(number);
+    i64 done = cursor ? __atomic_add_fetch(cursor + 1, 1, __ATOMIC_ACQ_REL) : number + 1;
+    if (done < count) continue;
+    if (!halted) finish();
+    return 1;
+  }
+}
+
+// `sweep(begin, end, fault)` runs some of `count` items and returns their state.
+template <class Work, class Sweep>
+AB_INLINE int run_range(u64* cursor, i64 count, i64 share, const Work& work, const Context& context,
+                        Sweep sweep) {
+  using Reducer = typename Work::Reducer;
+  if (!cursor && !reduces<Reducer>) share = greater(count, 1ll);
+  i64 chunks = greater((count + share - 1) / share, 1ll);
+  auto* partials = context.partials<typename Reducer::State>();
+  auto chunk = [&](i64 number) AB_LAMBDA {
+    u32 fault = 0;
+    auto state = sweep(number * share, lesser(count, (number + 1) * share), fault);
+    if constexpr (reduces<Reducer>) partials[number] = state;
+    context.report(fault);
+  };
+  return run_chunks(cursor, chunks, context, chunk, [&]() AB_LAMBDA {
+    if constexpr (reduces<Reducer>) {
+      auto total = partials[0];
+      for (i64 number = 1; number < chunks; ++number) total = Reducer::fold(total, partials[number]);
+      work.finish(total);
+    }
+  });
+}
+
+// Item k of a chunk folds into lane k % LANES, however the loops around it are cut. So the order
+// of folding follows from the extent alone, and no loop carries a dependence.
+constexpr i64 LANES = 256;
+constexpr i64 SHORT_ROW = 8;
+
+// Runs `count` items along one axis, whose flat numbers are `step` apart.
+template <bool Inside, int Axis, class Work, int Rank, class L>
+AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64 count, i64 step,
+                       L& lanes, i64 lane) {
+  u32 worst = 0;
+  for (i64 k = 0; k < count; ++k) {
+    Index<Rank> index = first;
+    index.along[Axis] += k;
+    u32 fault = 0;
+    auto state = lanes.get(lane + k * step);
+    work.template item<Inside>(index, flat + k * step, fault, state);
+    lanes.set(lane + k * step, state);
+    worst = greater(worst, fault);
+  }
+  return worst;
+}
+
+template <class Work, int Rank>
+AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& work,
+                           const Context& context) {
+  using Reducer = typename Work::Reducer;
+  constexpr int LAST = Rank - 1, ROWS = Rank > 1 ? Rank - 2 : 0;
+  const i64 width = space.grid.lengths[LAST], low = space.low[LAST], high = space.high[LAST];
+  auto sweep = [&](i64 begin, i64 end, u32& fault) AB_LAMBDA {
+    Lanes<typename Reducer::State, LANES> lanes;
+    i64 used = reduces<Reducer> ? lesser(end - begin, LANES) : 0;
+    for (i64 lane = 0; lane < used; ++lane) lanes.set(lane, Reducer::identity());
+    for (i64 flat = begin, count; flat < end; flat += count) {
+      i64 lane = u64(flat - begin) % LANES;
+      i64 room = reduces<Reducer> ? lesser(end - flat, LANES - lane) : end - flat;
+      Index<Rank> index = space.grid.unravel(flat);
+      i64 column = index.along[LAST];
+      if (!space.holds(index)) {
+        count = lesser((column < low ? low : width) - column, room);
+        fault = greater(fault, run_line<false, LAST>(work, index, flat, count, 1, lanes, lane));
+      } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.holds(index, width)) {
+        // Rows too short to fill a vector are run down their columns.
+        i64 rows = lesser(lesser(room / width, LANES), space.high[ROWS] - index.along[ROWS]);
+        for (i64& at = index.along[LAST]; at < width; ++at)
+          fault = greater(fault, run_line<true, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
+        count = rows * width;
+      } else {
+        count = lesser(high - column, room);
+        fault = greater(fault, run_line<true, LAST>(work, index, flat, count, 1, lanes, lane));
+      }
+    }
+    return fold_lanes<Reducer>(lanes, used);
+  };
+  return run_range(cursor, space.grid.count(), space.share, work, context, sweep);
+}
+
+template <int Size, class Work>
+AB_INLINE int launch_groups(u64* cursor, const Space<1>& space, const Work& work,
+                            const Context& context) {
+  const i64 items = space.grid.count();
+  auto sweep = [&](i64 begin, i64 end, u32& fault) AB_LAMBDA {
+    auto state = Work::Reducer::identity();
+    for (i64 rank = begin; rank < end; ++rank) {
+      u32 faults[Size] = {};
+      Group<Size> group = {rank, 0, lesser<i64>(items - rank * Size, Size), faults};
+      work.group(group, state);
+      fault = greater(fault, any_fault(group));
+    }
+    return state;
+  };
+  return run_range(cursor, (items + Size - 1) / Size, space.share, work, context, sweep);
+}
+
+}  // namespace anabranch

@@ -1,0 +1,254 @@
+"""Gives each operation NumPy's types. Functions from expressions to expressions, with no state."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from runtime.language.scalars import (
+    BOOL,
+    FLOAT,
+    INT,
+    INT64,
+    NUMPY_BOOL,
+    UINT64,
+    Refusal,
+    Type,
+    computable,
+    promote,
+    type_of,
+    type_of_number,
+)
+from runtime.language.tree import Apply, Constant, Expression
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "power": operator.pow,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "negative": operator.neg,
+    "positive": operator.pos,
+    "invert": lambda value: ~int(value),
+    "absolute": abs,
+}
+TRANSCENDENTAL = frozenset({
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt", "hypot",
+    "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
+    "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh",
+})  # fmt: skip
+ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint"})
+PREDICATES = frozenset({"isnan", "isinf", "isfinite", "signbit"})
+_SCALINGS = {"radians": math.pi / 180, "degrees": 180 / math.pi}
+_SCALINGS |= {"deg2rad": _SCALINGS["radians"], "rad2deg": _SCALINGS["degrees"]}
+_LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
+UFUNCS = frozenset({
+    *COMPARISONS, *OPERATORS, *TRANSCENDENTAL, *ROUNDINGS, *PREDICATES, *_SCALINGS, *_LOGICAL,
+    "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
+    "square",
+})  # fmt: skip
+_WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
+
+TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
+
+
+def constant(value: Any) -> Constant:
+    type = type_of_number(value)
+    if type is None or type.opaque:
+        raise Refusal(f"a kernel cannot compute on the constant {value!r}")
+    return Constant(type.python(value), type)
+
+
+def _python(expression: Constant) -> Any:
+    type = expression.type
+    return expression.value if type.weak else type.dtype.type(expression.value)
+
+
+def cast(value: Expression, type: Type) -> Expression:
+    """As NumPy's scalar constructors do, except that a value known only at run time wraps."""
+    source = value.type
+    computable(*({source, type} if source != type else ()))
+    if isinstance(value, Constant):
+        number = value.value
+        if (
+            source.weak
+            and type.integral
+            and math.inf > abs(number)
+            and int(number) not in type.span
+        ):
+            raise Refusal(f"the constant {number} does not fit in {type.dtype}")
+        if not type.integral or (math.inf > abs(number) and int(number) in type.span):
+            try:
+                with np.errstate(all="ignore"):
+                    return Constant(type.dtype.type(number).item(), type)
+            except OverflowError:
+                raise Refusal(f"a constant is too large for {type.dtype}") from None
+    return value if source == type else Apply("cast", (value,), type)
+
+
+def truth(value: Expression) -> Expression:
+    return cast(value, BOOL)
+
+
+def negation(value: Expression) -> Expression:
+    value = truth(value)
+    return (
+        constant(not value.value) if isinstance(value, Constant) else Apply("not", (value,), BOOL)
+    )
+
+
+def select(condition: Expression, first: Expression, second: Expression) -> Expression:
+    type = promote(first.type, second.type)
+    condition, first, second = truth(condition), cast(first, type), cast(second, type)
+    if isinstance(condition, Constant):
+        return first if condition.value else second
+    return Apply("select", (condition, first, second), type)
+
+
+def extreme(name: str, first: Expression, second: Expression) -> Expression:
+    """Python's `min` ("lesser") or `max` ("greater"), which keeps the first of a tie or a NaN."""
+    type = promote(first.type, second.type)
+    computable(type)
+    if isinstance(first, Constant) and isinstance(second, Constant):
+        pick = min if name == "lesser" else max
+        return cast(pick(first, second, key=lambda each: each.value), type)
+    # A Python int beyond a narrow type must lose the comparison before it is narrowed.
+    narrow = type.integral and type.size < 8 and not (_fits(first, type) and _fits(second, type))
+    common = INT if narrow else type
+    return cast(Apply(f"pick_{name}", (cast(first, common), cast(second, common)), common), type)
+
+
+def _fits(value: Expression, type: Type) -> bool:
+    if isinstance(value, Constant):
+        return int(value.value) in type.span
+    span = value.type.span
+    return span[0] in type.span and span[-1] in type.span
+
+
+def _compare_integers(name: str, left: Expression, right: Expression, result: Type) -> Expression:
+    """Exactly, whatever their types."""
+    for type in (promote(left.type, right.type), INT, UINT64):
+        if type.kind != "f" and _fits(left, type) and _fits(right, type):
+            return Apply(name, (cast(left, type), cast(right, type)), result)
+    wide = tuple(cast(each, INT if _fits(each, INT) else UINT64) for each in (left, right))
+    return Apply(name, (Apply("order", wide, INT), constant(0)), result)
+
+
+def _fold(name: str, operands: tuple[Expression, ...]) -> Constant | None:
+    values = [_python(each) for each in operands if isinstance(each, Constant)]
+    if len(values) < len(operands):
+        return None
+    if name in ("power", "left_shift", "multiply") and all(type(each) is int for each in values):
+        left, right = values[0].bit_length(), values[1]
+        bits = {"power": (left - 1) * right, "left_shift": left + right}
+        if bits.get(name, left + right.bit_length()) > _WIDEST_CONSTANT:
+            raise Refusal("this constant is too large for any type")
+    try:
+        with np.errstate(all="ignore"):
+            return constant((COMPARISONS | OPERATORS)[name](*values))
+    except (ArithmeticError, ValueError, TypeError, Refusal):
+        return None  # the run-time operation has a value for it, or a better message
+
+
+def apply_operator(name: str, *operands: Expression) -> Expression:
+    """A Python operator, which stays weak among weak operands."""
+    if folded := _fold(name, operands):
+        return folded
+    if not all(each.type.weak for each in operands):
+        return ufunc(name, *operands)
+    type = reduce(promote, [each.type for each in operands])
+    last = operands[-1]
+    if name == "divide" or (name == "power" and isinstance(last, Constant) and last.value < 0):
+        type = FLOAT
+    elif type == BOOL and not name.startswith("bitwise"):
+        type = INT
+    _resolve(name, (Type(type.kind, type.size),) * len(operands))
+    if name in COMPARISONS and type == INT:
+        return _compare_integers(name, operands[0], last, BOOL)
+    return _build(
+        name, [cast(each, type) for each in operands], BOOL if name in COMPARISONS else type
+    )
+
+
+def _resolve(name: str, types: tuple[Type, ...]) -> list[Type]:
+    computable(*types)
+    dtypes = [each.python if each.weak and each != BOOL else each.dtype for each in types]
+    try:
+        return list(map(type_of, getattr(np, name).resolve_dtypes((*dtypes, None))))
+    except TypeError:
+        raise Refusal(f"{name} does not take {' and '.join(map(str, types))}") from None
+
+
+def ufunc(name: str, *operands: Expression) -> Expression:
+    if name == "logical_not":
+        return cast(negation(*operands), NUMPY_BOOL)
+    if name in _LOGICAL:
+        return ufunc(_LOGICAL[name], *[cast(each, NUMPY_BOOL) for each in operands])
+    if name in COMPARISONS and all(each.type.kind in "biu" for each in operands):
+        return _compare_integers(name, operands[0], operands[1], NUMPY_BOOL)
+    *inputs, result = _resolve(name, tuple(each.type for each in operands))
+    return _build(name, list(map(cast, operands, inputs)), result)
+
+
+def float_function(name: str, *operands: Expression) -> Expression:
+    """One of `math`'s, in the float type of its operands, or Python's if they have none."""
+    computable(*(each.type for each in operands))
+    floats = [each.type for each in operands if each.type.kind == "f"]
+    type = reduce(promote, floats, FLOAT)
+    result = BOOL if name in PREDICATES else type
+    return _build(name, [cast(each, type) for each in operands], result)
+
+
+def _build(name: str, operands: list[Expression], result: Type) -> Expression:
+    first, last = operands[0], operands[-1]
+    if name == "positive" or (name in ROUNDINGS and result.kind != "f"):
+        return first
+    if name == "square" or (name == "power" and isinstance(last, Constant) and last.value == 2):
+        return Apply("square", (first,), result)
+    if name in _SCALINGS:
+        return Apply("multiply", (first, cast(constant(_SCALINGS[name]), result)), result)
+    return Apply(name, tuple(operands), result)
+
+
+def contracted(value: Expression) -> Expression:
+    """A sum or difference with a product in it, as one operation that rounds once."""
+    if (
+        isinstance(value, Apply)
+        and value.operation in ("add", "subtract")
+        and value.type.kind == "f"
+    ):
+        for place, product in enumerate(value.operands):
+            if isinstance(product, Apply) and product.operation in ("multiply", "square"):
+                terms = [product.operands[0], value.operands[1 - place], product.operands[-1]]
+                if value.operation == "subtract":
+                    terms[1 - place] = Apply("negative", (terms[1 - place],), value.type)
+                return Apply("multiply_add", (terms[0], terms[2], terms[1]), value.type)
+    return value
+
+
+def as_index(value: Expression) -> Expression:
+    if not value.type.integral:
+        raise Refusal(f"expected an integer, not a {value.type}: convert it with int()")
+    if value.type == UINT64:  # it must not wrap to a negative index
+        value = extreme("lesser", value, constant(INT64.span[-1]))
+    return cast(value, INT)

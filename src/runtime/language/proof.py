@@ -1,0 +1,194 @@
+"""Works out when no index of a kernel can be out of range, and how much work an item is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from runtime.language.linear import Claim, Linear, Varying, junction
+from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
+from runtime.language.scalars import INT, INT64
+from runtime.language.tree import (
+    Access,
+    Apply,
+    Block,
+    Constant,
+    Expression,
+    For,
+    Items,
+    Loop,
+    Statement,
+    Tree,
+    Variable,
+    expressions,
+    operands,
+)
+from runtime.language.walker import Fact, Known, Path, Walker, extent, length
+
+_STEPS = 200  # spent on one index before giving it up as unproven
+_COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod"} - {"sqrt"}
+_COST_OF_COSTLY = 20
+
+
+class Trips(NamedTuple):
+    span: Linear
+    step: int
+
+
+Cost = dict[tuple[Trips, ...], int]
+"""Simple operations, by the loops around them."""
+
+
+def prove(tree: Tree) -> tuple[Claim, Cost | None]:
+    """What makes every index safe, and an item's cost unless that depends on the data."""
+    prover = _Prover(tree)
+    prover.block(tree.body, Path())
+    return junction(True, [prover.safe, *prover.exact]), prover.cost if prover.bounded else None
+
+
+def weight(statement: Statement) -> int:
+    """The simple operations in the statement itself."""
+    applied = [each for each in expressions(*operands(statement)) if isinstance(each, Apply)]
+    names = [each.operation for each in applied]
+    costly = sum(name in _COSTLY or name.startswith("math_") for name in names)
+    return len(names) + costly * (_COST_OF_COSTLY - 1) + isinstance(statement, Access)
+
+
+def _literal(expression: Expression, value: Constant) -> bool:
+    return isinstance(expression, Constant) and expression.value == value.value
+
+
+class _Prover(Walker):
+    def __init__(self, tree: Tree) -> None:
+        super().__init__()
+        self.safe: Claim = True
+        self.cost: Cost = {(): 1}
+        self.bounded = True
+        self._group_size = tree.group_size or 1
+        self._trips: tuple[Trips, ...] = ()
+        self._counter: Variable | None = None
+        self._choices: dict[Varying, list[tuple[Linear, tuple[Fact, ...]]]] = {}
+        self._steps = 0
+        for axis in range(tree.rank):
+            self.ranges[Varying(axis)] = Linear(0), extent(axis) - 1
+
+    def _claim(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
+        """Something about the arguments alone from which `form >= 0` follows."""
+        self._steps = 0
+        return self._eliminate(form, facts)
+
+    def _eliminate(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
+        self._steps += 1
+        if not form.varying or self._steps > _STEPS:
+            return junction(True, [form, not form.varying])
+        symbol = form.varying[-1]
+        if symbol in self._choices:
+            cases = []
+            for value, known in self._choices[symbol]:
+                rewritten = [
+                    Fact(fact.form.substitute(symbol, value), fact.given) for fact in facts
+                ]
+                cases.append(
+                    (form.substitute(symbol, value), (*dict.fromkeys([*rewritten, *known]),))
+                )
+            return junction(True, (self._eliminate(*case) for case in cases))
+        usable = [fact for fact in facts if fact.form.varying[-1:] == [symbol]]
+        if symbol in self.ranges:
+            low, high = self.ranges[symbol]
+            usable += [Fact(Linear.of(symbol) - low), Fact(high - Linear.of(symbol))]
+        own, ways = form.weight(symbol), []
+        for fact in usable:
+            if (other := fact.form.weight(symbol)) * own > 0:
+                rest = form * abs(other) - fact.form * abs(own)
+                ways.append(junction(True, [fact.given, self._eliminate(rest, facts)]))
+        return junction(False, ways)
+
+    def access(self, access: Access, indices: list[Linear | None], path: Path) -> Access:
+        for axis, index in enumerate(indices):
+            if index is None:
+                self.safe = False
+            elif self.safe is not False:
+                size = length(access.memory, axis)
+                ends = [self._claim(form, path.facts) for form in (size + index, size - 1 - index)]
+                self.safe = junction(True, [self.safe, *ends])
+        return access
+
+    def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
+        form = self.fresh()
+        self._choices[form.varying[0]] = choices
+        return form
+
+    def operation(self, apply: Apply, forms: list[Linear | None], path: Path) -> Known:
+        return Known(apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None)
+
+    def _form(self, apply: Apply, forms: list[Linear | None], path: Path) -> Linear:
+        match apply.operation, forms:
+            case "pick_lesser" | "minimum" | "pick_greater" | "maximum" as name, [first, second]:
+                left, right = first or self.fresh(), second or self.fresh()
+                gap = right - left if name in ("pick_lesser", "minimum") else left - right
+                return self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
+            case "select", [_, Linear() as first, Linear() as second]:
+                facts = [self._facts(apply.operands[0], taken, path) for taken in (True, False)]
+                return self.either(list(zip((first, second), facts, strict=True)))
+            case "remainder", [_, Linear() as modulus]:
+                form, positive = self.fresh(), self._claim(modulus - 1, path.facts)
+                ends = Fact(form, positive), Fact(modulus - 1 - form, positive)
+                return self.either([(form, ends)])
+            case "bitwise_and", [_, Linear(constant=mask, terms=terms)] if mask >= 0 and not terms:
+                return self.fresh((Linear(0), Linear(mask)))
+            case "floor_divide", [Linear() as whole, Linear(constant=by, terms=terms)] if not terms:
+                form = self.fresh()
+                ends = Fact(whole - form * by, by > 0), Fact(form * by + by - 1 - whole, by > 0)
+                return self.either([(form, ends)])
+            case "active_item", _ if apply.operands == (self._counter,):
+                return self.fresh((Linear(0), extent(0) - 1))
+            case "rank_in_group", _:
+                return self.fresh((Linear(0), Linear(self._group_size - 1)))
+            case "cast", _ if apply.operands[0].type.kind in "biu":
+                return self.unknown(apply.operands[0].type)
+        return self.fresh()
+
+    def branch(self, path: Path, condition: Expression, taken: bool) -> Path:
+        return Path(dict(path.forms), path.facts + self._facts(condition, taken, path))
+
+    def _facts(self, condition: Expression, taken: bool, path: Path) -> tuple[Fact, ...]:
+        match condition:
+            case Apply("not", (inner,)):
+                return self._facts(inner, not taken, path)
+            case Apply("cast", (inner,)) if inner.type.kind == "b":
+                return self._facts(inner, taken, path)
+            case Apply("select", (first, second, last)) if taken and _literal(last, FALSE):
+                return self._facts(first, True, path) + self._facts(second, True, path)
+            case Apply("select", (first, second, last)) if not taken and _literal(second, TRUE):
+                return self._facts(first, False, path) + self._facts(last, False, path)
+            case Apply(name, (first, second)) if name in COMPARISONS and first.type.integral:
+                left, right = self.value(first, path).form, self.value(second, path).form
+                if left and right:
+                    signs = [sign for sign in (-1, 0, 1) if COMPARISONS[name](sign, 0) == taken]
+                    return self._ordering(left - right, signs, path)
+        return ()
+
+    def _ordering(self, gap: Linear, signs: list[int], path: Path) -> tuple[Fact, ...]:
+        """What follows from the sign of `gap` being one of `signs`."""
+        if signs == [-1, 1]:
+            return tuple(Fact(gap * s - 1, self._claim(gap * s, path.facts)) for s in signs)
+        return tuple(Fact(gap * s - (0 not in signs)) for s in (-1, 1) if -s not in signs)
+
+    def block(self, block: Block, path: Path) -> tuple[Block, Path | None]:
+        self.cost[self._trips] = self.cost.get(self._trips, 0) + sum(map(weight, block))
+        return super().block(block, path)
+
+    def repeat(self, loop: For | Items | Loop, span: Linear | None, path: Path) -> Block:
+        outer = self._trips
+        if isinstance(loop, Items):
+            self._counter = loop.counter
+        elif isinstance(loop, For) and span and (short := self.lowest(span * -1)):
+            for axis in short.varying:
+                short = short.substitute(axis, self.ranges[axis][short.weight(axis) < 0])
+            step = abs(int(loop.step.value)) if isinstance(loop.step, Constant) else 1
+            self._trips += (Trips(short * -1, step),)
+            self.cost[self._trips] = self.cost.get(self._trips, 0) + 1
+        else:
+            self.bounded = False
+        body = super().repeat(loop, span, path)
+        self._trips = outer
+        return body

@@ -1,0 +1,98 @@
+"""The types of values in a kernel, and how they promote."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+
+class Refusal(Exception):
+    """Python outside the subset. The translator adds the place and raises `KernelError`."""
+
+
+@dataclass(frozen=True)
+class Type:
+    """A dtype's kind and size. A weak type is Python's own, and gives way to the other operand."""
+
+    kind: str
+    size: int
+    weak: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{self.kind}{self.size}")
+
+    @property
+    def integral(self) -> bool:
+        return self.kind in "iu"
+
+    @property
+    def opaque(self) -> bool:
+        """Whether kernels can only move it."""
+        return self.kind not in "biuf"
+
+    @property
+    def python(self) -> type[Any]:
+        return {"b": bool, "f": float}.get(self.kind, int)
+
+    @property
+    def span(self) -> range:
+        """The values of an integer or a boolean."""
+        if self.kind == "b":
+            return range(2)
+        count = 1 << 8 * self.size
+        return range(count) if self.kind == "u" else range(-count // 2, count // 2)
+
+    def __str__(self) -> str:
+        if self.kind == "V":
+            return "bfloat16"
+        return self.python.__name__ if self.weak else self.dtype.name
+
+
+BOOL, INT, FLOAT = Type("b", 1, True), Type("i", 8, True), Type("f", 8, True)
+NUMPY_BOOL, INT64, UINT64 = Type("b", 1), Type("i", 8), Type("u", 8)
+FLOAT16, FLOAT32, FLOAT64 = Type("f", 2), Type("f", 4), Type("f", 8)
+
+
+@cache
+def type_of(dtype: np.dtype[Any]) -> Type:
+    return Type(dtype.kind, dtype.itemsize)
+
+
+def type_of_number(value: object) -> Type | None:
+    """None unless it is a scalar that a buffer could hold."""
+    if isinstance(value, np.generic):
+        dtype = value.dtype
+        known = dtype.kind in "biufc" or dtype.name == "bfloat16"
+        fits = dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+        return type_of(dtype) if known and fits else None
+    for weak in (BOOL, INT, FLOAT):
+        if isinstance(value, weak.python):
+            return weak
+    return None
+
+
+def computable(*types: Type) -> None:
+    for each in types:
+        if each.opaque:
+            raise Refusal(f"a kernel can copy {each} values but cannot compute on or convert them")
+
+
+@cache
+def promote(first: Type, second: Type) -> Type:
+    if first == second:
+        return first
+    computable(first, second)
+    if first.weak and second.weak:
+        return max(first, second, key=(BOOL, INT, FLOAT).index)
+    operands = [each.python() if each.weak else each.dtype for each in (first, second)]
+    return type_of(np.result_type(*operands))
+
+
+def same_kind(source: Type, target: Type) -> bool:
+    """NumPy's rule for casts that keep a value's kind, except that signedness may change."""
+    rank = {"b": 0, "i": 1, "u": 1, "f": 2}
+    return rank[source.kind] <= rank[target.kind]

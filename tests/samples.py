@@ -1,0 +1,148 @@
+"""Commands that between them take every path through the code generator and its headers."""
+
+import math
+
+import numpy as np
+
+from runtime import (
+    ArgMax,
+    ArgMin,
+    Buffer,
+    Max,
+    Min,
+    Prod,
+    Storage,
+    Sum,
+    WorkGroups,
+    as_dtype,
+    as_shape,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    copy,
+    fill,
+    fuse,
+    kernel,
+    normal,
+    reduce,
+    reducer,
+    steer,
+    uniform,
+)
+
+
+def buffer(shape, dtype="float32", name="x", **options):
+    """A buffer with no memory behind it."""
+    return Buffer(Storage(as_shape(shape), as_dtype(dtype), name, **options))
+
+
+@kernel
+def axpy(i, a, x, y):
+    y[i] += a * x[i]
+
+
+@kernel
+def blur(index, x, y):
+    i, j = index
+    height, width = x.shape
+    total = 0.0
+    for di in range(-1, 2):
+        for dj in range(-1, 2):
+            total += x[min(max(i + di, 0), height - 1), min(max(j + dj, 0), width - 1)]
+    y[i, j] = total / 9
+
+
+@reducer(identity=0)
+def Gcd(a, b):
+    while b:
+        a, b = b, a % b
+    return abs(a)
+
+
+@kernel
+def statistics(i, x, k, total, exact, product, low, high, first, last, divisor, any_):
+    total.combine(x[i])
+    exact.combine(x[i])
+    product.combine(k[i])
+    low.combine(x[i])
+    high.combine(k[i])
+    first.combine(x[i])
+    last.combine(k[i], 2 * i)
+    divisor.combine(k[i])
+    any_.combine(x[i] > 0)
+
+
+@kernel(fastmath=True)
+def functions(i, x, y, h, k, u, flags):
+    a, b = x[i], y[i]
+    x[i] = a * a + math.exp(a) + math.log(a) + math.tanh(a) + np.arctan2(a, a) + a // 3 + a**a
+    y[i] = math.erf(b) + math.lgamma(b) + math.sin(b) + np.cbrt(b) + b % 2 + np.rint(b) - 1e-320
+    h[i] = np.sqrt(h[i]) * h[i] + np.float16(b) + np.float16(uniform(1, i) + normal(2, i, 3))
+    k[i] = k[i] // k[-1 - i] + (k[i] << k[0]) + k[i] ** k[1] + int(a) + np.sign(k[i])
+    u[i] = np.uint64(b) % u[i] + (u[i] >> 3) + np.uint64(u[i] < k[i])
+    flags[i] = (math.isnan(a) or np.signbit(b)) and not flags[i]
+
+
+@kernel
+def atomics(i, i32, u32, i64, u64, f32, f64):
+    atomic_max(i32, 2, atomic_min(i32, 1, atomic_add(i32, 0, i)))
+    atomic_max(u32, 2, atomic_min(u32, 1, atomic_add(u32, 0, i)))
+    atomic_max(i64, 2, atomic_min(i64, 1, atomic_add(i64, 0, i)))
+    atomic_max(u64, 2, atomic_min(u64, 1, atomic_add(u64, 0, i)))
+    atomic_max(f32, 2, atomic_min(f32, 1, atomic_add(f32, 0, i)))
+    atomic_max(f64, 2, atomic_min(f64, 1, atomic_add(f64, 0, i)))
+
+
+@kernel
+def histogram(group, values, counts, total):
+    bins = group.local(256, np.int32)
+    for i in group:
+        atomic_add(bins, values[i], 1)
+        total.combine(values[i])
+    group.barrier()
+    for k in range(group.rank_in_group, 256, group.size if group.is_device else 1):
+        atomic_add(counts, k, bins[k])
+
+
+@kernel
+def settle(group, rounds, out):
+    left = rounds[group.rank]
+    while left > 0:
+        left -= 1
+        group.barrier()
+    for i in group:
+        out[i] = left
+
+
+@kernel
+def loop_test(i, handle, flag, count):
+    count[()] += 1
+    steer(handle, flag and count < 10)
+
+
+def _commands():
+    n = 1000
+    x, y, hidden = buffer(n), buffer(n), buffer(n)
+    kinds = (Sum, Sum, Prod, Min, Max, ArgMin, ArgMax, Gcd, Max)
+    results = ("f4", "f8", "i8", "f2", "i2", "i8", "i4", "i2", "?")
+    reducers = [kind(buffer((), dtype)) for kind, dtype in zip(kinds, results, strict=True)]
+    cube = buffer((5, 6, 7))
+    chain = [axpy.command(n, 2.0, x, hidden), reduce(hidden, Sum(buffer(()))), copy(hidden, y)]
+    return [
+        axpy.command(n, 2.0, x, y),
+        blur.command((30, 40), buffer((30, 40)), buffer((40, 30)).T),
+        statistics.command(n, x, buffer(n, "int16"), *reducers),
+        functions.command(n, *[buffer(n, dtype) for dtype in ("f4", "f8", "f2", "i4", "u8", "?")]),
+        atomics.command(n, *[buffer(3, dtype) for dtype in ("i4", "u4", "i8", "u8", "f4", "f8")]),
+        histogram.command(WorkGroups(n, 256), buffer(n, "u1"), buffer(256, "i4"), reducers[0]),
+        settle.command(WorkGroups(n, 1024), buffer(1, "i4"), x),
+        loop_test.command((), np.uint64(1), buffer((), "?"), buffer((), "i8")),
+        fill(buffer((2, 3, 4), "complex128"), 1j),
+        reduce(cube, Sum(buffer(6)), axis=(0, 2)),
+        reduce(cube, ArgMax(buffer((5, 7), "i8")), axis=1),
+        reduce(buffer((5, 6), "i4"), Gcd(buffer(5, "i4")), axis=1),
+        fuse(chain, {hidden.storage}),
+    ]
+
+
+COMMANDS = _commands()

@@ -5,10 +5,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-
 import simulator
-from runtime.errors import DeviceError, OutOfMemory
+from samples import buffer
 from simulator.rig import Rig, until, view
+
+from runtime import Sum, reduce
+from runtime.backends.cache import compiled
+from runtime.backends.seam import Launch
+from runtime.command import CONTEXT
+from runtime.errors import DeviceError, OutOfMemory
 
 SEEDS = range(30)
 
@@ -17,11 +22,8 @@ SEEDS = range(30)
 def rig(request):
     if request.param not in simulator.install():
         pytest.skip(f"{request.param} is not simulated here")
-    simulator.reset()
     with Rig(request.param) as rig:
         yield rig
-    assert simulator.violations() == []
-    simulator.reset()
 
 
 @contextmanager
@@ -48,6 +50,7 @@ def outcomes(experiment):
     for seed in SEEDS:
         simulator.reset(seed)
         found.add(experiment())
+        assert simulator.violations() == []
     return found
 
 
@@ -121,6 +124,32 @@ def test_blocks_and_warps_run_in_an_order_that_the_seed_decides(rig):
     found = outcomes(first_warp)
     assert len({block for block, _ in found}) > 2 < len({warp for _, warp in found})
     assert outcomes(first_warp) == found
+
+
+@pytest.mark.parametrize("dropped_from", [None, "fold_block", "arrives_last"])
+def test_a_barrier_missing_from_the_reduction_shows(rig, dropped_from):
+    values, total, status = rig.words(20_000), rig.words(), rig.words()
+    values[:] = np.arange(values.size)
+    source, result = buffer(values.size, "int64"), buffer((), "int64")
+    command, target = reduce(source, Sum(result)), rig.device.target
+    text = command.program.source(target)
+    if dropped_from:
+        start = text.index(f" {dropped_from}(")
+        text = text[:start] + text[start:].replace("__syncthreads();", "", 1)
+    function = rig.device.load(compiled(rig.device.compiler, text), command.program.entry)
+    addresses = {source.storage: values.ctypes.data, result.storage: total.ctypes.data}
+    grid, block, words, shared = command.bind(target, addresses.get, {})
+    workspace = rig.words(command.workspace(target) // 8)
+    words += CONTEXT.pack(workspace.ctypes.data, status.ctypes.data, 0)
+    assert grid[0] > 1
+
+    def is_right():
+        total[0] = workspace[:] = 0
+        rig.main.launch(Launch(function, grid, block, shared, words, None))
+        rig.finish()
+        return total[0] == values.sum()
+
+    assert (False in outcomes(is_right)) == bool(dropped_from)
 
 
 def test_waves_have_the_vendors_width(rig):
@@ -217,7 +246,7 @@ def test_calls_that_block_are_caught_on_the_event_loop_only(rig):
         ),
         ("to pin memory", rig.words),
         ("to copy pageable memory", lambda: rig.main.copy(pageable.ctypes.data, device, 8)),
-        ("to copy from host to host", lambda: rig.main.copy(pinned, pinned + 8, 8)),
+        ("to copy pinned to pinned", lambda: rig.main.copy(pinned, pinned + 8, 8)),
         ("to compile", lambda: rig.device.compiler.compile("")),
     ]
     if rig.policy == "cuda":

@@ -118,7 +118,8 @@ CALL(cuCtxGetCurrent, (Gpu** gpu), *gpu = top())
 CALL(cuCtxPushCurrent, (Gpu* gpu), require(gpu); contexts.push_back(gpu))
 CALL(cuCtxPopCurrent, (Gpu** gpu), *gpu = &context(); contexts.pop_back())
 CALL(cuCtxSetCurrent, (Gpu* gpu), if (top()) contexts.pop_back(); if (gpu) contexts.push_back(gpu))
-CALL(cuCtxGetStreamPriorityRange, (int* least, int* greatest), current(); *least = 0; *greatest = -5)
+CALL(cuCtxGetStreamPriorityRange, (int* least, int* greatest),
+     current(); *least = 0; *greatest = -5)
 CALL(cuProfilerStart, (), current())
 CALL(cuProfilerStop, (), current())
 
@@ -126,7 +127,8 @@ CALL(cuMemAlloc, (Word* address, size_t size), *address = allocate(DEVICE, size)
 CALL(cuMemHostAlloc, (Word* address, size_t size, unsigned), *address = allocate(PINNED, size))
 CALL(cuMemAllocManaged, (Word* address, size_t size, unsigned flags),
      require(flags == 1); *address = allocate(MANAGED, size))
-CALL(cuMemAllocAsync, (Word* address, size_t, Handle stream), submit(stream, {ALLOCATE}); *address = 0)
+CALL(cuMemAllocAsync, (Word* address, size_t, Handle stream),
+     submit(stream, {ALLOCATE}); *address = 0)
 CALL(cuMemFree, (Word address), deallocate(address, false))
 CALL(cuMemFreeHost, (Word address), deallocate(address, true))
 CALL(cuMemGetInfo, (size_t* free, size_t* total), memory_info(free, total))
@@ -152,7 +154,8 @@ CALL(cuFuncSetAttribute, (Handle handle, int number, int value),
      function->most_dynamic = value)
 CALL(cuFuncGetParamInfo, (Handle function, size_t index, size_t* offset, size_t* size),
      const Entry& entry = *own<Function>(function)->entry;
-     require(index < entry.count); *offset = index * sizeof(Word); *size = entry.parameters[index].size)
+     require(index < entry.count); *offset = index * sizeof(Word);
+     *size = entry.parameters[index].size)
 CALL(cuLaunchKernel, (Handle function, unsigned x, unsigned y, unsigned z, unsigned width,
                       unsigned height, unsigned depth, unsigned shared, Handle stream,
                       void** arguments, void** extra),
@@ -192,7 +195,8 @@ CALL(cuGraphAddNode, (NODE, const Edge* edges, size_t count, ConditionalNode* lo
      require(!edges); *node = add_loop(graph, after, count, *loop))
 CALL(cuGraphAddDependencies,
      (Handle graph, const Handle* from, const Handle* to, const Edge* edges, size_t count),
-     for (size_t n = 0; n < count; ++n) add_edge(graph, from[n], to[n], edges ? edges + n : nullptr))
+     for (size_t n = 0; n < count; ++n)
+       add_edge(graph, from[n], to[n], edges ? edges + n : nullptr))
 CALL(cuGraphConditionalHandleCreate,
      (Handle* handle, Handle graph, Gpu* gpu, unsigned initial, unsigned flags),
      require(gpu == &current());

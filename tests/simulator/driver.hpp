@@ -50,12 +50,13 @@ inline void deallocate(Word address, bool pinned) {
   Gpu& gpu = context();
   monopolise(gpu, true, 50 * MICROSECOND, "until the device is idle");
   Allocation* allocation = holding(address);
-  bool valid = allocation && Word(allocation->start) == address && pinned == (allocation->memory == PINNED);
+  bool valid = allocation && Word(allocation->start) == address &&
+               pinned == (allocation->memory == PINNED);
   if (!valid) violate("not the start of a live allocation of that kind");
   require(valid);
   if (allocation->gpu != &gpu) violate("the memory's device is not the current one");
   // A fault ends the wait above, but not the kernel or copy that was under way.
-  wait_until([&] { return !gpu.fault || (ready.empty() && sleeping) || !gpu.unfinished; });
+  wait_until([&] { return !gpu.fault || busy != &gpu; });
   retire(*allocation);
   current();
 }
@@ -68,7 +69,8 @@ inline void memory_info(size_t* free, size_t* total) {
 
 inline void require_managed(Word address, size_t size) {
   Allocation* allocation = holding(address);
-  require(size && allocation && allocation->memory == MANAGED && holding(address + size - 1) == allocation);
+  require(size && allocation && allocation->memory == MANAGED);
+  require(holding(address + size - 1) == allocation);
 }
 
 // Modules
@@ -80,7 +82,7 @@ inline Handle load_module(const char* image) {
   require(!memcmp(image, ELFMAG, SELFMAG) && header->e_machine == EM_X86_64, INVALID_IMAGE);
   // The loader knows a library by its path, so each load gets a new one.
   static long loads = 0;
-  auto path = scratch_directory + "/" + std::to_string(getpid()) + "-" + std::to_string(++loads) + ".so";
+  auto path = scratch_directory + "/" + std::to_string(getpid()) + "-" + std::to_string(++loads);
   void* library = nullptr;
   if (FILE* file = fopen(path.c_str(), "wb")) {
     Unlock unlock;
@@ -307,7 +309,8 @@ inline Op submit(Handle handle, Work work) {
   if (stream->capture) {
     require(!stream->spoiled, CAPTURE_INVALIDATED);
     auto& nodes = stream->capture->nodes;
-    add_node(*stream->capture, nodes.empty() ? nullptr : &nodes.back()->handle, !nodes.empty(), work);
+    Handle last = nodes.empty() ? 0 : nodes.back()->handle;
+    add_node(*stream->capture, &last, last != 0, work);
     return nullptr;
   }
   require(work.kind != HOST && work.kind != ALLOCATE, NOT_SUPPORTED);
@@ -333,7 +336,7 @@ inline void copy(Word destination, Word source, size_t size, Handle stream) {
   require(check_range(gpu, destination, size) && check_range(gpu, source, size));
   Allocation *to = holding(destination), *from = holding(source);
   const char* why = !to || !from ? "to copy pageable memory"
-                    : to->memory == PINNED && from->memory == PINNED ? "to copy from host to host"
+                    : to->memory == PINNED && from->memory == PINNED ? "to copy pinned to pinned"
                     : nullptr;
   Op op = submit(stream, {COPY, {}, source, destination, size});
   if (op && why) await(gpu, op, why);

@@ -77,6 +77,7 @@ inline auto& dozing = *new vector<Op>;
 inline pthread_cond_t wake = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
 inline bool hurried = false, sleeping = false, progressed = false;
 inline long unfinished = 0;
+inline Gpu* busy = nullptr;  // Whose operation the device thread is in.
 inline thread_local bool is_device_thread = false;
 
 // The device dawdles until someone asks after it, so that work piles up and can be reordered.
@@ -163,7 +164,6 @@ inline void finish(const Op& op) {
   release_all(op->followers);
   --op->gpu->unfinished;
   if (!--unfinished) close_device_memory();
-  pthread_cond_broadcast(&progress);
 }
 
 inline void run_kernel(const Op& op) {
@@ -209,7 +209,8 @@ inline void advance(const Op& op) {
   const Work& work = *op->work;
   if (work.kind == KERNEL) return run_kernel(op);
   if (work.kind == COPY || work.kind == FILL) run_transfer(*op->gpu, work);
-  if (work.body && (!op->entered || work.repeats) && (work.kind == CHILD || work.condition->value)) {
+  bool may_enter = work.body && (!op->entered || work.repeats);
+  if (may_enter && (work.kind == CHILD || work.condition->value)) {
     op->entered = true;
     op->waits = 1;
     unfold(*work.body, nullptr, op);
@@ -250,7 +251,10 @@ inline void* run_device(void*) {
     if (chance.below(2)) std::swap(ready.back(), ready[chance.below(ready.size())]);
     Op op = std::move(ready.back());
     ready.pop_back();
+    busy = op->gpu;
     advance(op);
+    busy = nullptr;
+    pthread_cond_broadcast(&progress);
   }
 }
 
@@ -298,9 +302,7 @@ inline void take_signals() {
 inline void steer(Handle condition, unsigned value) {
   {
     Lock lock;
-    auto found = objects.find(condition);
-    if (auto known = found == objects.end() ? nullptr : dynamic_cast<Condition*>(found->second.get()))
-      return void(known->value = value);
+    if (auto known = look_up<Condition>(condition)) return void(known->value = value);
   }
   Kernel::running->abandon(ILLEGAL_ADDRESS);
 }

@@ -73,7 +73,8 @@ CALL(hipGetDeviceCount, (int* count), start_device(); *count = DEVICES)
 CALL(hipGetDevicePropertiesR0600, (char* out, int index), describe(out, numbered(HIP, index)))
 CALL(hipGetDevice, (int* index), *index = selected->index)
 CALL(hipSetDevice, (int index), selected = &numbered(HIP, index))
-CALL(hipDeviceGetStreamPriorityRange, (int* least, int* greatest), current(); *least = 1; *greatest = -1)
+CALL(hipDeviceGetStreamPriorityRange, (int* least, int* greatest),
+     current(); *least = 1; *greatest = -1)
 
 CALL(hipMalloc, (Word* address, size_t size), *address = allocate(DEVICE, size))
 CALL(hipHostMalloc, (Word* address, size_t size, unsigned flags),
@@ -81,13 +82,16 @@ CALL(hipHostMalloc, (Word* address, size_t size, unsigned flags),
      *address = allocate(PINNED, size))
 CALL(hipMallocManaged, (Word* address, size_t size, unsigned flags),
      require(flags == 1); *address = allocate(MANAGED, size))
-CALL(hipMallocAsync, (Word* address, size_t, Handle stream), submit(stream, {ALLOCATE}); *address = 0)
+CALL(hipMallocAsync, (Word* address, size_t, Handle stream),
+     submit(stream, {ALLOCATE}); *address = 0)
 CALL(hipFree, (Word address), deallocate(address, false))
 CALL(hipHostFree, (Word address), deallocate(address, true))
 CALL(hipMemGetInfo, (size_t* free, size_t* total), memory_info(free, total))
-CALL(hipPointerGetAttributes, (PointerAttribute* out, Word address), *out = pointer_attribute(address))
+CALL(hipPointerGetAttributes, (PointerAttribute* out, Word address),
+     *out = pointer_attribute(address))
 CALL(hipMemAdvise, (Word address, size_t size, int advice, int device),
-     current(); require_managed(address, size); require(1 <= advice && advice <= 6); check_place(device))
+     current(); require_managed(address, size); require(1 <= advice && advice <= 6);
+     check_place(device))
 CALL(hipMemPrefetchAsync, (Word address, size_t size, int device, Handle stream),
      require_managed(address, size); check_place(device); submit(stream, {}))
 CALL(hipMemcpyAsync, (Word to, Word from, size_t size, int kind, Handle stream),
@@ -108,7 +112,8 @@ CALL(hipStreamCreateWithFlags, (Handle* stream, unsigned), *stream = create_stre
 CALL(hipStreamCreateWithPriority, (Handle* stream, unsigned flags, int priority),
      if (flags != 1) violate("the stream would wait for the default stream");
      *stream = create_stream(priority))
-CALL(hipStreamGetPriority, (Handle stream, int* priority), *priority = find_stream(stream)->priority)
+CALL(hipStreamGetPriority, (Handle stream, int* priority),
+     *priority = find_stream(stream)->priority)
 CALL(hipStreamDestroy, (Handle stream), drain_and_destroy(stream))
 CALL(hipStreamSynchronize, (Handle stream), synchronize_stream(stream))
 CALL(hipStreamWaitEvent, (Handle stream, Handle event, unsigned), wait_event(stream, event))
@@ -134,7 +139,8 @@ CALL(hipGraphAddEventRecordNode, (NODE, Handle event),
      *node = add_node(graph, after, count, record_work(event)))
 CALL(hipGraphAddChildGraphNode, (NODE, Handle child),
      *node = add_node(graph, after, count, child_work(child)))
-CALL(hipGraphGetNodes, (Handle graph, Handle* nodes, size_t* count), list_nodes(graph, nodes, count))
+CALL(hipGraphGetNodes, (Handle graph, Handle* nodes, size_t* count),
+     list_nodes(graph, nodes, count))
 CALL(hipGraphNodeGetType, (Handle node, int* kind), *kind = own<Node>(node)->work->kind)
 CALL(hipGraphMemcpyNodeGetParams, (Handle node, CopyNode* out),
      auto work = node_work(node, COPY);

@@ -57,7 +57,8 @@ inline Word volume(Dim size) { return Word(size.x) * size.y * size.z; }
 
 inline Dim position(Word rank, Dim size) {
   if (rank < size.x) return {unsigned(rank), 0, 0};
-  return {unsigned(rank % size.x), unsigned(rank / size.x % size.y), unsigned(rank / size.x / size.y)};
+  Word row = rank / size.x;
+  return {unsigned(rank % size.x), unsigned(row % size.y), unsigned(row / size.y)};
 }
 
 inline Processor processor;

@@ -33,13 +33,14 @@ inline auto& opened = *new vector<Allocation*>;
 // The allocation, live or freed, whose pages or guard hold the address.
 inline Allocation* around(Word address) {
   auto found = allocations.upper_bound(address);
-  return found != allocations.end() && Word(found->second.pages) <= address ? &found->second : nullptr;
+  if (found == allocations.end() || address < Word(found->second.pages)) return nullptr;
+  return &found->second;
 }
 
 inline Allocation* holding(Word address) {
   Allocation* allocation = around(address);
-  bool inside = allocation && !allocation->freed && address - Word(allocation->start) < allocation->size;
-  return inside ? allocation : nullptr;
+  if (!allocation || allocation->freed) return nullptr;
+  return address - Word(allocation->start) < allocation->size ? allocation : nullptr;
 }
 
 inline void set_open(Allocation& allocation, bool open) {

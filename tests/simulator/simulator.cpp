@@ -54,8 +54,7 @@ EXPORT void sim_blocks(const char* call, const char* why) {
 EXPORT Word sim_hold(Handle handle) {
   static Word tokens = 0;
   Lock lock;
-  auto found = objects.find(handle);
-  auto stream = found == objects.end() ? nullptr : dynamic_cast<Stream*>(found->second.get());
+  auto stream = look_up<Stream>(handle);
   if (!stream) return 0;
   append(*stream, holds[++tokens] = operation(stream->gpu));
   return tokens;

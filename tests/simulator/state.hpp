@@ -99,7 +99,7 @@ struct Random {
 };
 inline Random chance;
 
-inline void violate(const std::string& rule) { ++violations[std::string(caller.call) + ": " + rule]; }
+inline void violate(const std::string& rule) { ++violations[caller.call + (": " + rule)]; }
 
 inline void require(bool condition, Status status = INVALID_VALUE) {
   if (!condition) throw status;
@@ -138,10 +138,14 @@ template <class T> shared_ptr<T> create() {
   return object;
 }
 
+template <class T> shared_ptr<T> look_up(Handle handle) {
+  auto found = objects.find(handle);
+  return found == objects.end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
+}
+
 // One of any device's objects.
 template <class T> shared_ptr<T> find(Handle handle) {
-  auto found = objects.find(handle);
-  auto object = found == objects.end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
+  auto object = look_up<T>(handle);
   if (!object) violate("a handle was destroyed, or never existed");
   require(bool(object), INVALID_HANDLE);
   return object;

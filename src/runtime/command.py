@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from runtime.backends.seam import Dim3, Target
 from runtime.buffer import Buffer, Storage
@@ -39,6 +39,7 @@ class RunCommand:
     """Whether it may do more than its reads and writes say."""
     may_fail: bool = False
     """Whether it may report an index out of range."""
+    _prepared: Any = None  # what the last queue to take it worked out
 
     @property
     def variables(self) -> frozenset[Size]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Generic, TypeAlias, TypeVar
 
 from runtime.buffer import Buffer, Storage
@@ -142,6 +142,19 @@ class History(Generic[Token]):
                 self._readers.remove(other)
         self._writers.add(box, token)
         return earlier
+
+    @property
+    def size(self) -> int:
+        return len(self._writers.values) + len(self._readers.values)
+
+    def keep_only(self, tokens: Container[Token]) -> None:
+        for box, writer in list(self._writers.values.items()):
+            if writer not in tokens:
+                self._writers.remove(box)
+        for box, readers in list(self._readers.values.items()):
+            self._readers.values[box] = {reader: None for reader in readers if reader in tokens}
+            if not self._readers.values[box]:
+                self._readers.remove(box)
 
 
 class HazardTracker(Generic[Token]):

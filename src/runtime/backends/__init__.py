@@ -1,1 +1,41 @@
 """Back ends: the host and, through one implementation, each GPU vendor."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from runtime.backends.seam import Device, DeviceInfo
+from runtime.errors import DeviceError
+
+VENDORS = ("cuda", "hip")
+HOST_POLICIES = ("thread", "sequential")
+POLICIES = ("gpu", *VENDORS, *HOST_POLICIES)
+
+
+def backend(name: str) -> ModuleType:
+    """Imported on demand, so that importing the package touches no driver."""
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def open_device(policy: str | None, index: int) -> Device:
+    """*Blocks.* With no policy: a GPU if there is one, usable or not, else the host."""
+    if policy in (None, "gpu"):
+        found = next((name for name in VENDORS if backend(name).present()), None)
+        if policy and not found:
+            raise DeviceError("no NVIDIA or AMD GPU was found; Runner() falls back to the host")
+        policy = found or "thread"
+    if policy in HOST_POLICIES and index != 0:
+        raise ValueError(f"there is no device {index}: the host is one device, number 0")
+    device: Device = (
+        backend(policy).open_device(index)
+        if policy in VENDORS
+        else backend("host").HostDevice(policy)
+    )
+    return device
+
+
+def devices() -> list[DeviceInfo]:
+    """Every GPU, then the host. The first call starts the drivers, which takes a moment."""
+    vendors = [module for module in map(backend, VENDORS) if module.present()]
+    return [*(info for module in vendors for info in module.devices()), backend("host").describe()]

@@ -1,0 +1,174 @@
+"""Host streams, events and launches. A stream has a thread only while it has work that can run."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from runtime.backends.seam import Event, Launch, Stream
+from runtime.workers import workers
+
+# Costs count simple operations, of which a core does some billions a second.
+BRIEF = 100_000  # less than it takes to hand over the GIL and get it back
+_WORTH_SPLITTING = 1_000_000  # more than it takes to wake another thread
+
+_ENTRY = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+_Cursor = ctypes.c_uint64 * 2
+_splitting: set[object] = set()
+
+
+class HostFunction:
+    """A compiled kernel, and how many more threads may share one launch of it."""
+
+    def __init__(self, library: ctypes.CDLL, entry: str, helpers: int) -> None:
+        self._call = ctypes.CFUNCTYPE(*_ENTRY)((entry, library))
+        self._call_briefly = ctypes.PYFUNCTYPE(*_ENTRY)((entry, library))
+        self._helpers = helpers
+
+    def bind(self, launch: Launch) -> Callable[[], object]:
+        cost, helpers = launch.cost, min(self._helpers, launch.grid[0] - 1)
+        if cost is not None:
+            helpers = min(helpers, int(cost // _WORTH_SPLITTING))
+            if cost < BRIEF:
+                return partial(self._call_briefly, launch.words, None)
+        if helpers:
+            return partial(self._split, launch.words, helpers)
+        return partial(self._call, launch.words, None)
+
+    def _split(self, words: bytes, helpers: int) -> None:
+        cursor, finished = _Cursor(), threading.Lock()
+        finished.acquire()
+
+        def take_part() -> None:
+            if self._call(words, cursor):
+                finished.release()
+
+        # Launches that run side by side share the cores out.
+        _splitting.add(finished)
+        for _ in range(min(helpers, -(-self._helpers // len(_splitting)))):
+            workers.start(take_part)
+        take_part()
+        finished.acquire()
+        _splitting.remove(finished)
+
+
+class _Record:
+    """One recording of an event."""
+
+    __slots__ = ("callbacks", "time")
+
+    def __init__(self) -> None:
+        self.time: int | None = None
+        self.callbacks: deque[Callable[[], object]] = deque()
+
+    def reach(self) -> None:
+        self.time = time.perf_counter_ns()
+        self._call_back()
+
+    def then(self, callback: Callable[[], object]) -> None:
+        self.callbacks.append(callback)
+        if self.time is not None:
+            self._call_back()
+
+    def _call_back(self) -> None:
+        # Two threads may be here at once; the atomic pop gives each callback to one of them.
+        while self.callbacks:
+            try:
+                callback = self.callbacks.popleft()
+            except IndexError:
+                return
+            callback()
+
+
+class HostEvent(Event):
+    def __init__(self) -> None:
+        self.renew().reach()
+
+    def renew(self) -> _Record:
+        self.record = _Record()
+        return self.record
+
+    def done(self) -> bool:
+        return self.record.time is not None
+
+    def wait(self) -> None:
+        reached = threading.Event()
+        self.record.then(reached.set)
+        reached.wait()
+
+    def elapsed_ns(self, start: Event) -> int:
+        assert isinstance(start, HostEvent) and self.record.time and start.record.time
+        return self.record.time - start.record.time
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        if self.record.time is None:
+            self.record.then(callback)
+        else:
+            callback()
+
+    def close(self) -> None:
+        pass
+
+
+class HostStream(Stream):
+    handle = 0
+
+    def __init__(self) -> None:
+        self.idle = True
+        self._work: deque[Callable[[], object] | _Record] = deque()
+        self._lock = threading.Lock()
+
+    def push(self, work: Callable[[], object] | _Record) -> None:
+        """Queue a call to make, or a record to wait for."""
+        with self._lock:
+            self._work.append(work)
+            idle, self.idle = self.idle, False
+        if idle:
+            self._resume()
+
+    def _resume(self) -> None:
+        workers.start(self._drain)
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._work:
+                    self.idle = True
+                    return
+                work = self._work.popleft()
+            if not isinstance(work, _Record):
+                work()
+            elif work.time is None:
+                work.then(self._resume)
+                return
+
+    def launch(self, launch: Launch) -> None:
+        self.push(launch.function.bind(launch))
+
+    def copy(self, source: int, destination: int, nbytes: int) -> None:
+        self.push(partial(ctypes.memmove, destination, source, nbytes))
+
+    def zero(self, address: int, nbytes: int) -> None:
+        self.push(partial(ctypes.memset, address, 0, nbytes))
+
+    def prefetch(self, address: int, nbytes: int, to_host: bool) -> None:
+        pass
+
+    def record(self, event: Event) -> None:
+        assert isinstance(event, HostEvent)
+        if self.idle:
+            event.renew().reach()
+        else:
+            self.push(event.renew().reach)
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, HostEvent)
+        if not event.done():
+            self.push(event.record)
+
+    def close(self) -> None:
+        pass

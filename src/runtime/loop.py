@@ -1,0 +1,165 @@
+"""The few things that the runtime needs from an event loop and anyio does not give cheaply.
+
+These are waking a task from any thread without blocking, and a task that belongs to no scope.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import sys
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from threading import get_ident
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from runtime.workers import workers
+
+Result = TypeVar("Result")
+
+_asyncio_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+_detached: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
+
+
+def _trio() -> Any:
+    if "trio" not in sys.modules:
+        raise RuntimeError("this call needs a running asyncio or trio event loop")
+    return sys.modules["trio"]
+
+
+@types.coroutine
+def _yield_to_asyncio() -> Generator[None, None, None]:
+    yield
+
+
+def checkpoint() -> Awaitable[None]:
+    """Let other tasks run, and be cancelled if due."""
+    turn: Awaitable[None] = (
+        _yield_to_asyncio() if _asyncio_loop() else _trio().lowlevel.checkpoint()
+    )
+    return turn
+
+
+def detach(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `function` in a task of its own, which no caller's cancellation reaches."""
+    if loop := _asyncio_loop():
+        task = loop.create_task(function())
+        _detached.add(task)
+        task.add_done_callback(_detached.discard)
+    else:
+        _trio().lowlevel.spawn_system_task(function, context=contextvars.copy_context())
+
+
+def is_stray_cancellation(error: BaseException) -> bool:
+    """Whether this came from awaiting something cancelled, and not from cancelling this task."""
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    return task is not None and not task.cancelling()
+
+
+class Waker:
+    """One sleep of one task. `wake` may come first, twice, or from another thread."""
+
+    __slots__ = ("_call_soon", "_event", "_future", "_thread")
+
+    def __init__(self) -> None:
+        self._thread = get_ident()
+        self._future: asyncio.Future[None] | None = None
+        if loop := _asyncio_loop():
+            self._future, self._call_soon = loop.create_future(), loop.call_soon_threadsafe
+        else:
+            self._event = _trio().Event()
+            self._call_soon = _trio().lowlevel.current_trio_token().run_sync_soon
+
+    def sleep(self) -> Awaitable[None]:
+        return self._future or self._event.wait()
+
+    def wake(self) -> None:
+        if get_ident() != self._thread:
+            with contextlib.suppress(RuntimeError):  # its loop has ended
+                self._call_soon(self.wake)
+        elif self._future is None:
+            self._event.set()
+        elif not self._future.done():
+            self._future.set_result(None)
+
+
+class Condition:
+    """Lets tasks wait for state that any thread may change."""
+
+    __slots__ = ("_wakers",)
+
+    def __init__(self) -> None:
+        self._wakers: dict[Waker, None] = {}
+
+    async def until(self, holds: Callable[[], object]) -> None:
+        while not holds():
+            waker = Waker()
+            self._wakers[waker] = None
+            try:
+                if not holds():
+                    await waker.sleep()
+            finally:
+                del self._wakers[waker]
+
+    def notify(self) -> None:
+        for waker in list(self._wakers):
+            waker.wake()
+
+
+class Job(Generic[Result]):
+    """A call in a worker thread. It starts now and runs to its end, whoever stops waiting."""
+
+    def __init__(self, call: Callable[[], Result]) -> None:
+        self.done = False
+        self._error: BaseException | None = None
+        self._ended = Condition()
+        context = contextvars.copy_context()
+        workers.start(lambda: context.run(self._run, call))
+
+    def _run(self, call: Callable[[], Result]) -> None:
+        try:
+            self._result = call()
+        except BaseException as error:
+            self._error = error
+        self.done = True
+        self._ended.notify()
+
+    async def result(self) -> Result:
+        await self._ended.until(lambda: self.done)
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    async def finish(self) -> Result:
+        """As `result`, but no cancel scope takes the caller away while the call still runs."""
+        with anyio.CancelScope(shield=True):
+            await self._ended.until(lambda: self.done)
+        return await self.result()
+
+
+class Jobs:
+    """Counts some jobs while they run."""
+
+    def __init__(self) -> None:
+        self.running: set[object] = set()
+        self._ended = Condition()
+
+    def counted(self, call: Callable[[], Result]) -> Callable[[], Result]:
+        """Count `call` from now until the function that is returned has run it."""
+        ticket = object()
+        self.running.add(ticket)
+
+        def run() -> Result:
+            try:
+                return call()
+            finally:
+                self.running.remove(ticket)
+                self._ended.notify()
+
+        return run
+
+    async def ended(self) -> None:
+        await self._ended.until(lambda: not self.running)

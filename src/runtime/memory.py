@@ -1,0 +1,184 @@
+"""Pooled memory. A block goes back to the pool when nothing refers to it any more.
+
+Queues refer to all that their unfinished work uses, so that moment never comes too early.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.backends.seam import Memory
+from runtime.engine import Engine
+from runtime.errors import OutOfMemory
+from runtime.workers import workers
+
+ALIGNMENT = 256
+_IDLE_PINNED_BYTES = 256 << 20
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+def _size_class(nbytes: int) -> int:
+    """At most an eighth more than was asked for, so that near sizes share blocks."""
+    return aligned(max(nbytes, 1), max(1 << nbytes.bit_length() >> 4, ALIGNMENT))
+
+
+def host_view(
+    address: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    owner: object,
+    strides: tuple[int, ...] | None = None,
+    readonly: bool = False,
+) -> NDArray[Any]:
+    """A NumPy array over raw memory, which keeps `owner` alive. Strides are in bytes."""
+    interface = {
+        "version": 3,
+        "data": (address or ALIGNMENT, readonly),  # an empty array may have no address
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"V{dtype.itemsize}",
+    }
+    return np.asarray(_Exposed(interface, owner)).view(dtype)
+
+
+class _Exposed:
+    def __init__(self, interface: dict[str, object], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+class Block:
+    """The use of one allocation, for as long as this object lives."""
+
+    __slots__ = ("_pool", "address", "memory", "nbytes", "shared")
+
+    def __init__(self, pool: Pool, address: int, nbytes: int, memory: Memory) -> None:
+        self._pool = pool
+        self.address = address
+        self.nbytes = nbytes
+        self.memory = memory
+        self.shared = False
+
+    def share(self) -> None:
+        """Note that it has left our hands, so that it must outlive the runner."""
+        self.shared = True
+        self._pool._shared.add(self.address)
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
+        return host_view(self.address + offset, shape, dtype, self)
+
+    def words(self, count: int, offset: int = 0) -> memoryview:
+        """Some of a pinned block as 64-bit words, which Python reads faster than NumPy's."""
+        return self.view((count,), np.dtype(np.uint64), offset).data
+
+    def __del__(self) -> None:
+        self._pool._take_back(self)
+
+
+class Pool:
+    """One runner's device, pinned and managed memory."""
+
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self.capacity = capacity
+        self._engine = engine
+        self._owned: dict[int, tuple[Memory, int]] = {}
+        self._idle: defaultdict[tuple[Memory, int], list[int]] = defaultdict(list)
+        self._shared: set[int] = set()
+        self._closed = False
+
+    def take(self, nbytes: int, memory: Memory = "device") -> Block | None:
+        """An idle block, if there is one."""
+        nbytes = _size_class(nbytes)
+        try:
+            return Block(self, self._idle[memory, nbytes].pop(), nbytes, memory)
+        except IndexError:
+            return None
+
+    async def allocate(self, nbytes: int, memory: Memory = "device") -> Block:
+        if block := self.take(nbytes, memory):
+            return block
+        self.check(nbytes, memory)
+        engine = self._engine
+        engine.tidy()
+        if block := self.take(nbytes, memory):
+            return block
+        pinning = memory == "pinned"
+        if self._idle_bytes(memory) > (_IDLE_PINNED_BYTES if pinning else self.capacity // 16):
+            await self.trim()
+        try:
+            return await engine.offload(lambda: self.grow(nbytes, memory), stalls=pinning).result()
+        except OutOfMemory:
+            # Work in flight may be all that holds some memory.
+            for event in engine.tidy():
+                await engine.wait([event])
+        engine.tidy()
+        await self.trim()
+        return await engine.offload(lambda: self.grow(nbytes, memory), stalls=pinning).result()
+
+    def check(self, nbytes: int, memory: Memory) -> None:
+        if memory not in get_args(Memory):
+            raise ValueError(f"memory is one of {get_args(Memory)}, not {memory!r}")
+        if nbytes > self.capacity and (memory == "device" or not self._engine.gpu):
+            name = self._engine.device.info.name
+            raise OutOfMemory(f"{nbytes:,} bytes are needed, and {name} has {self.capacity:,}")
+
+    def grow(self, nbytes: int, memory: Memory) -> Block:
+        """A block from the system. *Blocks.*"""
+        self._engine.check()
+        nbytes = _size_class(nbytes)
+        address = self._engine.device.allocate(nbytes, memory)
+        self._owned[address] = memory, nbytes
+        self._engine.stats.allocations += 1
+        self._engine.stats.reserved_bytes += nbytes
+        return Block(self, address, nbytes, memory)
+
+    async def trim(self) -> None:
+        """Give idle memory back to the system."""
+        with self._engine.lock:
+            idle = [each.pop() for each in list(self._idle.values()) for _ in range(len(each))]
+        if idle:
+            await self._engine.offload(lambda: self._free(idle), stalls=True).result()
+
+    def close(self) -> None:
+        """Free all but what other libraries still use. *Blocks.*"""
+        self._closed = True
+        self._idle.clear()
+        self._free([address for address in list(self._owned) if address not in self._shared])
+
+    def _idle_bytes(self, memory: Memory) -> int:
+        classes = [
+            (size, idle) for (kind, size), idle in list(self._idle.items()) if kind == memory
+        ]
+        return sum(abs(size) * len(idle) for size, idle in classes)
+
+    def _free(self, addresses: list[int]) -> None:
+        with self._engine.device as _:
+            for address in addresses:
+                if entry := self._owned.pop(address, None):
+                    self._engine.device.free(address, entry[0])
+                    self._engine.stats.reserved_bytes -= entry[1]
+
+    def _take_back(self, block: Block) -> None:
+        """This runs in finalisers, on any thread: it takes no lock and calls no driver."""
+        address, nbytes = block.address, block.nbytes
+        if block.shared:
+            self._shared.discard(address)
+            if self._engine.gpu:
+                # Another library's stream may still be using it. Freeing waits for that and reuse
+                # would not, so it goes into a class that is only ever trimmed.
+                nbytes = -nbytes
+        if not self._closed:
+            self._idle[block.memory, nbytes].append(address)
+        elif block.shared and not sys.is_finalizing():
+            self._free_later(address)
+
+    def _free_later(self, address: int) -> None:
+        workers.start(self._engine.stalls.counted(lambda: self._free([address])))

@@ -1,0 +1,119 @@
+"""The pool of a plan's instances, and the line of callers that wait for one."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from runtime import Busy, Condition, Engine
+from scheduler.run import Run
+
+Seat = TypeVar("Seat")
+
+
+class Statistics(NamedTuple):
+    running: int
+    """Runs that hold an instance now, abandoned ones included."""
+    waiting: int
+    """Callers in line now."""
+    abandoned: int
+    """Runs so far that were cancelled after they had been queued."""
+    failed: int
+    completed: int
+    instances: int
+
+
+class Admission(Generic[Seat]):
+    """Callers are served strictly in order of arrival: only the head of the line takes a seat."""
+
+    def __init__(self, engine: Engine, seats: Sequence[Seat], max_waiting: int) -> None:
+        self._engine, self._max_waiting = engine, max_waiting
+        self.seats = list(seats)
+        self.idle = list(seats)
+        self.running: dict[Run, Seat] = {}
+        self.closed = False
+        self._line: OrderedDict[Condition, None] = OrderedDict()
+        self._emptied = Condition()
+        self._totals: Counter[str] = Counter()
+
+    def join(self) -> Condition:
+        """Get in line. The caller must `leave` with this ticket."""
+        with self._engine.lock:
+            self._check_open()
+            if self._waiting() >= self._max_waiting:
+                self._poll()
+                if self._waiting() >= self._max_waiting:
+                    raise Busy(
+                        f"all {len(self.seats)} instances of the plan are in use, and the callers "
+                        f"in line are at the limit of max_waiting={self._max_waiting}"
+                    )
+            ticket = Condition()
+            self._line[ticket] = None
+            return ticket
+
+    def may_sit(self, ticket: Condition) -> bool:
+        return bool(self.idle) and self._is_head(ticket)
+
+    async def wait(self, ticket: Condition) -> None:
+        """Return when the caller `may_sit`."""
+        await ticket.until(lambda: self.closed or self._is_head(ticket))
+        while not self.idle and not self.closed:
+            with self._engine.lock:
+                ends = [run.end for run in self.running]
+            if ends:
+                await self._engine.wait(ends)
+            self._engine.check()
+        self._check_open()
+
+    def leave(self, ticket: Condition) -> None:
+        with self._engine.lock:
+            del self._line[ticket]
+            next(iter(self._line), self._emptied).notify()
+
+    def report(self, run: Run, news: str) -> None:
+        self._totals[news] += 1
+        if news != "abandoned":
+            self.idle.append(self.running.pop(run))
+
+    async def close(self, wait: bool) -> None:
+        """Refuse those in line, and return when no seat is in use."""
+        self.closed = True
+        for ticket in list(self._line):
+            ticket.notify()
+        for run in [] if wait else list(self.running):
+            run.cancel()
+        await self._emptied.until(lambda: not self._line)
+        for run in list(self.running):
+            await self._engine.wait([run.end])
+
+    def statistics(self) -> Statistics:
+        with self._engine.lock:
+            lost = len(self.running) if self._engine.device.fault else 0
+            if not lost:
+                self._poll()
+            totals = self._totals
+            return Statistics(
+                len(self.running) - lost,
+                len(self._line),
+                totals["abandoned"],
+                totals["failed"] + lost,
+                totals["completed"],
+                len(self.seats),
+            )
+
+    def _is_head(self, ticket: Condition) -> bool:
+        with self._engine.lock:
+            return next(iter(self._line)) is ticket
+
+    def _waiting(self) -> int:
+        return len(self._line) + len(self.running) - len(self.seats)
+
+    def _poll(self) -> None:
+        for run in list(self.running):
+            _ = run.done
+
+    def _check_open(self) -> None:
+        self._engine.check()
+        if self.closed:
+            raise RuntimeError("this plan is closed")

@@ -1,0 +1,109 @@
+"""What the executors share while they build an outline for one instance, and keep it current."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime import Event, Launch, LaunchCommand, RunQueue, Storage, Stream
+from scheduler.instance import Instance
+
+
+@dataclass(eq=False)
+class _Site:
+    """One launch whose arguments may change from run to run."""
+
+    key: Hashable
+    command: LaunchCommand
+    replace: Callable[[Launch], None]
+
+
+class Timer(NamedTuple):
+    start: Event
+    end: Event
+    queue: RunQueue
+
+
+class Piece(NamedTuple):
+    """Device work that is issued in one go, and is ordered as a whole with its stream."""
+
+    issue: Callable[[Stream], object]
+    calls: int
+
+
+class Bindings:
+    """An executor's launches, with the addresses and sizes that they were last given."""
+
+    def __init__(
+        self, instance: Instance, chained: Mapping[Hashable, Hashable], timed: bool
+    ) -> None:
+        self.instance = instance
+        self.chained = chained
+        """The nodes that may start early, each with its predecessor."""
+        self._chain_members = {*chained, *chained.values()}
+        self.marks: dict[str, Event] = {}
+        """For each output that has one, the event recorded once it is ready."""
+        self.timers: dict[Hashable, Timer] | None = {} if timed else None
+        self.timed: set[Hashable] = set()
+        """The nodes whose timers the latest run has recorded."""
+        self.launches = 0
+        # A copy, since the instance may be serving a run while this is built in another thread.
+        self._version, self._sizes = -1, instance.sizes
+        self._addresses = instance.addresses.copy()
+        self._users: dict[Storage, list[_Site]] = {storage: [] for storage in instance.movable}
+        self._sized: list[_Site] = []
+        self._stale: dict[_Site, None] = {}  # until an update has gone through
+
+    def event(self, timer: bool = False) -> Event:
+        return self.instance.own(self.instance.runner.engine.device.event(timer))
+
+    def timer(self, key: Hashable, queue: RunQueue) -> Timer | None:
+        if self.timers is None:
+            return None
+        self.timers[key] = Timer(self.event(True), self.event(True), queue)
+        return self.timers[key]
+
+    def launch(self, key: Hashable, command: LaunchCommand) -> Launch:
+        instance = self.instance
+        return instance.runner.loader.launch(
+            command,
+            self._addresses.__getitem__,
+            self._sizes,
+            instance.context(key),
+            key in self._chain_members,
+        )
+
+    def watch(
+        self, key: Hashable, command: LaunchCommand, replace: Callable[[Launch], None]
+    ) -> None:
+        """Have `replace` called with a new launch whenever this one is out of date."""
+        self.launches += 1
+        site = _Site(key, command, replace)
+        for buffer in command.reads + command.writes:
+            if buffer.storage in self._users:
+                self._users[buffer.storage].append(site)
+        if command.variables:
+            self._sized.append(site)
+
+    def refresh(self) -> Callable[[Stream], None] | None:
+        """The step that brings the launches up to date, if they are not."""
+        instance = self.instance
+        if self._version == instance.version:
+            return None
+        if self._sizes != instance.sizes:
+            self._stale.update(dict.fromkeys(self._sized))
+            self._sizes = instance.sizes
+        for storage, sites in self._users.items():
+            if self._addresses[storage] != instance.addresses[storage]:
+                self._addresses[storage] = instance.addresses[storage]
+                self._stale.update(dict.fromkeys(sites))
+        updates = [(site.replace, self.launch(site.key, site.command)) for site in self._stale]
+
+        def update(stream: Stream) -> None:
+            for replace, launch in updates:
+                replace(launch)
+            self._stale.clear()
+            self._version = instance.version
+
+        return update

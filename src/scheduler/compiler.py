@@ -1,0 +1,214 @@
+"""From a snapshot to a plan: passes and lowering, then kernels, memory and instances."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from runtime import (
+    Array,
+    Job,
+    LaunchCommand,
+    Program,
+    Runner,
+    Storage,
+    Task,
+)
+from scheduler.admission import Admission
+from scheduler.blueprint import Blueprint
+from scheduler.control import Block, Test
+from scheduler.dag import Dag, Node, successors, walk, without
+from scheduler.instance import Instance, Region
+from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
+from scheduler.outline import HostLoop, Outline, Outliner
+from scheduler.passes.chain import chained_edges
+from scheduler.plan import Mode, Plan
+from scheduler.routine import Routine
+from scheduler.signature import Signature
+from scheduler.snapshot import Snapshot
+from scheduler.storage import Ready
+
+Variant = Literal["plain", "marked", "timed"]
+"""What a routine records besides its end: nothing, each output, or each node's start and end."""
+
+# By default a plan has as many instances as are of use and fit these budgets.
+_SHARE_OF_MEMORY = 16
+_PINNED_BYTES = 32 << 20
+_NODES = 4096
+
+
+@dataclass
+class Seat:
+    """An instance with the routines that have been built for it."""
+
+    instance: Instance
+    routines: dict[Variant, Routine] = field(default_factory=dict)
+
+    def close(self) -> None:
+        self.routines.clear()
+        self.instance.close()
+
+
+class Workshop:
+    """Builds a plan's routines. Only the plain ones are built before they are asked for."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        blueprint: Blueprint,
+        mode: Mode,
+        streams: int,
+        costs: Mapping[Hashable, float],
+    ) -> None:
+        self.runner, self.blueprint, self._streams, self._costs = runner, blueprint, streams, costs
+        self.mode: Mode = "replay" if mode == "auto" else mode
+        self.constants: dict[Storage, Array] = {}
+        chaining = (
+            self.mode == "replay" and runner.engine.device.has_chaining and blueprint.optimize
+        )
+        plain = self._dag("plain")
+        self._chained = chained_edges(plain) if chaining else {}
+        self.outlines: dict[Variant, Outline] = {"plain": self._outline("plain", plain)}
+        self.for_submit: Variant = "marked" if _has_early_output(blueprint.dag) else "plain"
+
+    def _dag(self, variant: Variant) -> Dag:
+        def unwanted(node: Node) -> bool:
+            command = node.command
+            return isinstance(command, Ready) and (variant != "marked" or command.on_device)
+
+        return without(self.blueprint.dag, unwanted)
+
+    def _outline(self, variant: Variant, dag: Dag) -> Outline:
+        device, replay = self.runner.engine.device, self.mode == "replay" and variant != "timed"
+        outliner = Outliner(replay, device.target.gpu, device.has_loops, self._streams, self._costs)
+        return outliner.outline(dag)
+
+    def programs(self, variant: Variant) -> list[tuple[Program, bool]]:
+        members = {*self._chained, *self._chained.values()}
+        nodes = list(walk(self.outlines[variant].dag))
+        driven = {n.command.block.loop for n in nodes if isinstance(n.command, HostLoop)}
+        programs: list[tuple[Program, bool]] = []
+        for key, command, _, _ in nodes:
+            command = command.block if isinstance(command, HostLoop) else command
+            command = command.test if isinstance(command, Block) else command
+            if isinstance(command, Test):
+                steered = self.blueprint.target.gpu and command.loop not in driven
+                command = command.launchable(0 if steered else None)
+            if isinstance(command, LaunchCommand):
+                programs.append((command.program, key in members))
+            elif isinstance(command, Task):
+                programs += command.programs()
+        return programs
+
+    async def build(self, seat: Seat, variant: Variant) -> Routine:
+        if variant not in self.outlines:
+            self.outlines[variant] = await Job(
+                lambda: self._outline(variant, self._dag(variant))
+            ).result()
+        await self.runner.loader.load(self.programs(variant))
+        await self.runner.engine.offload(lambda: self.equip(seat, variant)).result()
+        return seat.routines[variant]
+
+    def equip(self, seat: Seat, variant: Variant) -> None:
+        """*Blocks.*"""
+        outline = self.outlines[variant]
+        seat.routines[variant] = Routine(seat.instance, outline, self._chained, variant == "timed")
+
+
+def _has_early_output(dag: Dag) -> bool:
+    """Whether some output for the host can be ready while other work is still running."""
+    following = successors(dag)
+    work = [not isinstance(node.command, Ready) for node in dag]
+    last = {i for i, later in enumerate(following) if work[i] and not any(work[e] for e in later)}
+    return any(
+        isinstance(node.command, Ready) and not node.command.on_device and not last <= {*node.after}
+        for node in dag
+    )
+
+
+def _check_count(name: str, value: object, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise ValueError(
+            f"{name} must be an integer from {least} to the limit of {most}: {value!r}"
+        )
+
+
+def _default_instances(workshop: Workshop) -> int:
+    runner, blueprint = workshop.runner, workshop.blueprint
+    useful = 32 if blueprint.target.gpu else max(4, blueprint.target.processors)
+    passing = sum(storage.nbytes() for storage in _transferred(blueprint))
+    affordable = min(
+        useful if workshop.mode == "replay" else 4,
+        runner.pool.capacity // _SHARE_OF_MEMORY // (blueprint.device_bytes + passing),
+        max(_PINNED_BYTES // blueprint.pinned_bytes, 2),
+        max(
+            _NODES // (len(blueprint.commands) + 1),
+            2 if len(blueprint.commands) < 8 * _NODES else 1,
+        ),
+    )
+    return max(affordable, 1)
+
+
+def _transferred(blueprint: Blueprint) -> list[Storage]:
+    """The inputs and results that may need memory from the pool."""
+    storages = [each.storage for each in blueprint.inlets]
+    storages += [each.buffer.storage for each in blueprint.outputs]
+    return [storage for storage in storages if storage.nbytes() > blueprint.small]
+
+
+async def compile_plan(
+    snapshot: Snapshot,
+    runner: Runner,
+    streams: int | None,
+    mode: Mode,
+    optimize: bool,
+    instances: int | None,
+    max_waiting: int,
+    costs: Mapping[Hashable, float],
+) -> Plan:
+    if not isinstance(runner, Runner):
+        raise TypeError(f"a graph is compiled for a Runner, not for {runner!r}")
+    engine = runner.engine
+    engine.check()
+    streams = engine.device.default_streams if streams is None else streams
+    if mode not in get_args(Mode):
+        raise ValueError(f"the mode is one of {get_args(Mode)}, not {mode!r}")
+    _check_count("streams", streams, 1, MAX_STREAMS)
+    _check_count("instances", 1 if instances is None else instances, 1, MAX_INSTANCES)
+    _check_count("max_waiting", max_waiting, 0, 2**31)
+
+    def design() -> tuple[Workshop, Signature, list[tuple[Program, bool]]]:
+        blueprint = Blueprint(snapshot, engine.device.target, optimize)
+        signature = Signature(snapshot, blueprint)
+        workshop = Workshop(runner, blueprint, mode, streams, dict(costs))
+        return workshop, signature, workshop.programs("plain")
+
+    workshop, signature, programs = await Job(design).result()
+    blueprint, count = workshop.blueprint, instances or _default_instances(workshop)
+    await runner.reserve(blueprint.array_reads + blueprint.array_writes, blueprint.array_writes)
+    device = await runner.pool.allocate(count * blueprint.device_bytes)
+    pinned = await runner.pool.allocate(count * blueprint.pinned_bytes, "pinned")
+    await runner.loader.load(programs)
+    for storage in blueprint.constants:
+        workshop.constants[storage] = await runner.array(storage.values)
+    if blueprint.constants:
+        await runner.housekeeping
+    if large := _transferred(blueprint):
+        await runner.staging.reserve()
+        # Dropped at once, these wait in the pool for the first run.
+        [await runner.pool.allocate(storage.nbytes()) for storage in large]
+
+    def build_seats() -> list[Seat]:
+        seats = []
+        for number in range(count):
+            regions = (
+                Region(device, number * blueprint.device_bytes),
+                Region(pinned, number * blueprint.pinned_bytes),
+            )
+            seats.append(Seat(Instance(runner, blueprint, workshop.constants, *regions)))
+            workshop.equip(seats[-1], "plain")
+        return seats
+
+    seats = await engine.offload(build_seats).result()
+    return Plan(workshop, signature, Admission(engine, seats, max_waiting))

@@ -1,0 +1,312 @@
+"""The graph that users build. It needs no device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, TypeAlias
+
+import networkx as nx
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from runtime import (
+    Allocation,
+    ArgMax,
+    ArgMin,
+    Buffer,
+    HazardTracker,
+    Max,
+    Min,
+    RunCommand,
+    Runner,
+    ShapeLike,
+    Size,
+    Storage,
+    Sum,
+    as_dtype,
+    as_host_array,
+    as_shape,
+    convert,
+    reduce,
+)
+from scheduler.compiler import compile_plan
+from scheduler.control import UNBOUNDED, Block, Loop, Test
+from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
+from scheduler.plan import Mode, Plan
+from scheduler.snapshot import Snapshot, check_conflicts, flatten
+from scheduler.storage import Constant, Input, Ready, Temporary
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+class _Scope:
+    """The graph itself, or the body of a loop."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.dag: nx.DiGraph[Any] = nx.DiGraph()
+        self.hazards: HazardTracker[Hashable] = HazardTracker()
+        self.after: list[Hashable] = []  # nodes outside it that something inside must follow
+
+
+class Graph:
+    """Commands and the order among them. Edges come from what each reads and writes."""
+
+    def __init__(self) -> None:
+        self._scopes = [_Scope(None)]
+        self._holder: dict[Hashable, Hashable] = {}  # the key of each node's loop
+        self._inputs: dict[str, Input] = {}
+        self._outputs: dict[str, Ready] = {}
+        self._storages: set[Storage] = set()
+        self._written: set[Storage] = set()
+        self._sizes = 0
+
+    @property
+    def dag(self) -> nx.DiGraph[Any]:
+        """The nodes, each with its `command`, and the edges. A loop is one node."""
+        return self._scopes[0].dag
+
+    def size(self, max: int, name: str | None = None) -> Size:
+        """A length of up to `max` that each run takes from the shapes of its inputs."""
+        (limit,) = as_shape(max)
+        if not isinstance(limit, int):
+            raise TypeError(f"the maximum of a size is an integer, not {limit!r}")
+        self._sizes += 1
+        return Size(limit, name or f"size{self._sizes}")
+
+    def input(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """A read-only buffer whose values each run is given under this name."""
+        _check_name(name, "input", self._inputs)
+        storage = Input(as_shape(shape), as_dtype(dtype), f"input {name!r}", readonly=True)
+        self._inputs[name] = storage
+        return self._declare(storage)
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike, name: str | None = None) -> Buffer:
+        """A buffer that is zero at the start of every run."""
+        name = name or f"zeros#{len(self._storages)}"
+        return self._declare(Temporary(as_shape(shape), as_dtype(dtype), name))
+
+    def constant(self, values: object, dtype: DTypeLike | None = None) -> Buffer:
+        """A read-only buffer with a copy of these values, uploaded when a plan is compiled."""
+        name, wanted = f"constant#{len(self._storages)}", None if dtype is None else as_dtype(dtype)
+        source = as_host_array(values, wanted, name)
+        dims = as_shape(source.shape)
+        storage = Constant(dims, wanted or as_dtype(source.dtype), name, readonly=True)
+        storage.values = np.empty(source.shape, storage.dtype)
+        convert(source, storage.values, name)
+        return self._declare(storage)
+
+    def output(self, name: str, buffer: Buffer, on: Literal["host", "device"] = "host") -> None:
+        """Return the buffer's final values: as NumPy, or `on="device"` as an Array."""
+        _check_name(name, "output", self._outputs)
+        if on not in ("host", "device"):
+            raise ValueError(f"an output is on 'host' or 'device', not {on!r}")
+        if not isinstance(buffer, Buffer):
+            raise TypeError(f"output {name!r} must be a buffer, not a {type(buffer).__name__}")
+        ready = Ready(name, buffer, on == "device")
+        self._check(f"output {name!r}", ready)
+        self._outputs[name] = ready
+
+    def add(
+        self, command: RunCommand, after: Iterable[Hashable] = (), name: str | None = None
+    ) -> Hashable:
+        """Add a fresh node, after earlier ones that it conflicts with and those in `after`."""
+        self._check(name or "the node", command)
+        earlier = [self._reach(key) for key in ([after] if isinstance(after, str) else after)]
+        self._check_room(1)
+        key = name if name and not self._taken(name) else self._fresh(name or command.name)
+        self._insert(key, command, earlier)
+        return key
+
+    def add_networkx(self, dag: nx.DiGraph[Any]) -> None:
+        """Add a DAG whose nodes carry a `command`, with its own keys and edges.
+
+        A node without a command only orders; it may be the key of a node that is already here.
+        Commands that conflict must have a path between them. If this raises, nothing was added.
+        """
+        if not isinstance(dag, nx.DiGraph):
+            raise TypeError(f"add_networkx takes a networkx.DiGraph, not a {type(dag).__name__}")
+        self._check_room(len(dag))
+        nodes = flatten(dag)
+        for key, command, after, _ in nodes:
+            if self._taken(key) and (command is not None or after):
+                raise ValueError(f"the graph already has a node {key!r}; see nx.relabel_nodes")
+            if command is not None:
+                self._check(f"node {key!r}", command)
+        places = [self._reach(node.key) if self._taken(node.key) else None for node in nodes]
+        check_conflicts(nodes)
+        scope, own = self._scopes[-1], {n.key for n, p in zip(nodes, places, strict=True) if not p}
+        for (key, command, after, _), place in zip(nodes, places, strict=True):
+            if place is None:
+                self._insert(key, command, [places[e] or (scope, nodes[e].key) for e in after], own)
+                scope.dag.nodes[key].update(dag.nodes[key])
+
+    def sum(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        return self._reduce(Sum, buffer, axis)
+
+    def min(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        return self._reduce(Min, buffer, axis)
+
+    def max(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        return self._reduce(Max, buffer, axis)
+
+    def argmin(self, buffer: Buffer, axis: int | None = None) -> Buffer:
+        return self._reduce(ArgMin, buffer, axis)
+
+    def argmax(self, buffer: Buffer, axis: int | None = None) -> Buffer:
+        return self._reduce(ArgMax, buffer, axis)
+
+    def loop(
+        self,
+        while_: Buffer,
+        max_iterations: int | Size | Buffer = UNBOUNDED,
+        name: str | None = None,
+    ) -> AbstractContextManager[Loop]:
+        """Repeat the commands added inside while the 0-d flag, tested before each pass, is set."""
+        limit = max_iterations
+        if isinstance(limit, Buffer):
+            if limit.ndim or limit.dtype.kind not in "iu":
+                raise TypeError(f"max_iterations must be one integer, not {limit!r}")
+        elif not isinstance(limit, int | np.integer | Size):
+            raise TypeError(f"max_iterations must be one integer, not {limit!r}")
+        elif not isinstance(limit, Size) and not 0 <= (limit := int(limit)) <= UNBOUNDED:
+            raise ValueError(f"max_iterations must be from 0 to 2**63 - 1, not {limit}")
+        return self._nest(while_, limit, True, name)
+
+    def when(self, flag: Buffer, name: str | None = None) -> AbstractContextManager[Loop]:
+        """Run the commands added inside only if the 0-d flag is set."""
+        return self._nest(flag, 1, False, name)
+
+    async def compile(
+        self,
+        runner: Runner,
+        streams: int | None = None,
+        mode: Mode = "auto",
+        optimize: bool = True,
+        *,
+        instances: int | None = None,
+        max_waiting: int = MAX_WAITING,
+        costs: Mapping[Hashable, float] | None = None,
+    ) -> Plan:
+        """A snapshot of this graph, with all that its runs need loaded and reserved.
+
+        `instances` bounds the runs in flight, and `max_waiting` the callers in line behind them.
+        `costs` gives nodes' durations in seconds, such as `trace.costs`, in place of estimates.
+        """
+        return await compile_plan(
+            self.snapshot(), runner, streams, mode, optimize, instances, max_waiting, costs or {}
+        )
+
+    async def run(self, runner: Runner, /, **inputs: object) -> dict[str, Any]:
+        """Compile and run once."""
+        async with await self.compile(runner, instances=1) as plan:
+            return await plan(**inputs)
+
+    def snapshot(self) -> Snapshot:
+        """The graph as plain data, which later changes leave alone."""
+        if len(self._scopes) > 1:
+            raise RuntimeError(f"the graph is still inside {self._scopes[-1].key!r}")
+        return Snapshot(flatten(self.dag), dict(self._inputs), tuple(self._outputs.values()))
+
+    @contextmanager
+    def _nest(
+        self, flag: Buffer, limit: int | Size | Buffer, repeat: bool, name: str | None
+    ) -> Iterator[Loop]:
+        if not isinstance(flag, Buffer) or flag.ndim or flag.dtype.kind not in "biuf":
+            raise TypeError(f"a flag is a 0-d buffer of a real type, not {flag!r}")
+        if isinstance(flag.storage, Temporary) and flag.storage not in self._written:
+            raise ValueError(f"nothing has written the flag {flag!r}, so it would always be false")
+        if len(self._scopes) > MAX_NESTING:
+            raise ValueError(f"loops and conditions exceed the nesting limit of {MAX_NESTING}")
+        kind = "loop" if repeat else "when"
+        key = name if name and not self._taken(name) else self._fresh(name or kind)
+        loop = Loop(key, flag, limit, repeat)
+        state = self._declare(loop.iterations.storage), self._declare(loop.exhausted.storage)
+        self._check(key, Test(loop, first=True))
+        self._written.update(buffer.storage for buffer in state)
+        self._holder[key] = self._scopes[-1].key
+        self._scopes.append(scope := _Scope(key))
+        try:
+            yield loop
+            if repeat:
+                self._insert(self._fresh(f"{key}.test"), Test(loop, first=False), [])
+        finally:
+            self._scopes.pop()
+        earlier = [self._reach(each) for each in scope.after]
+        self._insert(key, Block(loop, flatten(scope.dag)), earlier)
+
+    def _reduce(self, reducer: Any, buffer: Buffer, axis: Axis) -> Buffer:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(f"a reduction takes a buffer, not a {type(buffer).__name__}")
+        axes = range(buffer.ndim) if axis is None else normalize_axis_tuple(axis, buffer.ndim)
+        shape = [dim for place, dim in enumerate(buffer.shape) if place not in axes]
+        result = self.zeros(shape, reducer.result_dtype(buffer.dtype))
+        self.add(
+            reduce(buffer, reducer(result), axis=axis), name=self._fresh(reducer.__name__.lower())
+        )
+        return result
+
+    def _declare(self, storage: Storage) -> Buffer:
+        self._storages.add(storage)
+        return Buffer(storage)
+
+    def _check(self, what: str, command: object) -> None:
+        if not isinstance(command, RunCommand):
+            raise TypeError(f"{what} needs a command, such as f.command(n, ...), not {command!r}")
+        for buffer in command.reads + command.writes:
+            if buffer.storage not in self._storages and not isinstance(buffer.storage, Allocation):
+                raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
+
+    def _check_room(self, count: int) -> None:
+        if len(self._holder) + count > MAX_NODES:
+            raise ValueError(f"the graph would exceed the limit of {MAX_NODES:,} nodes")
+
+    def _taken(self, key: Hashable) -> bool:
+        return key in self._holder or key in self.dag
+
+    def _fresh(self, stem: str) -> str:
+        keys = (f"{stem}#{number}" for number in itertools.count(len(self._holder)))
+        return next(key for key in keys if not self._taken(key))
+
+    def _reach(self, key: Hashable) -> tuple[_Scope, Hashable]:
+        """The open scope from which a node can be seen, and the node or loop that is seen."""
+        seen: Hashable = key
+        while seen is not None:
+            for scope in self._scopes:
+                if seen in scope.dag:
+                    return scope, seen
+            seen = self._holder.get(seen)
+        raise ValueError(f"`after` names {key!r}, which is not a node of this graph")
+
+    def _insert(
+        self,
+        key: Hashable,
+        command: RunCommand | None,
+        earlier: Iterable[tuple[_Scope, Hashable]],
+        ordered: Iterable[Hashable] = (),
+    ) -> None:
+        """Add a node. It needs no inferred edge from the nodes in `ordered`."""
+        scope = self._scopes[-1]
+        dag = scope.dag
+        self._holder[key] = scope.key
+        dag.add_node(key, command=command)
+        for place, other in earlier:
+            if place is scope:
+                dag.add_edge(other, key)
+            else:
+                scope.after.append(other)
+        if command is not None:
+            for other in scope.hazards.access(key, command.reads, command.writes):
+                if other not in ordered:
+                    dag.add_edge(other, key)
+            self._written.update([buffer.storage for buffer in command.writes])
+
+
+def _check_name(name: str, kind: str, existing: Mapping[str, object]) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"an {kind}'s name is a string, not {name!r}")
+    if name in existing:
+        raise ValueError(f"the graph already has an {kind} named {name!r}")

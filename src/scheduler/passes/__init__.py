@@ -1,0 +1,18 @@
+"""Pure functions from one DAG to another, and the order in which a plan applies them."""
+
+from __future__ import annotations
+
+from runtime import Target
+from scheduler.dag import Dag, simplify
+from scheduler.passes.fill import fill_zeros
+from scheduler.passes.fuse import fuse_kernels
+from scheduler.passes.outputs import deliver_outputs
+from scheduler.passes.prune import prune
+from scheduler.snapshot import Snapshot
+
+
+def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
+    dag = deliver_outputs(snapshot, target)
+    if optimize:
+        return fuse_kernels(fill_zeros(prune(dag)))
+    return simplify(fill_zeros(dag))

@@ -1,0 +1,224 @@
+"""Fuse kernels of one extent, along chains and across siblings that read the same data.
+
+Nodes are taken in order, and each may merge with groups formed so far. Every group has a level,
+and every edge between groups climbs, which is what keeps the result acyclic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from runtime import MAXIMA, Buffer, KernelCommand, RunCommand, Storage, fuse, overlap, resolve
+from scheduler.control import Block
+from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
+from scheduler.storage import Temporary
+
+MAX_PARTS = 256
+_MAX_WORDS = 400
+_MAX_ITEM_COST = 4096  # dearer work gains more by running side by side than by sharing a launch
+_MAX_PROGRAMS = 32  # each distinct fusion costs a compile
+_MAX_CANDIDATES = 64
+
+
+class _Use(NamedTuple):
+    buffer: Buffer
+    pointwise: bool
+    written: bool
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[int]
+    level: int = 0
+    kind: object = None
+    """Groups can merge only if this is equal, and not None."""
+    uses: dict[Storage, list[_Use]] = field(default_factory=dict)
+    users: Counter[Storage] = field(default_factory=Counter)
+    private: set[Storage] = field(default_factory=set)
+    words: int = 0
+    cost: float = 0
+    may_fail: bool = False
+    lasting: bool = False
+    """Whether it writes an Array, which a failure before it must be able to prevent."""
+    followed: bool = False
+    merged_into: _Group | None = None
+
+    def current(self) -> _Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+
+def fuse_kernels(dag: Dag) -> Dag:
+    users: Counter[Storage] = Counter()
+    for _, command, _, _ in walk(dag):
+        if command := command.test if isinstance(command, Block) else command:
+            users.update({buffer.storage for buffer in command.reads + command.writes})
+    return _fuse(dag, users)
+
+
+def _fuse(dag: Dag, users: Mapping[Storage, int]) -> Dag:
+    dag = [
+        node._replace(command=node.command.with_body(_fuse(node.command.body, users)))
+        if isinstance(node.command, Block)
+        else node
+        for node in dag
+    ]
+    groups = _form_groups(dag, users)
+    fused: defaultdict[object, list[tuple[_Group, KernelCommand]]] = defaultdict(list)
+    for group in groups:
+        if len(group.members) > 1:
+            group.members.sort()
+            command = fuse([_kernel(dag[index]) for index in group.members], group.private)
+            fused[command.program].append((group, command))
+    if not fused:
+        return simplify(dag)
+    best = sorted(fused.values(), key=lambda alike: -sum(len(g.members) - 1 for g, _ in alike))
+    chosen = {g.members[0]: command for alike in best[:_MAX_PROGRAMS] for g, command in alike}
+    commands = {dag[first].key: command for first, command in chosen.items()}
+
+    def merge(members: Dag) -> Node:
+        if len(members) == 1:
+            return members[0]
+        key = members[0].key
+        return Node(key, commands[key], (), tuple(member.key for member in members))
+
+    parts: list[Sequence[int]] = []
+    for group in sorted(groups, key=lambda each: each.level):
+        parts += [group.members] if group.members[0] in chosen else [[i] for i in group.members]
+    return simplify(contract(dag, parts, merge))
+
+
+def _kernel(node: Node) -> KernelCommand:
+    assert isinstance(node.command, KernelCommand)
+    return node.command
+
+
+def _item_cost(command: RunCommand | None) -> float:
+    cost = 0 if command is None else command.cost(MAXIMA)
+    if cost is None:
+        return math.inf
+    if isinstance(command, KernelCommand) and command.fusable:
+        return cost / max(math.prod([resolve(dim) for dim in command.extent]), 1)
+    return 0
+
+
+def _form_groups(dag: Dag, users: Mapping[Storage, int]) -> list[_Group]:
+    costs = [_item_cost(node.command) for node in dag]
+    slow = [cost > _MAX_ITEM_COST for cost in costs]
+    # Fusing must not make work wait for a slow node that it did not depend on.
+    stages = frontiers([node.after for node in dag], slow)
+    homes: list[_Group] = []
+    readers: dict[tuple[Storage, object], _Group] = {}
+    for index, (_, command, after, _) in enumerate(dag):
+        group = _Group([index])
+        before = list(dict.fromkeys([homes[each].current() for each in after]))
+        group.level = 1 + max([each.level for each in before], default=-1)
+        if isinstance(command, KernelCommand) and command.fusable and not slow[index]:
+            _describe(group, command, costs[index], stages[index])
+            group = _join_predecessors(group, before, users)
+            for buffer in command.reads:
+                if buffer.ndim:
+                    sibling = readers.get((buffer.storage, group.kind), group).current()
+                    if sibling is not group and sibling.level == group.level:
+                        group = _commit(_combine(sibling, group, users), [sibling, group]) or group
+                    readers[buffer.storage, group.kind] = group
+        for each in before:
+            each.current().followed |= each.current() is not group
+        homes.append(group)
+    return list(dict.fromkeys([group.current() for group in homes]))
+
+
+def _describe(group: _Group, command: KernelCommand, cost: float, stage: object) -> None:
+    group.kind, group.cost, group.words = (command.extent, stage), cost, command.words
+    group.may_fail = command.may_fail
+    group.lasting = any(not isinstance(each.storage, Temporary) for each in command.writes)
+    for buffers, written in ((command.reads, False), (command.writes, True)):
+        for buffer in buffers:
+            use = _Use(buffer, command.pointwise(buffer), written)
+            group.uses.setdefault(buffer.storage, []).append(use)
+            group.users[buffer.storage] = 1
+
+
+def _join_predecessors(alone: _Group, before: list[_Group], users: Mapping[Storage, int]) -> _Group:
+    """Merge with as many as can end up on one level, above the rest."""
+    chosen = [each for each in before if each.kind == alone.kind][:_MAX_CANDIDATES]
+    while chosen:
+        level = max(each.level + (each not in chosen) for each in before)
+        merged, fitting = alone, []
+        for each in chosen:
+            # Only a group that nothing follows yet is free to rise.
+            if (each.level == level or not each.followed) and (
+                both := _combine(each, merged, users)
+            ):
+                merged = both
+                fitting.append(each)
+        if len(fitting) == len(chosen):
+            merged.level = level
+            return _commit(merged, chosen) or alone
+        chosen = fitting
+    return alone
+
+
+def _commit(merged: _Group | None, parts: list[_Group]) -> _Group | None:
+    for part in parts if merged else ():
+        part.merged_into = merged
+        part.uses, part.users, part.members, part.private = {}, Counter(), [], set()
+    return merged
+
+
+def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Group | None:
+    """The two as one group, or None if they cannot share a launch. Neither is changed."""
+    if (
+        len(first.members) + len(second.members) > MAX_PARTS
+        or first.cost + second.cost > _MAX_ITEM_COST
+        or (first.may_fail and second.lasting)
+        or (second.may_fail and first.lasting)
+    ):
+        return None
+    uses, counts, private = dict(first.uses), first.users.copy(), first.private | second.private
+    for storage, new in second.uses.items():
+        kept = list(uses.get(storage, ()))
+        if not all(_compatible(one, other) for one in kept for other in new):
+            return None
+        for use in new:
+            if not any(use[1:] == old[1:] and use.buffer.same_view(old.buffer) for old in kept):
+                kept.append(use)
+        uses[storage] = kept
+        counts[storage] += second.users[storage]
+        if (
+            counts[storage] == users[storage]
+            and isinstance(storage, Temporary)
+            and all(use.pointwise and use.buffer.same_view(kept[0].buffer) for use in kept)
+        ):
+            private.add(storage)
+            del uses[storage], counts[storage]
+    words = first.words + second.words
+    if words + sum([1 + 2 * u.buffer.ndim for each in uses.values() for u in each]) > _MAX_WORDS:
+        return None
+    return _Group(
+        first.members + second.members,
+        first.level,
+        first.kind,
+        uses,
+        counts,
+        private,
+        words,
+        first.cost + second.cost,
+        first.may_fail or second.may_fail,
+        first.lasting or second.lasting,
+        first.followed or second.followed,
+    )
+
+
+def _compatible(first: _Use, second: _Use) -> bool:
+    return (
+        not (first.written or second.written)
+        or (first.pointwise and second.pointwise and first.buffer.same_view(second.buffer))
+        or not overlap(first.buffer, second.buffer)
+    )

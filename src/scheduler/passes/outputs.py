@@ -1,0 +1,58 @@
+"""Give each output a storage of its own, which a run can place wherever the result should end up."""
+
+from __future__ import annotations
+
+from runtime import (
+    MAXIMA,
+    SMALL_BYTES,
+    Buffer,
+    KernelCommand,
+    RunCommand,
+    Storage,
+    StreamTask,
+    Target,
+    copy,
+)
+from scheduler.dag import Added, Dag, Nested, Node, walk
+from scheduler.snapshot import Snapshot, check_conflicts
+from scheduler.storage import Ready, Temporary
+
+
+def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:
+    """Append a `Ready` node for each output, after a copy unless its own storage will serve."""
+    dag, hazards = list(snapshot.dag), check_conflicts(snapshot.dag)
+    users: dict[Storage, list[RunCommand]] = {each.buffer.storage: [] for each in snapshot.outputs}
+    for _, command, _, _ in walk(dag):
+        if command and not isinstance(command, Nested):
+            for buffer in command.reads + command.writes:
+                if buffer.storage in users:
+                    users[buffer.storage].append(command)
+    taken: set[Storage] = set()
+    for ready in snapshot.outputs:
+        source, label = ready.buffer, f"output {ready.name!r}"
+        after = tuple(hazards.access(len(dag), [source], []))
+        if source.storage not in taken and _serves(ready, users[source.storage], target):
+            taken.add(source.storage)
+        else:
+            result = Buffer(Temporary(source.shape, source.dtype, label))
+            dag.append(Node(Added(f"copy {label}"), copy(source, result), after))
+            ready, after = Ready(ready.name, result, ready.on_device), (len(dag) - 1,)
+        dag.append(Node(Added(label), ready, after))
+    return dag
+
+
+def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
+    buffer, storage = ready.buffer, ready.buffer.storage
+    if not (isinstance(storage, Temporary) and buffer.whole):
+        return False
+    if any(isinstance(command, StreamTask) and command.capture for command in users):
+        return False  # a recording holds its addresses for good
+    if not target.gpu or ready.on_device or (buffer.fixed and storage.nbytes(MAXIMA) > SMALL_BYTES):
+        return True
+    # A small result lies in pinned memory, which kernels should cross the bus to reach only once.
+    return all(
+        isinstance(command, KernelCommand)
+        and all(each.storage is not storage for each in command.reads)
+        and all(not b.ndim or command.pointwise(b) for b in command.writes if b.storage is storage)
+        for command in users
+    )

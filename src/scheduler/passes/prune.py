@@ -1,0 +1,36 @@
+"""Remove work that no output, Array or opaque command needs."""
+
+from __future__ import annotations
+
+from runtime import Storage
+from scheduler.control import Block
+from scheduler.dag import Dag, Node, simplify
+from scheduler.storage import Temporary
+
+
+def prune(dag: Dag, live: frozenset[Storage] = frozenset()) -> Dag:
+    """`live` is what may be read after `dag`. Work that could raise an error always stays."""
+    needed = set(live)
+    result: list[Node] = []
+    for node in reversed(dag):
+        command = node.command
+        if command is None or not (
+            command.opaque
+            or command.may_fail
+            or any(
+                b.storage in needed or not isinstance(b.storage, Temporary) for b in command.writes
+            )
+        ):
+            result.append(node._replace(command=None))
+            continue
+        if isinstance(command, Block):
+            # The next pass may read anything that the body reads.
+            later = {b.storage for b in command.writes} & needed | {
+                b.storage for b in command.reads
+            }
+            command = command.with_body(prune(command.body, frozenset(later)))
+            node = node._replace(command=command)
+        needed.difference_update([b.storage for b in command.overwrites if b.whole])
+        needed.update([buffer.storage for buffer in command.reads])
+        result.append(node)
+    return simplify(result[::-1])

@@ -1,0 +1,128 @@
+"""Plans: graphs compiled for a runner, which any number of tasks may call at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import anyio
+
+from runtime import Array, DeviceError, Runner
+from scheduler.admission import Admission, Statistics
+from scheduler.run import Run
+from scheduler.schedule import Schedule
+from scheduler.signature import Signature
+from scheduler.tracing import Trace, read_timers
+
+if TYPE_CHECKING:
+    from scheduler.compiler import Seat, Variant, Workshop
+
+Mode = Literal["auto", "streams", "replay"]
+
+
+class Plan:
+    """Made by `Graph.compile`. Closing it is optional: dropping it, or closing its runner, serves."""
+
+    def __init__(
+        self, workshop: Workshop, signature: Signature, admission: Admission[Seat]
+    ) -> None:
+        self.runner: Runner = workshop.runner
+        self.mode: Mode = workshop.mode
+        """"streams" or "replay"."""
+        self._workshop, self._signature, self._admission = workshop, signature, admission
+        self._blueprint = blueprint = workshop.blueprint
+        # While its caller waits, a run on the host may read the caller's own memory. After a
+        # cancellation that memory may change, so nothing that lasts may depend on it.
+        self._may_borrow = not (blueprint.target.gpu or blueprint.array_writes or blueprint.opaque)
+
+    async def __call__(self, /, **inputs: object) -> dict[str, Any]:
+        """Run once, and give the outputs by name."""
+        return await (await self._start(inputs, "plain", self._may_borrow))
+
+    async def submit(self, /, **inputs: object) -> Run:
+        """Return once a run is queued, which fixes its order. The inputs may then be reused."""
+        return await self._start(inputs, self._workshop.for_submit, False)
+
+    async def profile(self, /, **inputs: object) -> Trace:
+        """Run once through streams, with timer events around each node."""
+        spans: list[Any] = []
+        outputs = await (await self._start(inputs, "timed", False, spans))
+        return Trace.of(self._blueprint.dag, self._workshop.outlines["timed"], spans, outputs)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self._workshop.outlines["plain"].readable()
+
+    def statistics(self) -> Statistics:
+        with suppress(DeviceError):
+            return self._admission.statistics()
+        return self._admission.statistics()  # which now knows of the fault
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        await self.aclose(wait=kind is None)
+
+    async def aclose(self, wait: bool = True) -> None:
+        """Refuse new and waiting callers, let the runs in flight end, and release the memory.
+
+        Without `wait`, or if this is cancelled, those runs are cancelled.
+        """
+        admission, engine = self._admission, self.runner.engine
+        try:
+            with suppress(DeviceError):
+                await admission.close(wait)
+        except BaseException:
+            for run in list(admission.running):
+                run.cancel()
+            raise
+        seats, admission.idle = admission.idle, []
+        admission.seats = [None] * len(admission.seats)  # type: ignore[list-item]
+        self._workshop.constants = {}
+        if seats and not engine.broken:
+            with anyio.CancelScope(shield=True):
+                await engine.offload(lambda: [seat.close() for seat in seats]).result()
+
+    async def _start(
+        self,
+        inputs: Mapping[str, object],
+        variant: Variant,
+        may_borrow: bool,
+        spans: list[Any] | None = None,
+    ) -> Run:
+        admission, engine = self._admission, self.runner.engine
+        ticket = admission.join()
+        try:
+            if engine.stalls.running:
+                await engine.stalls.ended()
+            values, sizes = self._signature.check(self.runner, inputs)
+            if not admission.may_sit(ticket):
+                await admission.wait(ticket)
+            seat = admission.idle.pop()
+            try:
+                routine = seat.routines.get(variant) or await self._workshop.build(seat, variant)
+                staged = await seat.instance.stage(values, sizes, may_borrow)
+                if self._blueprint.array_writes or self._blueprint.opaque:
+                    await self._vouch_for(self._blueprint.array_reads + staged.inputs)
+                with engine.lock:
+                    watch = None if spans is None else lambda: spans.extend(read_timers(routine))
+                    run = Run(seat.instance, routine, staged, admission.report, watch)
+                    admission.running[run] = seat
+                    return run
+            except BaseException:
+                admission.idle.append(seat)
+                raise
+        finally:
+            admission.leave(ticket)
+
+    async def _vouch_for(self, arrays: list[Array]) -> None:
+        """Nothing that lasts may come of the output of a run that fails, so wait if one might."""
+        for array in arrays:
+            if (origin := array.storage.origin) and (origin.may_fail or origin.error):
+                queue = self.runner.transient_queue()
+                with queue.claiming([array], []):
+                    pass
+                await queue

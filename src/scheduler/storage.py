@@ -1,0 +1,36 @@
+"""The kinds of storage that a graph declares. They get memory when a plan runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from runtime import Buffer, RunCommand, Storage
+
+
+class Input(Storage):
+    """Given by each run's caller."""
+
+
+class Temporary(Storage):
+    """Zero at the start of every run."""
+
+
+class Constant(Storage):
+    """Uploaded once, when a plan is compiled."""
+
+    values: NDArray[Any]
+
+
+class Ready(RunCommand):
+    """The point at which an output has its final values. It does no work."""
+
+    def __init__(self, name: str, buffer: Buffer, on_device: bool) -> None:
+        self.name = name
+        self.buffer = buffer
+        self.on_device = on_device
+        self.reads = (buffer,)
+
+    def cost(self, sizes: object) -> float:
+        return 0

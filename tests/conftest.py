@@ -1,0 +1,57 @@
+"""One suite for every back end. Where there is no GPU, a simulated one stands in."""
+
+import os
+import zlib
+
+import pytest
+import simulator
+
+from runtime import Runner
+from runtime.backends import VENDORS, backend
+
+SIMULATED = simulator.install()
+GPUS = [policy for policy in VENDORS if backend(policy).present()]
+
+
+def _policy(name):
+    absent = name in VENDORS and name not in GPUS
+    reason = f"no {name} device, and no bindings to simulate one with"
+    return pytest.param(name, marks=[pytest.mark.skip(reason)] if absent else [])
+
+
+@pytest.fixture(autouse=True)
+def _simulated_device(request):
+    """Each test has an order of work of its own, which ANABRANCH_TEST_SEED changes."""
+    name = request.node.nodeid + os.environ.get("ANABRANCH_TEST_SEED", "")
+    simulator.reset(zlib.crc32(name.encode()))
+    yield
+    assert simulator.violations() == []
+
+
+@pytest.fixture(params=[_policy(name) for name in ("thread", *VENDORS)])
+def policy(request):
+    return request.param
+
+
+@pytest.fixture
+async def runner(policy, _simulated_device):
+    watched = simulator.watch_thread(True)
+    try:
+        async with Runner(policy) as runner:
+            yield runner
+    finally:
+        simulator.watch_thread(watched)
+
+
+@pytest.fixture
+def gpu(runner):
+    if runner.policy not in VENDORS:
+        pytest.skip("needs a GPU")
+    return runner
+
+
+@pytest.fixture
+def simulated(runner):
+    if runner.policy not in SIMULATED:
+        pytest.skip("needs a simulated device")
+    return runner

@@ -30,10 +30,7 @@ def compiler(policy, architecture=None):
 
 def instructions(binary):
     """The contents of an ELF file's executable sections."""
-    (start,), (size, count) = (
-        struct.unpack_from("<Q", binary, 40),
-        struct.unpack_from("<2H", binary, 58),
-    )
+    start, size, count = struct.unpack_from("<40xQ10x2H", binary)
     headers = [struct.unpack_from("<8xQ8xQQ", binary, start + n * size) for n in range(count)]
     return b"".join(binary[at : at + length] for flags, at, length in headers if flags & 4)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from types import SimpleNamespace
@@ -10,7 +11,8 @@ from uuid import UUID
 import numpy as np
 import pytest
 import simulator
-from simulator.rig import Rig, python, until, vendor
+from simulator.rig import Rig, until, vendor
+from support import python
 
 from runtime.backends import cuda, hip
 from runtime.backends.seam import PointerAttribute
@@ -37,6 +39,17 @@ def rig(policy):
     with Rig(policy) as rig:
         yield rig
     assert all(count <= before[kind] for kind, count in simulator.live().items())
+
+
+@pytest.fixture
+def output_of(tmp_path):
+    def run(script):
+        # Python warns of any fork beside other threads.
+        result = python(script, tmp_path, environment={"PYTHONWARNINGS": "ignore"})
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return run
 
 
 def native(policy):
@@ -203,6 +216,7 @@ def test_dynamic_shared_memory_goes_past_48_kib(rig):
         ((), {}, "takes 2 arguments, but was given 1"),
         ((1,) * 600, {}, "takes 2 arguments, but was given 601"),
         ((1,), {"block": (2048, 1, 1)}, r"store .* block \(2048, 1, 1\)"),
+        ((1,), {"block": (128, 1, 1)}, r"block \(128, 1, 1\)"),
         ((1,), {"grid": (1 << 32, 1, 1)}, r"grid \(4294967296, 1, 1\)"),
         ((1,), {"shared": 1 << 20}, "1048576 bytes of dynamic shared memory"),
     ],
@@ -253,6 +267,28 @@ def test_a_wait_orders_one_stream_after_another_and_timers_time_it(rig):
     assert end.done()
     assert out[0] == 42
     assert end.elapsed_ns(start) > 0
+
+
+def test_each_call_on_the_hot_path_is_one_frame_of_ours(rig):
+    stream, graph, first, second = rig.main, rig.graph(), rig.mark(), rig.event()
+    launch = rig.kernel("store", rig.words(), 1)
+    node = graph.add_launch(launch, [])
+    graph.instantiate()
+    graph.update(node, launch)
+    frames = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("runtime"):
+            frames.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        with rig.device:
+            stream.launch(launch), stream.wait(first), stream.record(second), second.done()
+            graph.update(node, launch), graph.launch(stream)
+    finally:
+        sys.setprofile(None)
+    assert " ".join(frames) == "__enter__ launch wait record done update launch __exit__"
 
 
 # Memory
@@ -454,8 +490,8 @@ def test_a_fault_is_sticky_and_closing_still_returns(simulated):
             other.finish()
 
 
-def test_a_forked_child_is_told_to_spawn_and_leaves_the_driver_alone(policy):
-    printed = python(f"""
+def test_a_forked_child_is_told_to_spawn_and_leaves_the_driver_alone(policy, output_of):
+    printed = output_of(f"""
         import os, simulator
         from runtime.errors import DeviceError
         from simulator.rig import Rig, vendor
@@ -486,8 +522,15 @@ def test_a_forked_child_is_told_to_spawn_and_leaves_the_driver_alone(policy):
     assert printed.split() == ["None", *["True"] * 7, "None", "True"]
 
 
-def test_missing_bindings_name_the_extra(policy):
-    printed = python(f"""
+def test_an_old_driver_names_the_release_to_install(policy, monkeypatch):
+    monkeypatch.setattr(cuda, "OLDEST_DRIVER", 99_000)
+    monkeypatch.setattr(hip, "OLDEST_RUNTIME", 990_000_000)
+    with pytest.raises(DeviceError, match=r"(CUDA|HIP) \d+\.\d.*install .* or later"):
+        vendor(policy).open_device(0)
+
+
+def test_missing_bindings_name_the_extra(policy, output_of):
+    printed = output_of(f"""
         import sys
         sys.modules["cuda"] = sys.modules["rocm"] = None
         from runtime.backends import {policy} as vendor
@@ -503,8 +546,8 @@ def test_missing_bindings_name_the_extra(policy):
     assert printed.count(f'pip install ".[{policy}]"') == 3
 
 
-def test_bindings_without_a_gpu_are_not_a_gpu(simulated):
-    printed = python(f"""
+def test_bindings_without_a_gpu_are_not_a_gpu(simulated, output_of):
+    printed = output_of(f"""
         from runtime.backends import {simulated} as vendor
         from runtime.errors import DeviceError
 

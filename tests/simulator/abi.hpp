@@ -37,6 +37,7 @@ struct Entry {
   void (*run)(const Word* arguments);
   unsigned count;
   const Parameter* parameters;
+  unsigned most_threads;
 };
 
 }  // namespace sim

@@ -36,7 +36,7 @@ REWRITES = {
     r'asm volatile\("griddepcontrol\.launch_dependents;"\)': "",
     r'asm volatile\("griddepcontrol\.wait;"[^)]*\)': "sim_processor->await_predecessor()",
 }
-BOUNDS = r"(?:__launch_bounds__\s*\([^)]*\)\s*)?"
+BOUNDS = r"(?:__launch_bounds__\s*\(([^)]*)\)\s*)?"
 ENTRY = re.compile(rf"(template\s*<[^>]*>\s*)?__global__\s+{BOUNDS}void\s+{BOUNDS}(\w+)\s*\(")
 COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
@@ -80,8 +80,8 @@ class KernelCompiler:
         for pattern, replacement in REWRITES.items():
             text = re.sub(pattern, replacement, text)
         found = ENTRY.findall(COMMENT.sub("", source))
-        entries = list(dict.fromkeys(name for template, name in found if not template))
-        exports = "".join(f"\nSIM_EXPORT({name})" for name in entries)
+        entries = {name: a or b or 1024 for template, a, b, name in found if not template}
+        exports = "".join(f"\nSIM_EXPORT({name}, {bounds})" for name, bounds in entries.items())
         with tempfile.TemporaryDirectory(prefix="simulator-") as directory:
             Path(directory, "kernel.cpp").write_text(self._shim + text + exports)
             result = subprocess.run(

@@ -137,6 +137,7 @@ inline Work kernel_work(Handle handle, Dim grid, Dim block, unsigned shared, voi
   require(gpu.vendor == HIP ? Word(grid.x) * block.x < 1ull << 32 : block.z <= 64);
   require(shared <= function->most_dynamic);
   const Entry& entry = *function->entry;
+  require(volume(block) <= entry.most_threads, gpu.vendor == HIP ? LAUNCH_FAILED : INVALID_VALUE);
   Work work{KERNEL, {function, grid, block, shared, vector<Word>(entry.count)}};
   for (unsigned n = 0; n < entry.count; ++n) {
     Word& word = work.launch.arguments[n];

@@ -1,6 +1,8 @@
 // Kernels for the tests of the GPU back ends. NVRTC, hipRTC and the simulator all compile them.
 
-extern "C" __global__ void store(long long* place, long long value) { *place = value; }
+extern "C" __global__ void __launch_bounds__(64) store(long long* place, long long value) {
+  *place = value;
+}
 
 extern "C" __global__ void add(long long* out, const long long* in, long long amount) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;

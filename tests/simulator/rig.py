@@ -1,11 +1,7 @@
 """Drives a GPU through the back-end seam alone, for the tests of what lies below it."""
 
 import ctypes
-import os
 import struct
-import subprocess
-import sys
-import textwrap
 import time
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -121,16 +117,3 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(1e-4)
-
-
-def python(script):
-    """What a script prints in a new process. It must exit cleanly."""
-    result = subprocess.run(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(script)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout

@@ -74,20 +74,20 @@ template <unsigned N> using Upto = typename __make_integer_seq<Counted, unsigned
 template <unsigned N> using Upto = Positions<__integer_pack(N)...>;
 #endif
 
-template <auto Kernel> struct Export;
-template <class... T, void (*Kernel)(T...)> struct Export<Kernel> {
+template <auto Kernel, unsigned Threads> struct Export;
+template <class... T, void (*Kernel)(T...), unsigned Threads> struct Export<Kernel, Threads> {
   template <unsigned... I> static __forceinline__ void call(const Word* words, Positions<I...>) {
     Kernel(bits<T>(words[I])...);
   }
   static void run(const Word* words) { call(words, Upto<sizeof...(T)>{}); }
   static constexpr Parameter parameters[] = {{sizeof(T), is_pointer<T>}..., {}};
-  static constexpr Entry entry = {run, sizeof...(T), parameters};
+  static constexpr Entry entry = {run, sizeof...(T), parameters, Threads};
 };
 
 }  // namespace sim
 
-#define SIM_EXPORT(name) \
-  extern "C" __global__ const sim::Entry sim_kernel_##name = sim::Export<name>::entry;
+#define SIM_EXPORT(name, threads, ...) \
+  extern "C" __global__ const sim::Entry sim_kernel_##name = sim::Export<name, (threads)>::entry;
 
 inline void __syncthreads() { sim_processor->barrier(0); }
 inline int __syncthreads_count(int vote) { return sim_processor->barrier(vote != 0); }

@@ -85,12 +85,15 @@ class GpuDevice(Device):
 
     def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
         """The exception for a failed call. A fatal status marks the device as faulted."""
-        if self.fault is None and status in FATAL:
+        if self.is_fatal(status, refusal):
             self.fail(doing, status)
         if self.fault is not None:
             return DeviceError(*self.fault.args)
         kind = OutOfMemory if status == OUT_OF_MEMORY else refusal
         return kind(f"{doing} failed on {self}: {describe(status)}")
+
+    def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
+        return status in FATAL
 
     def fail(self, doing: str, status: int) -> None:
         if self.fault is None:

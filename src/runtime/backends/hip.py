@@ -26,10 +26,11 @@ from runtime.backends.driver import (
 from runtime.backends.gpu import GpuDevice, choose
 from runtime.backends.rtc import RuntimeCompiler
 from runtime.backends.seam import Compiler, Device, DeviceInfo, Dim3, PointerAttribute
-from runtime.errors import DeviceError
+from runtime.errors import DeviceError, KernelError
 
 ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt/rocm"
 OLDEST_RUNTIME = 60_300_000
+LAUNCH_FAILURE = 719
 LONGEST_NAP = 1e-3
 
 
@@ -252,6 +253,12 @@ class HipDevice(GpuDevice):
     def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
         self._forget_error()
         return super().error(doing, status, refusal)
+
+    def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
+        # This is also how HIP refuses a block that exceeds a kernel's launch bounds. If it was a
+        # fault after all, the next query says so.
+        refused = status == LAUNCH_FAILURE and refusal is KernelError
+        return not refused and super().is_fatal(status, refusal)
 
     def _forget_error(self) -> None:
         # HIP keeps each thread's last error, and another library would take ours for its own.

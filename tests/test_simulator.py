@@ -216,11 +216,31 @@ def test_a_wait_on_an_unrecorded_event_is_caught(rig):
         rig.main.wait(rig.event())
 
 
-def test_hip_refuses_to_record_a_pending_event(rig):
+def test_hip_is_held_to_its_stricter_rules(rig):
     if rig.policy != "hip":
-        pytest.skip("CUDA allows it")
+        pytest.skip("CUDA allows these")
     with breaking("recorded again while pending"), simulator.hold(rig.main.handle):
         rig.main.record(rig.mark())
+
+    graph, launch = rig.graph(), rig.kernel("store", rig.words(), 1)
+    node = graph.add_launch(launch, [])
+    graph.instantiate()
+    with breaking("updated in flight"), simulator.hold(rig.main.handle):
+        graph.launch(rig.main)
+        graph.update(node, launch)
+
+    def close():
+        with event_loop():
+            stream.close()
+
+    stream = rig.stream()
+    gate, _, opening = rig.gate()
+    stream.launch(gate)
+    event = rig.mark(stream)
+    with breaking("until the stream is idle"), elsewhere(rig, close), opening:
+        until(simulator.violations)
+    with breaking("last record, which was destroyed"):
+        event.done()
 
 
 def test_a_call_on_the_wrong_device_is_caught(rig):

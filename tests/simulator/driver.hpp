@@ -404,6 +404,7 @@ inline Handle create_event(bool timed) {
 
 inline void record(Handle event, Handle stream) {
   if (Op op = submit(stream, record_work(event))) set_record(event, op);
+  own<Event>(event)->stream = stream;
 }
 
 inline shared_ptr<Event> recorded(Handle handle) {
@@ -428,6 +429,11 @@ inline int query(const char* name, Gpu* gpu, Handle handle) {
     forbid_in_capture();
     current();
     auto event = own<Event>(handle);
+    if (gpu->vendor == HIP && event->stream) {
+      auto stream = look_up<Stream>(event->stream);
+      if (!stream) violate("HIP reads the stream of the event's last record, which was destroyed");
+      forbid_in_capture(stream.get());
+    }
     pending = event->last && !event->last->done;
     if (pending) hurry();
   });

@@ -70,6 +70,7 @@ using Op = shared_ptr<Operation>;
 struct Event : Object {
   Op last;
   bool timed;
+  Handle stream = 0;  // Of its last record outside a graph.
 };
 
 inline auto& ready = *new vector<Op>;

@@ -20,7 +20,7 @@ from runtime.language.tree import Fold
 from runtime.size import Sizes, resolve
 
 _BLOCK = 256
-_MOST_BLOCKS = 1 << 21
+_WAVES = 120  # blocks for each multiprocessor; it divides evenly, however many are resident
 _HOST_WIDTH = 1024
 _HOST_CHUNKS = 64
 _HOST_CHUNK = 1 << 14  # elements; less is not worth handing to another thread
@@ -179,6 +179,8 @@ class AxisReduction(LaunchCommand):
         packed = struct.pack(f"<{len(words)}Q", *[word % (1 << 64) for word in words])
         if target.gpu:
             return Bound(
-                (min(tiling.tiles, _MOST_BLOCKS), tiling.splits, 1), (_BLOCK, 1, 1), packed
+                (min(tiling.tiles, _WAVES * target.processors), tiling.splits, 1),
+                (_BLOCK, 1, 1),
+                packed,
             )
         return Bound((tiling.tiles * tiling.splits, 1, 1), (1, 1, 1), packed)

@@ -64,7 +64,7 @@ class Kernel:
             shape, group_size = (extent.count,), extent.size
         else:
             shape = as_shape(extent)
-        signature: list[Hashable] = [len(shape), group_size]
+        signature: list[object] = [len(shape), group_size]
         for each in arguments:
             if isinstance(each, Buffer):
                 signature.append((each.dtype, each.ndim, each.unit_stride))

@@ -61,7 +61,6 @@ class KernelCommand(LaunchCommand):
         self.if_empty = if_empty
         self.reads = tuple([buffers[slot] for slot in program.read])
         self.writes = (*[buffers[slot] for slot in program.written], *targets)
-        self._may_fail: bool | None = None
 
     @property
     def extent(self) -> Shape | WorkGroups:
@@ -92,14 +91,10 @@ class KernelCommand(LaunchCommand):
 
     @property
     def may_fail(self) -> bool:  # type: ignore[override]
-        if self._may_fail is None:
-            values = [*(self.shape or (1,)), *self.scalars]
-            for buffer in self.buffers:
-                values += buffer.shape
-            self._may_fail = 0 not in self.shape and not holds(
-                self.program.safe, values, self.shape
-            )
-        return self._may_fail
+        values = [*(self.shape or (1,)), *self.scalars]
+        for buffer in self.buffers:
+            values += buffer.shape
+        return 0 not in self.shape and not holds(self.program.safe, tuple(values), self.shape)
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -147,12 +142,16 @@ class KernelCommand(LaunchCommand):
             extent = [1] * (len(extent) - 1) + [items]
             row, steps = tuple(extent), (1,) * len(extent)
             layouts = [Layout(each.offset, row, steps) if each.shape else each for each in layouts]
-            box = [0] * len(extent) + extent
+            box, settled = [0] * len(extent) + extent, True
         else:
             values = extent + scalars
             for layout in layouts:
                 values += layout.shape
             box = program.interior(values)
+            if program.edges:
+                settled = target.gpu and holds(program.settled, tuple(values), ())
+            else:
+                settled = box == [0] * len(extent) + extent
 
         words: list[Any] = []
         for buffer, slot, (offset, shape, strides) in zip(
@@ -172,7 +171,9 @@ class KernelCommand(LaunchCommand):
             blocks, threads, share = geometry.for_groups(target, items, program.group_size, reduces)
         else:
             blocks, threads, share = geometry.for_items(target, items, reduces, program.light)
-        packed = program.layout.pack(*extent, *geometry.inverses(extent), *box, share, *words)
+        cover = settled + (settled and items <= blocks * threads)
+        space = (*extent, *geometry.inverses(extent), *box, share, cover)
+        packed = program.layout.pack(*space, *words)
         return Bound((blocks, 1, 1), (threads, 1, 1), packed)
 
     def error(self, code: int) -> Exception:

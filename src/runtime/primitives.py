@@ -97,7 +97,7 @@ def _element(value: Any, dtype: np.dtype[Any]) -> Any:
 def reduce(
     source: Buffer, reducer: Reducer, axis: int | tuple[int, ...] | None = None
 ) -> LaunchCommand:
-    """Fold `source` along `axis`, or all of it, into a target of the shape that NumPy would give."""
+    """Fold `source` along `axis`, or all of it, into a target of the shape NumPy would give."""
     _check_buffers("reduce", source)
     if not isinstance(reducer, Reducer):
         raise TypeError(f"reduce takes a reducer such as Sum(result), not {reducer!r}")

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime.language.interior import interior
-from runtime.language.linear import Claim, Linear
-from runtime.language.proof import Cost, prove, weight
+from runtime.language.linear import Linear
+from runtime.language.proof import Proof, prove, weight
 from runtime.language.tree import (
     Access,
     Block,
+    Expression,
     For,
     If,
     Index,
@@ -50,8 +51,9 @@ class Body:
     interior: Block
     limits: frozenset[Linear]
     """`interior` may stand for the tree's body in items for which none of these is negative."""
-    safe: Claim
-    cost: Cost | None
+    proof: Proof
+    edges: bool
+    """Whether `interior` is any different from `proof.unchecked`."""
     size: int
     """The simple operations in its text, or a large number if it has loops."""
     flat: bool
@@ -65,7 +67,7 @@ def analyse(tree: Tree) -> Body:
     index = tuple(map(Index, range(tree.rank)))
     everything = list(statements(tree.body))
     accesses: dict[Memory, list[Access]] = {}
-    evaluated = []
+    evaluated: list[Expression] = []
     for statement in everything:
         own = isinstance(statement, Access) and statement.indices == index
         evaluated += operands(statement)[len(index) if own else 0 :]
@@ -86,7 +88,7 @@ def analyse(tree: Tree) -> Body:
         for memory, found in sorted(accesses.items(), key=lambda pair: pair[0].position)
     )
     simplified, limits = (tree.body, frozenset()) if tree.group_size else interior(tree.body)
-    safe, cost = prove(tree)
+    proof = prove(tree)
     loops = sum(isinstance(each, For | Loop) for each in everything)
     return Body(
         key=hashlib.sha256(ascii(tree).encode()).hexdigest(),
@@ -95,8 +97,8 @@ def analyse(tree: Tree) -> Body:
         scalars=tuple(dict.fromkeys(each for each in leaves if isinstance(each, Scalar))),
         interior=simplified,
         limits=limits,
-        safe=safe,
-        cost=cost,
+        proof=proof,
+        edges=simplified != proof.unchecked,
         size=sum(map(weight, everything)) + loops * _SIZE_OF_A_LOOP,
         flat=not any(isinstance(each, Index) for each in leaves)
         and all(use.pointwise or not use.memory.ndim for use in uses),

@@ -139,8 +139,9 @@ def indented(lines: Iterator[str] | list[str]) -> list[str]:
 
 
 class _Writer:
-    def __init__(self, reducers: dict[int, str]) -> None:
+    def __init__(self, reducers: dict[int, str], sure: frozenset[int] = frozenset()) -> None:
         self._reducers = reducers
+        self._sure = sure
 
     def function(self, block: Block) -> list[str]:
         """Variables are all declared first, so that a `goto` never passes a declaration."""
@@ -193,7 +194,8 @@ class _Writer:
     def _access(self, access: Access) -> str:
         memory = _memory(access.memory)
         arguments = ", ".join([memory, *map(expression, access.indices)])
-        place = f"checked(fault, sites + {access.site}, " if access.site else "at("
+        checked = access.site and access.site not in self._sure
+        place = f"checked(fault, sites + {access.site}, " if checked else "at("
         place += f"{arguments})"
         old = access.target and access.target.name
         if access.value is None:
@@ -250,7 +252,7 @@ def result(fold: Fold, reducer: str, state: str) -> str:
 
 
 def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
-    """`name`, and for an item also `name_inside`. They take buffers, scalars, then states."""
+    """`name`, and for an item its `variants`. They take buffers, scalars, then states."""
     tree = body.tree
     states = dict(zip([fold.position for fold in tree.folds], reducers, strict=True))
     parameters = [
@@ -260,7 +262,7 @@ def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
     ]
     classes = ", ".join(f"class B{number}" for number in range(len(body.uses)))
     template = [f"template <{classes}>"] if classes else []
-    writer = _Writer(states)
+    writer = _Writer(states, body.proof.sure)
 
     def function(name: str, first: str, prologue: list[str], block: Block) -> list[str]:
         head = f"AB_INLINE void {name}({', '.join([first, 'u32 sites', *parameters])}) {{"
@@ -270,9 +272,15 @@ def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
         prologue = ["u32& fault = group.fault(0);", *_local_memory(tree.body)]
         return function(name, f"Group<{tree.group_size}> group", prologue, tree.body)
     first = f"Index<{max(tree.rank, 1)}> index, i64 item, u32& fault"
-    return function(name, first, [], tree.body) + function(
-        f"{name}_inside", first, [], body.interior
-    )
+    blocks = (tree.body, body.proof.unchecked, body.interior)
+    named = dict(zip(variants(body, name).values(), blocks, strict=True))
+    return [line for each, block in named.items() for line in function(each, first, [], block)]
+
+
+def variants(body: Body, name: str) -> dict[str, str]:
+    """The function for each `Variant` in memory.hpp."""
+    inside = f"{name}_inside" if body.edges else f"{name}_unchecked"
+    return {"CHECKED": name, "UNCHECKED": f"{name}_unchecked", "INSIDE": inside}
 
 
 def _local_memory(block: Block) -> list[str]:

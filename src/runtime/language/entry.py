@@ -59,7 +59,8 @@ class Entry:
             words = [f"word<{type}>(words, {number})" for number, type in enumerate(plain)]
             lines = [
                 "// A function of its own, because only parameters are trusted not to alias.",
-                f"static __attribute__((noinline)) int run(u64* cursor, {', '.join(parameters)}) {{",
+                "static __attribute__((noinline)) int run(",
+                f"    u64* cursor, {', '.join(parameters)}) {{",
                 f"  return {launch}({', '.join(['cursor', *arguments, context])});",
                 "}",
                 f'extern "C" int {name}(const char* words, u64* cursor) {{',

@@ -227,8 +227,10 @@ class Expressions(Builder, ABC):
                 return Apply(name, (), INT)
             case Group(), "is_device":
                 return Apply(name, (), BOOL)
-            case (Group(), "active_item" | "barrier" | "local") | (Accumulator(), "combine"):
-                return Method(owner, name)
+            case Group() as group, "active_item" | "barrier" | "local":
+                return Method(group, name)
+            case Accumulator() as reducer, "combine":
+                return Method(reducer, name)
             case Static(value=thing), _ if hasattr(thing, name):
                 return from_python(getattr(thing, name))
         raise Refusal(f"in a kernel, {describe(owner)} has no attribute {name!r}")
@@ -256,7 +258,10 @@ class Expressions(Builder, ABC):
         try:
             if not isinstance(key, ast.Slice):
                 return owner[self.integer(self.value(key), role)]
-            parts = (key.lower, key.upper, key.step)
-            return owner[slice(*[part and self.integer(self.value(part), role) for part in parts])]
+            start, stop, step = (
+                self.integer(self.value(part), role) if part else None
+                for part in (key.lower, key.upper, key.step)
+            )
+            return owner[start:stop:step]
         except (IndexError, ValueError) as error:
             raise Refusal(str(error)) from None

@@ -94,9 +94,9 @@ class _Interior(Walker):
     ) -> bool | None:
         """The outcome of comparing the index with an edge, on the side where most items lie."""
         symbols = [symbol for symbol, _ in still.terms]
-        if symbols and len(moving.terms) == len(symbols) == 1 and not still.constant:
-            if isinstance(symbols[0], Scalar) and symbols[0].axis is None and not moving.constant:
-                return None  # a bare scalar may be either edge
+        bare = len(moving.terms) == len(symbols) == 1 and not (still.constant or moving.constant)
+        if bare and isinstance(symbols[0], Scalar) and symbols[0].axis is None:
+            return None  # a scalar argument may be either edge
         near = not symbols and still.constant <= _RIM
         rising = near == (moving.weight(_axes(moving)[0]) > 0)
         sign = 1 if rising == (moving is left) else -1  # that of left - right, for most items

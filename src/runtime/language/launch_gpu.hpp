@@ -122,44 +122,62 @@ AB_INLINE void fold_grid(State state, const Work& work, const Context& context) 
   }
 }
 
-// A warp takes `share` runs of 32 consecutive items at a time, and each thread folds its own in
-// order. Which loop runs them depends on the body; the order does not.
+template <Variant Which, class Work, int Rank, class State>
+AB_INLINE u32 run_item(const Work& work, const Index<Rank>& index, i64 flat, State& state) {
+  u32 fault = 0;
+  work.template item<Which>(index, flat, fault, state);
+  return fault;
+}
+
+// Runs this thread's items among the `share` runs of 32 that start at `first`, in order. Which
+// loop does so depends on the body; the order does not.
+template <class Work, int Rank, class State>
+AB_INLINE u32 run_share(const Space<Rank>& space, const Work& work, i64 first, State& state) {
+  const i64 items = space.grid.count(), own = first + threadIdx.x % WARP;
+  u32 worst = 0;
+  if (Work::LIGHT && space.share == UNROLL) {
+    Index<Rank> index = space.grid.unravel(first);
+    if (space.holds(index, WARP * UNROLL)) {
+      index.along[Rank - 1] += threadIdx.x % WARP;
+#pragma unroll
+      for (int k = 0; k < UNROLL; ++k, index.along[Rank - 1] += WARP)
+        worst = greater(worst, run_item<INSIDE>(work, index, own + k * WARP, state));
+      return worst;
+    }
+    if (Rank > 1 && space.cover && first + WARP * UNROLL <= items && !(items >> 32)) {
+#pragma unroll
+      for (u32 k = 0, flat = u32(own); k < UNROLL; ++k, flat += WARP)
+        worst = greater(worst, run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state));
+      return worst;
+    }
+  }
+  const i64 end = lesser(items, first + WARP * space.share);
+#pragma unroll 1
+  for (i64 flat = own; flat < end; flat += WARP) {
+    Index<Rank> index = space.grid.unravel(flat);
+    u32 fault = space.cover                          ? run_item<UNCHECKED>(work, index, flat, state)
+                : Work::EDGES && space.holds(index) ? run_item<INSIDE>(work, index, flat, state)
+                                                    : run_item<CHECKED>(work, index, flat, state);
+    worst = greater(worst, fault);
+  }
+  return worst;
+}
+
 template <class Work, int Rank>
 AB_INLINE void launch_items(const Space<Rank>& space, const Work& work, const Context& context) {
   if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
-  constexpr int LAST = Rank - 1;
   const i64 items = space.grid.count();
-  const u32 share = u32(space.share), lane = threadIdx.x % WARP;
-  const i64 stride = i64(gridDim.x) * (blockDim.x * share);
   auto state = Work::Reducer::identity();
   u32 worst = 0;
-  i64 first = i64(blockIdx.x) * (blockDim.x * share) + (threadIdx.x - lane) * share;
-  for (; first < items; first += stride) {
-    if (Work::LIGHT && share == UNROLL) {
-      Index<Rank> index = space.grid.unravel(first);
-      if (space.holds(index, WARP * UNROLL)) {
-        index.along[LAST] += lane;
-#pragma unroll
-        for (int k = 0; k < UNROLL; ++k, index.along[LAST] += WARP) {
-          u32 fault = 0;
-          work.template item<true>(index, first + lane + k * WARP, fault, state);
-          worst = greater(worst, fault);
-        }
-        continue;
-      }
-    }
-    const i64 end = lesser(items, first + WARP * share);
-#pragma unroll 1
-    for (i64 flat = first + lane; flat < end; flat += WARP) {
-      Index<Rank> index = space.grid.unravel(flat), leader = index;
-      // A warp that meets the end of the interior's rows runs one path, not both in turn.
-      bool trimmed = space.high[LAST] - space.low[LAST] < space.grid.lengths[LAST];
-      leader.along[LAST] -= trimmed ? lane : 0;
-      u32 fault = 0;
-      if (space.holds(leader, trimmed ? WARP : 1)) work.template item<true>(index, flat, fault, state);
-      else work.template item<false>(index, flat, fault, state);
-      worst = greater(worst, fault);
-    }
+  if (Work::LIGHT && u32(space.cover) == 2) {
+    // In a small launch of a small body, finding the item would otherwise be most of the work.
+    const u32 flat = blockIdx.x * blockDim.x + threadIdx.x;
+    if (flat < u32(items)) worst = run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state);
+  } else {
+    const u32 share = u32(space.share), tile = blockDim.x * share;
+    i64 first = i64(blockIdx.x) * tile + threadIdx.x / WARP * WARP * share;
+    for (; first < items; first += i64(gridDim.x) * tile)
+      worst = greater(worst, run_share(space, work, first, state));
   }
   context.report(worst);
   fold_grid(state, work, context);

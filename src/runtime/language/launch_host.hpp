@@ -136,7 +136,7 @@ constexpr i64 LANES = 256;
 constexpr i64 SHORT_ROW = 8;
 
 // Runs `count` items along one axis, whose flat numbers are `step` apart.
-template <bool Inside, int Axis, class Work, int Rank, class L>
+template <Variant Which, int Axis, class Work, int Rank, class L>
 AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64 count, i64 step,
                        L& lanes, i64 lane) {
   u32 worst = 0;
@@ -145,7 +145,7 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
     index.along[Axis] += k;
     u32 fault = 0;
     auto state = lanes.get(lane + k * step);
-    work.template item<Inside>(index, flat + k * step, fault, state);
+    work.template item<Which>(index, flat + k * step, fault, state);
     lanes.set(lane + k * step, state);
     worst = greater(worst, fault);
   }
@@ -169,16 +169,16 @@ AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& wo
       i64 column = index.along[LAST];
       if (!space.holds(index)) {
         count = lesser((column < low ? low : width) - column, room);
-        fault = greater(fault, run_line<false, LAST>(work, index, flat, count, 1, lanes, lane));
+        fault = greater(fault, run_line<CHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
       } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.holds(index, width)) {
         // Rows too short to fill a vector are run down their columns.
         i64 rows = lesser(lesser(room / width, LANES), space.high[ROWS] - index.along[ROWS]);
         for (i64& at = index.along[LAST]; at < width; ++at)
-          fault = greater(fault, run_line<true, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
+          fault = greater(fault, run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
         count = lesser(high - column, room);
-        fault = greater(fault, run_line<true, LAST>(work, index, flat, count, 1, lanes, lane));
+        fault = greater(fault, run_line<INSIDE, LAST>(work, index, flat, count, 1, lanes, lane));
       }
     }
     return fold_lanes<Reducer>(lanes, used);

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from runtime.size import Dim, Size, _Derived
@@ -173,10 +174,15 @@ def numbered(claim: Claim, number: Callable[[Any], int]) -> Claim:
     return claim if isinstance(claim, bool) else claim.numbered(number)
 
 
-def holds(claim: Claim, values: Sequence[Any], positive: Sequence[Dim]) -> bool:
+@lru_cache(maxsize=256)  # a graph tends to repeat a few shapes
+def holds(claim: Claim, values: tuple[Any, ...], positive: tuple[Dim, ...]) -> bool:
     """Whether a numbered claim is sure to hold at every size."""
+    return _holds(claim, values, positive)
+
+
+def _holds(claim: Claim, values: Sequence[Any], positive: Sequence[Dim]) -> bool:
     if isinstance(claim, Junction):
-        return (all if claim.every else any)(holds(part, values, positive) for part in claim.parts)
+        return (all if claim.every else any)(_holds(part, values, positive) for part in claim.parts)
     try:
         return claim if isinstance(claim, bool) else claim.least(values, positive) >= 0
     except Unsettled:

@@ -94,28 +94,45 @@ struct Grid {
     return product;
   }
 
-  AB_INLINE Index<Rank> unravel(i64 flat) const {
-    Index<Rank> index = {};
-    index.along[Rank - 1] = flat;
-    if (flat < lengths[Rank - 1]) return index;
-    for (int axis = Rank - 1; axis > 0; --axis) {
-      i64 quotient = multiply_high(flat, inverses[axis]), rest = flat - quotient * lengths[axis];
-      bool short_by_one = rest >= lengths[axis];
-      index.along[axis] = short_by_one ? rest - lengths[axis] : rest;
-      flat = quotient + short_by_one;
-    }
+  // For fewer than 2^32 items.
+  AB_INLINE Index<Rank> unravel_small(u32 flat) const {
+    Index<Rank> index;
+    for (int axis = Rank - 1; axis > 0; --axis)
+      index.along[axis] = divide(flat, u32(lengths[axis]), u32(flat * (inverses[axis] >> 32) >> 32));
     index.along[0] = flat;
     return index;
   }
+
+  AB_INLINE Index<Rank> unravel(u64 flat) const {
+    if (Rank > 1 && !(count() >> 32)) return unravel_small(u32(flat));
+    Index<Rank> index;
+    for (int axis = Rank - 1; axis > 0; --axis)
+      index.along[axis] = divide(flat, u64(lengths[axis]), multiply_high(flat, inverses[axis]));
+    index.along[0] = flat;
+    return index;
+  }
+
+  // Leaves the quotient in `flat` and returns the remainder, from a guess at most one too low.
+  template <class T>
+  static AB_INLINE T divide(T& flat, T length, T guess) {
+    T rest = flat - guess * length;
+    flat = guess + (rest >= length);
+    return rest >= length ? rest - length : rest;
+  }
 };
 
-// The items of a launch. Those of the interior, from `low` up to `high`, may skip every check
-// that was settled before the launch. `share` is the items of a chunk, or of a thread at a time.
+// The forms of an item's function: as written; without the checks that a launch can settle; and
+// without its clamps and edge tests either, for the interior.
+enum Variant { CHECKED, UNCHECKED, INSIDE };
+
+// The items of a launch. The interior runs from `low` up to `high`. `share` is the items of a
+// chunk, or of a thread at a time. `cover` is 1 if all items may run unchecked, and 2 if there is
+// also a thread for each.
 template <int Rank>
 struct Space {
   Grid<Rank> grid;
   i64 low[Rank], high[Rank];
-  i64 share;
+  i64 share, cover;
 
   // Whether the interior holds an item and `count - 1` more after it in its row.
   AB_INLINE bool holds(const Index<Rank>& index, i64 count = 1) const {
@@ -142,7 +159,7 @@ constexpr int COUNTER_BYTES = 4096;
 struct Context {
   char* workspace;
   volatile u64* status;
-  const volatile u64* guard;
+  const u64* guard;
 
   AB_INLINE u32* counters() const { return reinterpret_cast<u32*>(workspace); }
 
@@ -163,6 +180,7 @@ struct Context {
   }
 
   AB_INLINE void halt_others() const {
+#pragma unroll 1
     for (u64 left = guard[1]; left; --left) *reinterpret_cast<volatile u64*>(guard[1 + left]) = 1;
   }
 };

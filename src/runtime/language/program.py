@@ -94,18 +94,19 @@ class KernelProgram:
         self.reducers = sum(len(body.tree.folds) for body in bodies)
         self.flat = tree.rank > 1 and all(body.flat for body in bodies)
         self.light = sum(body.size for body in bodies) <= _LIGHT
+        self.edges = any(body.edges for body in bodies)
         self._classify_slots()
 
         scalars = [_scalar_words(scalar.type) for scalar in self.scalars]
         buffers = sum(slot.words for slot in slots)
-        space = f"{self.rank}q{self.rank}Q{2 * self.rank + 1}q"
+        space = f"{self.rank}q{self.rank}Q{2 * self.rank + 2}q"
         codes = "".join(code for code, _, _ in scalars)
         self.layout = struct.Struct(f"<{space}{buffers}q{codes}{self.reducers}q")
         total = (self.layout.size + CONTEXT.size) // 8 + (WORDS_PER_REDUCER - 1) * self.reducers
         self.words = total - buffers
         if total > MAX_WORDS:
             raise KernelError(
-                f"kernel {self.name} needs {total} words of arguments, over the limit of {MAX_WORDS}"
+                f"kernel {self.name} needs {total} argument words, over the limit of {MAX_WORDS}"
             )
 
     def _classify_slots(self) -> None:
@@ -153,7 +154,11 @@ class KernelProgram:
 
     @cached_property
     def safe(self) -> Claim:
-        return junction(True, [numbered(body.safe, number) for body, number in self._numberings])
+        return junction(True, [numbered(b.proof.safe, number) for b, number in self._numberings])
+
+    @cached_property
+    def settled(self) -> Claim:
+        return junction(True, [numbered(b.proof.settled, number) for b, number in self._numberings])
 
     @cached_property
     def _limits(self) -> list[_Limit]:
@@ -195,9 +200,9 @@ class KernelProgram:
     def _cost(self) -> dict[tuple[Trips, ...], int] | None:
         cost: dict[tuple[Trips, ...], int] = {}
         for body, number in self._numberings:
-            if body.cost is None:
+            if body.proof.cost is None:
                 return None
-            for loops, operations in body.cost.items():
+            for loops, operations in body.proof.cost.items():
                 nest = tuple(Trips(span.numbered(number), step) for span, step in loops)
                 cost[nest] = cost.get(nest, 0) + operations
         return cost
@@ -224,7 +229,7 @@ class KernelProgram:
     def source(self, target: Target, chained: bool = False) -> str:
         entry, rank = Entry(target, chained), self.rank
         corners = [entry.grid(rank), entry.words("i64", rank), entry.words("i64", rank)]
-        space = f"Space<{rank}>" + braced(*corners, entry.word("i64"))
+        space = f"Space<{rank}>" + braced(*corners, entry.word("i64"), entry.word("i64"))
         members: dict[str, str] = {}
         for number, slot in enumerate(self.slots):
             if not slot.private:
@@ -235,16 +240,16 @@ class KernelProgram:
                     unit = ["1"] * slot.unit_stride
                     fields.append(entry.words("i64", slot.ndim - len(unit), *unit))
                 view = f"View<{type}, {slot.ndim}, {str(slot.unit_stride).lower()}>"
-                members[f"{view} b{number}"] = braced(*fields)
+                members[f"{view} buffer{number}"] = braced(*fields)
         for number, scalar in enumerate(self.scalars):
             _, word, count = _scalar_words(scalar.type)
             type = emit.value_type(scalar.type)
             value = entry.words(word, count) if count > 1 else f"{type}({entry.word(word)})"
-            members[f"{type} s{number}"] = value
+            members[f"{type} scalar{number}"] = value
         folds = [fold for part in self.parts for fold in part.body.tree.folds]
         for number, fold in enumerate(folds):
             type = emit.stored_type(fold.target)
-            members[f"{type}* r{number}"] = entry.pointer(type)
+            members[f"{type}* target{number}"] = entry.pointer(type)
         launch = f"launch_groups<{self.group_size}>" if self.group_size else "launch_items"
         threads = self.group_size or geometry.most_threads(self.reducers > 0)
         work = "Work" + braced(*members.values())
@@ -254,7 +259,8 @@ class KernelProgram:
         """Each distinct body's functions, and the `Work` that calls them in order."""
         lines: list[str] = []
         defined: dict[str, tuple[str, list[str]]] = {}
-        calls, finish, reducers = [], [], []
+        calls, finish = [], []
+        reducers: list[str] = []
         scalars = sites = 0
         for body, slots in self.parts:
             tree = body.tree
@@ -265,15 +271,15 @@ class KernelProgram:
                 lines += [line for _, definition in written for line in definition]
                 lines += emit.functions(body, *defined[body.key])
             name, types = defined[body.key]
-            arguments = [str(sites), *(f"b{slot}" for slot in slots)]
-            arguments += [f"s{scalars + number}" for number in range(len(body.scalars))]
+            arguments = [str(sites), *(f"buffer{slot}" for slot in slots)]
+            arguments += [f"scalar{scalars + number}" for number in range(len(body.scalars))]
             for fold, type in zip(tree.folds, types, strict=True):
                 number = len(reducers)
                 state = "state" + ".second" * number + ".first" * (number + 1 < self.reducers)
-                finish.append(f"put(r{number}, {emit.result(fold, type, state)});")
+                finish.append(f"put(target{number}, {emit.result(fold, type, state)});")
                 arguments.append(state)
                 reducers.append(type)
-            calls.append((name, ", ".join(arguments)))
+            calls.append((emit.variants(body, name), ", ".join(arguments)))
             scalars, sites = scalars + len(body.scalars), sites + len(tree.sites)
         reducer = reducers.pop() if reducers else "NoReducer"
         for type in reversed(reducers):
@@ -281,6 +287,7 @@ class KernelProgram:
         work = [
             f"using Reducer = {reducer};",
             f"static constexpr bool LIGHT = {str(self.light).lower()};",
+            f"static constexpr bool EDGES = {str(self.edges).lower()};",
             *(f"{member};" for member in members),
             *self._runner(calls),
             "AB_INLINE void finish(Reducer::State state) const {",
@@ -289,26 +296,19 @@ class KernelProgram:
         ]
         return [*lines, "struct Work {", *emit.indented(work), "};"]
 
-    def _runner(self, calls: list[tuple[str, str]]) -> list[str]:
+    def _runner(self, calls: list[tuple[dict[str, str], str]]) -> list[str]:
         state = "Reducer::State& state"
         if self.group_size:
-            return [
-                f"AB_INLINE void group(Group<{self.group_size}> group, {state}) const {{",
-                *(f"  {name}(group, {arguments});" for name, arguments in calls),
-                "}",
-            ]
-        return [
-            "template <bool Inside>",
-            f"AB_INLINE void item(Index<{self.rank}> index, i64 item, u32& fault, {state}) const {{",
-            *(
-                f"  Register<{emit.value_type(slot.type)}> b{number}{{}};"
-                for number, slot in enumerate(self.slots)
-                if slot.private
-            ),
-            "  if constexpr (Inside) {",
-            *(f"    {name}_inside(index, item, fault, {arguments});" for name, arguments in calls),
-            "  } else {",
-            *(f"    {name}(index, item, fault, {arguments});" for name, arguments in calls),
-            "  }",
-            "}",
+            head = f"AB_INLINE void group(Group<{self.group_size}> group, {state}) const {{"
+            return [head, *(f"  {names['CHECKED']}(group, {rest});" for names, rest in calls), "}"]
+        lines = [
+            f"Register<{emit.value_type(slot.type)}> buffer{number}{{}};"
+            for number, slot in enumerate(self.slots)
+            if slot.private
         ]
+        for variant in calls[0][0]:
+            lines.append(f"if constexpr (Which == {variant}) {{")
+            lines += [f"  {names[variant]}(index, item, fault, {rest});" for names, rest in calls]
+            lines.append("}")
+        head = f"void item(Index<{self.rank}> index, i64 item, u32& fault, {state}) const {{"
+        return ["template <Variant Which> AB_INLINE", head, *emit.indented(lines), "}"]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.language.linear import Claim, Linear, Varying, junction
+from runtime.language.linear import EXACT, Claim, Linear, Varying, junction
 from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
 from runtime.language.scalars import INT, INT64
 from runtime.language.tree import (
@@ -38,11 +40,27 @@ Cost = dict[tuple[Trips, ...], int]
 """Simple operations, by the loops around them."""
 
 
-def prove(tree: Tree) -> tuple[Claim, Cost | None]:
-    """What makes every index safe, and an item's cost unless that depends on the data."""
+class Proof(NamedTuple):
+    safe: Claim
+    """If it holds, no index is out of range."""
+    sure: frozenset[int]
+    """The sites whose indices are always in range and never negative."""
+    settled: Claim
+    """If it holds, `unchecked` may stand for the body in every item."""
+    unchecked: Block
+    cost: Cost | None
+    """Of one item, unless that depends on the data."""
+
+
+def prove(tree: Tree) -> Proof:
     prover = _Prover(tree)
-    prover.block(tree.body, Path())
-    return junction(True, [prover.safe, *prover.exact]), prover.cost if prover.bounded else None
+    unchecked, _ = prover.block(tree.body, Path())
+    safe, settled = (
+        junction(True, [each, *prover.exact]) for each in (prover.safe, prover.settled)
+    )
+    # A sure site has no launch to vouch for the scalars behind it.
+    sure = frozenset(() if prover.exact else prover.sure)
+    return Proof(safe, sure, settled, unchecked, prover.cost if prover.bounded else None)
 
 
 def weight(statement: Statement) -> int:
@@ -61,6 +79,8 @@ class _Prover(Walker):
     def __init__(self, tree: Tree) -> None:
         super().__init__()
         self.safe: Claim = True
+        self.settled: Claim = True
+        self.sure: set[int] = set()
         self.cost: Cost = {(): 1}
         self.bounded = True
         self._group_size = tree.group_size or 1
@@ -103,19 +123,36 @@ class _Prover(Walker):
         return junction(False, ways)
 
     def access(self, access: Access, indices: list[Linear | None], path: Path) -> Access:
-        for axis, index in enumerate(indices):
-            if index is None:
-                self.safe = False
-            elif self.safe is not False:
-                size = length(access.memory, axis)
-                ends = [self._claim(form, path.facts) for form in (size + index, size - 1 - index)]
-                self.safe = junction(True, [self.safe, *ends])
-        return access
+        forms = [form or self.fresh() for form in indices]
+        sizes = [length(access.memory, axis) for axis in range(len(forms))]
+
+        def claim(bound: Callable[[Linear, Linear], Linear]) -> Claim:
+            return junction(
+                True, (self._claim(each, path.facts) for each in map(bound, forms, sizes))
+            )
+
+        below_end = claim(lambda index, size: size - 1 - index)
+        self.safe = junction(True, [self.safe, below_end, claim(lambda index, size: size + index)])
+        direct = junction(True, [below_end, claim(lambda index, _: index)])
+        # That a table has a place for every value of a narrow dtype is too much to count on.
+        if direct is False or not access.site or (direct is not True and self.from_data(*forms)):
+            return access
+        if direct is True:
+            self.sure.add(access.site)
+        self.settled = junction(True, [self.settled, direct])
+        return replace(access, site=None)
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
-        form = self.fresh()
+        form = self.fresh(data=self.from_data(*(value for value, _ in choices)))
         self._choices[form.varying[0]] = choices
         return form
+
+    def _compared(self, left: Linear, right: Linear) -> Linear:
+        """Their difference, for a fact about it."""
+        self.rely_on(
+            *(form for form in (left, right) if form not in map(Linear.of, dict(form.terms)))
+        )
+        return left - right
 
     def operation(self, apply: Apply, forms: list[Linear | None], path: Path) -> Known:
         return Known(apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None)
@@ -124,25 +161,30 @@ class _Prover(Walker):
         match apply.operation, forms:
             case "pick_lesser" | "minimum" | "pick_greater" | "maximum" as name, [first, second]:
                 left, right = first or self.fresh(), second or self.fresh()
-                gap = right - left if name in ("pick_lesser", "minimum") else left - right
+                gap = self._compared(left, right) * (
+                    -1 if name in ("pick_lesser", "minimum") else 1
+                )
                 return self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
             case "select", [_, Linear() as first, Linear() as second]:
                 facts = [self._facts(apply.operands[0], taken, path) for taken in (True, False)]
                 return self.either(list(zip((first, second), facts, strict=True)))
             case "remainder", [_, Linear() as modulus]:
-                form, positive = self.fresh(), self._claim(modulus - 1, path.facts)
+                self.rely_on(modulus)
+                form = self.fresh(data=self.from_data(modulus))
+                positive = self._claim(modulus - 1, path.facts)
                 ends = Fact(form, positive), Fact(modulus - 1 - form, positive)
                 return self.either([(form, ends)])
             case "bitwise_and", [_, Linear(constant=mask, terms=terms)] if mask >= 0 and not terms:
-                return self.fresh((Linear(0), Linear(mask)))
+                return self.fresh((Linear(0), Linear(mask)), data=mask > EXACT)
             case "floor_divide", [Linear() as whole, Linear(constant=by, terms=terms)] if not terms:
-                form = self.fresh()
+                self.rely_on(whole)
+                form = self.fresh(data=self.from_data(whole))
                 ends = Fact(whole - form * by, by > 0), Fact(form * by + by - 1 - whole, by > 0)
                 return self.either([(form, ends)])
             case "active_item", _ if apply.operands == (self._counter,):
-                return self.fresh((Linear(0), extent(0) - 1))
+                return self.fresh((Linear(0), extent(0) - 1), data=False)
             case "rank_in_group", _:
-                return self.fresh((Linear(0), Linear(self._group_size - 1)))
+                return self.fresh((Linear(0), Linear(self._group_size - 1)), data=False)
             case "cast", _ if apply.operands[0].type.kind in "biu":
                 return self.unknown(apply.operands[0].type)
         return self.fresh()
@@ -164,7 +206,7 @@ class _Prover(Walker):
                 left, right = self.value(first, path).form, self.value(second, path).form
                 if left and right:
                     signs = [sign for sign in (-1, 0, 1) if COMPARISONS[name](sign, 0) == taken]
-                    return self._ordering(left - right, signs, path)
+                    return self._ordering(self._compared(left, right), signs, path)
         return ()
 
     def _ordering(self, gap: Linear, signs: list[int], path: Path) -> tuple[Fact, ...]:

@@ -198,7 +198,7 @@ class _Pass(Expressions):
         self.frames, self.contracts = callers, contracts
         return result
 
-    def _block(self, nodes: list[ast.stmt], first: Callable[[], None] | None = None) -> Block:
+    def _block(self, nodes: Sequence[ast.stmt], first: Callable[[], None] | None = None) -> Block:
         def make() -> None:
             if first:
                 first()

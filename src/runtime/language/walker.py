@@ -34,7 +34,7 @@ from runtime.limits import MAX_RANK
 
 EXTENT = -1
 """The position of the extent, whose lengths are `Scalar`s as a buffer's are."""
-_LARGEST_WEIGHT = 1 << 20
+_LARGEST_WEIGHT = 1 << 14  # times any index, this stays within 64 bits
 
 
 class Fact(NamedTuple):
@@ -71,8 +71,10 @@ class Walker(ABC):
     def __init__(self) -> None:
         self.ranges: dict[Varying, tuple[Linear, Linear]] = {}
         """The least and greatest values of counters and of narrow integers."""
+        self.data: set[Varying] = set()
+        """Those that depend on memory. Arithmetic on them may wrap, so it is not followed."""
         self.exact: set[Linear] = set()
-        """What must not be negative for the ranges of counters to be right."""
+        """What must not be negative for the forms relied on to be free of overflow."""
         self._symbols = MAX_RANK  # the index's axes come first
         self._exits: dict[int, list[Path]] = {}
 
@@ -92,11 +94,21 @@ class Walker(ABC):
     def repeat(self, loop: For | Items | Loop, span: Linear | None, path: Path) -> Block:
         return self.block(loop.body, path)[0]
 
-    def fresh(self, bounds: tuple[Linear, Linear] | None = None) -> Linear:
+    def from_data(self, *forms: Linear) -> bool:
+        return any(symbol in self.data for form in forms for symbol in form.varying)
+
+    def rely_on(self, *forms: Linear) -> None:
+        for symbol, _ in [term for form in forms for term in form.terms]:
+            if not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
+                self.exact |= {Linear.of(symbol) * sign + EXACT for sign in (1, -1)}
+
+    def fresh(self, bounds: tuple[Linear, Linear] | None = None, *, data: bool = True) -> Linear:
         symbol = Varying(self._symbols)
         self._symbols += 1
         if bounds:
             self.ranges[symbol] = bounds
+        if data:
+            self.data.add(symbol)
         return Linear.of(symbol)
 
     def unknown(self, type: Type) -> Linear:
@@ -106,7 +118,7 @@ class Walker(ABC):
     def lowest(self, form: Linear) -> Linear | None:
         """The least it can be, in terms of the index and the arguments."""
         while form.varying and (symbol := form.varying[-1]).number >= MAX_RANK:
-            if symbol not in self.ranges:
+            if symbol in self.data or symbol not in self.ranges:
                 return None
             form = form.substitute(symbol, self.ranges[symbol][form.weight(symbol) < 0])
         return form
@@ -130,7 +142,9 @@ class Walker(ABC):
         apply = replace(expression, operands=tuple(operands))
         if apply.type in (INT, INT64) and forms and None not in forms:
             form = self._linear(apply.operation, *filter(None, forms))
-            if form and abs(form.constant) <= EXACT:
+            if form and apply.operation == "cast":
+                return Known(apply, form)
+            if form and abs(form.constant) <= EXACT and not self.from_data(form):
                 small = all(abs(weight) <= _LARGEST_WEIGHT for _, weight in form.terms)
                 return Known(apply, form if small else None)
         return self.operation(apply, forms, path)
@@ -228,16 +242,16 @@ class Walker(ABC):
             )
             if start and stop and step and not step.terms and step.constant:
                 bounds = (start, stop - 1) if step.constant > 0 else (stop + 1, start)
-                for symbol, _ in start.terms | stop.terms:
-                    if not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
-                        self.exact |= {Linear.of(symbol) * sign + EXACT for sign in (1, -1)}
+                self.rely_on(start, stop)
             span = (bounds[1] - bounds[0] + 1) if bounds else start and stop and stop - start
         changed = assigned(loop.body)
         for variable in changed:
             self._set(path, variable, None)
         inside = Path(dict(path.forms), path.facts)
         if not isinstance(loop, Loop):
-            inside.forms[loop.counter] = self.fresh(bounds)
+            inside.forms[loop.counter] = self.fresh(
+                bounds, data=not bounds or self.from_data(*bounds)
+            )
         loop = replace(loop, body=self.repeat(loop, span, inside))
         for variable in changed:
             self._set(path, variable, None)

@@ -1,0 +1,323 @@
+"""What a kernel's command says about itself, and what is refused. No device is needed."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+from oracle import load
+from samples import axpy, blur, buffer, histogram
+
+from runtime import (
+    ArgMin,
+    KernelError,
+    KernelWarning,
+    Min,
+    Size,
+    Sum,
+    Target,
+    WorkGroups,
+    atomic_add,
+    copy,
+    fill,
+    kernel,
+    reduce,
+)
+
+GPU = Target(gpu=True, processors=132)
+
+
+@kernel
+def accesses(i, read, unused, measured, full, branches, partial, early, updated, own, hits, total):
+    full[i] = read[i] + len(measured)
+    if read[i] > 0:
+        branches[i] = partial[i] = 1
+    else:
+        branches[i] = 2
+    updated[i] += 1
+    own[i] = 1
+    own[i] += 1
+    atomic_add(hits, i, 1)
+    total.combine(1)
+    if i == 3:
+        return
+    early[i] = 1
+
+
+def test_reads_and_writes_are_exact():
+    names = accesses.__wrapped__.__code__.co_varnames[1:11]
+    command = accesses.command(8, *[buffer(8, name=name) for name in names], Sum(buffer(())))
+
+    def named(buffers):
+        return " ".join(each.storage.name for each in buffers)
+
+    assert named(command.reads) == "read updated hits"
+    assert named(command.writes) == "full branches partial early updated own hits x"
+    assert named(command.overwrites) == "full branches updated own x"
+    scattered = [each for each in command.writes if not command.pointwise(each)]
+    assert named(scattered) == "hits x"
+    assert (command.name, command.opaque, command.may_fail) == ("accesses", False, False)
+
+
+@kernel
+def assign(i, value, out):
+    out[()] = value
+
+
+def test_overwrites_needs_the_whole_shape_at_every_size():
+    n, m = Size(8), Size(8)
+    x, y, one = buffer(n), buffer(n), buffer(())
+    assert copy(x, y).overwrites == (y,)
+    assert axpy.command(m, 1.0, x, y).overwrites == ()
+    assert axpy.command(7, 1.0, buffer(8), buffer(8)).overwrites == ()
+    assert [assign.command(e, 1, one).overwrites for e in ((), 1, 0, n)] == [(one,), (one,), (), ()]
+    assert assign.command(n, m + 1, one).variables == {n, m}
+
+
+@kernel
+def difference(i, x, y):
+    y[i] = x[i + 2] - x[i]
+
+
+@kernel
+def gather(i, table, keys, out):
+    out[i] = table[keys[i]]
+
+
+@kernel
+def guarded_gather(i, table, keys, out):
+    key = keys[i]
+    out[i] = table[key] if 0 <= key < len(table) else 0
+
+
+def test_may_fail_only_if_a_check_is_left_open():
+    n, m = Size(100), Size(100)
+    x = buffer(n)
+    assert not difference.command(n - 2, x, buffer(n)).may_fail
+    assert not difference.command(n, buffer(n + 2), buffer(100)).may_fail
+    assert difference.command(n - 1, x, buffer(n)).may_fail
+    assert difference.command(m - 2, x, buffer(m)).may_fail
+    assert not blur.command((n, m), buffer((n, m)), buffer((n, m))).may_fail
+    assert not gather.command(n, buffer(256), buffer(n, "uint8"), x).may_fail
+    assert gather.command(n, buffer(255), buffer(n, "uint8"), x).may_fail
+    assert not guarded_gather.command(n, buffer(m), buffer(n, "int64"), x).may_fail
+    assert not axpy.command(n, 1.0, buffer(100), x).may_fail
+    assert not axpy.command(n, 1.0, short := buffer(99), x).pointwise(short)
+
+
+@kernel
+def rows(i, x, count, y):
+    for k in range(count):
+        y[i] += math.exp(x[k])
+
+
+@kernel
+def halve(i, x):
+    while x[i] > 1:
+        x[i] /= 2
+
+
+def test_cost_follows_sizes_and_loops():
+    n = Size(1000)
+    x, y = buffer(n), buffer(n)
+    assert 20 * 10 * 7 < rows.command(n, x, 7, y).cost({n: 10}) < 40 * 10 * 7
+    assert 20 * 100**2 < rows.command(n, x, n, y).cost({n: 100}) < 40 * 100**2
+    assert rows.command(n, x, buffer((), "int32"), y).cost({}) is None
+    assert halve.command(n, x).cost({}) is None
+
+
+def test_sizes_and_values_share_a_program():
+    first = axpy.command(5, 1.0, buffer(5), buffer(5))
+    assert axpy.command(Size(1 << 40), -3.5, buffer(9), buffer(1 << 40)).program is first.program
+    assert axpy.command(5, 1.0, buffer(5, "f8"), buffer(5)).program is not first.program
+
+
+def test_small_launches_spread_over_the_device():
+    def blocks(command):
+        return math.prod(command.bind(GPU, lambda _: 0, {}).grid)
+
+    assert blocks(blur.command((256, 256), buffer((256, 256)), buffer((256, 256)))) >= 128
+    assert blocks(reduce(buffer(16_384), Sum(buffer(())))) >= 64
+    assert blocks(reduce(buffer((32, 1 << 20)), Sum(buffer(32)), axis=1)) >= 4 * 132
+    assert blocks(reduce(buffer((1 << 20, 32)), Sum(buffer(32)), axis=0)) >= 4 * 132
+    assert blocks(fill(buffer(0), 1)) == 1
+
+
+def test_a_chained_kernel_assumes_nothing_about_aliasing():
+    program = axpy.command(5, 1.0, buffer(5), buffer(5)).program
+    assert "__restrict__" in program.source(GPU)
+    assert "__restrict__" not in program.source(GPU, chained=True)
+
+
+def test_overlapping_arguments():
+    x = buffer(10)
+    assert axpy.command(10, 1.0, x, x[:]).reads == (x,)
+    assert len(axpy.command(5, 1.0, x[::2], x[1::2]).reads) == 2
+    for make in (
+        lambda: axpy.command(9, 1.0, x[1:], x[:-1]),
+        lambda: axpy.command(10, x[0], buffer(10), x),
+        lambda: difference.command(8, x, x),
+        lambda: copy(x, x),
+        lambda: reduce(x, Sum(x[3])),
+    ):
+        with pytest.raises(ValueError, match="overlap"):
+            make()
+
+
+X, Y, ONE = buffer(4), buffer(4), buffer(())
+BAD_ARGUMENTS = [
+    (lambda: axpy.command(4, 1.0, np.ones(4), Y), TypeError, "'x' is a NumPy array.*runner.array"),
+    (lambda: axpy.command(4, "1", X, Y), TypeError, "'a' must be a buffer.*not str"),
+    (lambda: axpy.command(4, X, Y), TypeError, "axpy.*2 argument.*missing.*'y'"),
+    (lambda: axpy.command(4, 1 << 63, X, Y), OverflowError, "'a' does not fit"),
+    (lambda: axpy.command(-1, 1.0, X, Y), ValueError, "negative"),
+    (lambda: axpy.command(2.0, 1.0, X, Y), TypeError, "integer"),
+    (lambda: axpy.command(4, 1.0, X, Sum(Y)), ValueError, "0-d"),
+    (lambda: axpy.command(4, 1, X, buffer(4, readonly=True)), ValueError, "axpy.*<x.*read-only"),
+    (lambda: axpy.command(4, 1.0, buffer(4, "complex64"), Y), KernelError, "copy complex64"),
+    (lambda: WorkGroups(4, 48), ValueError, "multiple of 32"),
+    (lambda: WorkGroups(4, 2048), ValueError, "limit of 1024"),
+    (lambda: histogram.command(4, X, Y, Sum(ONE)), KernelError, "no attribute 'local'"),
+    (lambda: kernel(print), TypeError, "Python function"),
+    (lambda: kernel(eval("lambda i: None")), KernelError, "define it in a file"),
+    (lambda: copy(X, buffer(5)), ValueError, "equal shapes"),
+    (lambda: copy(X, buffer(4, "int32")), TypeError, "cannot convert"),
+    (lambda: copy(np.ones(4), Y), TypeError, "runner.array"),
+    (lambda: fill(buffer(4, "int8"), 0.5), TypeError, "cannot convert"),
+    (lambda: fill(buffer(4, "int8"), 200), OverflowError, "does not fit"),
+    (lambda: fill(X, 1j), TypeError, "cannot convert"),
+    (lambda: fill(X, Y), ValueError, "use copy"),
+    (lambda: reduce(X, Sum), TypeError, r"Sum\(result\)"),
+    (lambda: reduce(X, Sum(Y)), ValueError, r"shape \(\)"),
+    (lambda: reduce(X, Sum(ONE), axis=1), ValueError, "axis 1"),
+    (lambda: reduce(X, Sum(buffer((), "int64"))), TypeError, "cannot convert"),
+    (lambda: reduce(X, Sum(buffer((), readonly=True))), ValueError, "read-only"),
+    (lambda: reduce(buffer(0), Min(ONE)), ValueError, "empty"),
+    (lambda: reduce(buffer((4, 0)), Min(Y), axis=1), ValueError, "empty"),
+    (lambda: ArgMin(ONE), TypeError, "gives an index"),
+    (lambda: Sum(0.0), TypeError, "takes the buffer"),
+]
+
+
+@pytest.mark.parametrize(("make", "error", "message"), BAD_ARGUMENTS)
+def test_bad_arguments(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_an_empty_minimum_is_refused_once_its_size_is_known():
+    n = Size(9)
+    for command in (reduce(buffer(n), Min(ONE)), reduce(buffer((4, n)), Min(Y), axis=1)):
+        command.bind(GPU, lambda _: 0, {n: 1})
+        with pytest.raises(ValueError, match="empty"):
+            command.bind(GPU, lambda _: 0, {n: 0})
+
+
+REFUSED = {
+    "x[i] = [1][0]": "List is not part",
+    "print(i)": "cannot call print",
+    "x[i] = np.sum(x)": "cannot call sum",
+    "assert i": "Assert is not part",
+    "x[i] = missing": "'missing' is not defined",
+    "x[i] = later; later = 1": "'later' is read before",
+    "x[i] = TABLE[i]": "pass a buffer as an argument",
+    "x[i] = x[0.5]": "expected an integer",
+    "x[i] = x[i, i]": "1 dimension",
+    "x[i] = x[1:]": "Slice is not part",
+    "x[i] = x": "expected a number, not the buffer 'x'",
+    "x[i] = 'a'": "expected a number",
+    "x[i] = 1j": "cannot compute on the constant",
+    "x[i] = x[i] << 1": "left_shift does not take float32",
+    "x[i] = (1, 2)[i]": "must be a constant",
+    "x[i] = math.sqrt(1, 2)": "takes 1 argument",
+    "x[i] = min(x[i], 1, key=abs)": "unexpected keyword",
+    "x[i] = 9 ** 9 ** 9": "too large",
+    "x[i] = i + 2 ** 63": "does not fit in int64",
+    "k[i] = k[i] & 256": "256 does not fit in uint8",
+    "atomic_add(k, i, 1)": "32- or 64-bit",
+    "total.combine(x[i])": "float32 cannot be reduced into int64",
+    "total += 1": r"total.combine\(value\)",
+    "for v in x: pass": "over a range or a work group",
+    "for v in range(1, 2, 0): pass": "cannot be zero",
+    "a, b = 1, 2, 3": "cannot be unpacked",
+    "y = x if i else k": "expected a number",
+    "y = x; y = k": "'y' is the buffer 'x' elsewhere",
+    "x[i] = sometimes(i)": "can reach its end without returning",
+    "x[i] = forever(i)": "recursion limit",
+    "x[i] = " + "abs(" * 70 + "i" + ")" * 70: "nesting limit of 64",
+    "x[i] = doubling15(i)": "size limit of 20,000",
+}
+HELPERS = """
+TABLE = np.ones(3)
+def sometimes(i):
+    if i:
+        return 1
+def forever(i):
+    return forever(i - 1) + forever(i - 2) if i else 1
+def doubling0(i):
+    return i
+""" + "".join(
+    f"def doubling{k + 1}(i): return doubling{k}(i) + doubling{k}(i)\n" for k in range(15)
+)
+
+
+@pytest.mark.parametrize(("line", "message"), REFUSED.items(), ids=range(len(REFUSED)))
+def test_unsupported_python_is_refused_at_its_line(tmp_path, line, message):
+    module = load(tmp_path, f"@kernel\ndef bad(i, x, k, total):\n    {line}\n{HELPERS}")
+    with pytest.raises(KernelError, match=message) as caught:
+        module.bad.command(4, X, buffer(4, "uint8"), Sum(buffer((), "int64")))
+    assert f'kernels.py", line 6, in bad\n    {line[:200]}' in str(caught.value)
+
+
+def test_a_kernel_returns_nothing():
+    with pytest.raises(KernelError, match="returns nothing"):
+        kernel(lambda i, x: x[i]).command(4, X)
+
+
+def test_long_flat_kernels_are_within_the_limits(tmp_path):
+    terms, branches = (
+        " + ".join(["x[i]"] * 400),
+        "".join(f"    elif i == {k}: y[i] = {k}\n" for k in range(50)),
+    )
+    module = load(
+        tmp_path, f"@kernel\ndef long(i, x, y):\n    if i < 0: y[i] = {terms}\n{branches}"
+    )
+    command = module.long.command(4, X, Y)
+    assert pickle.loads(pickle.dumps(command)).program.source(GPU).count("load(x_b0") >= 400
+
+
+def test_too_many_arguments(tmp_path):
+    names = [f"x{k}" for k in range(250)]
+    module = load(
+        tmp_path, f"@kernel\ndef wide(i, {', '.join(names)}):\n    {'[i] = '.join(names)}[i]"
+    )
+    with pytest.raises(KernelError, match="limit of 500"):
+        module.wide.command(4, *[buffer(4) for _ in names])
+
+
+def test_narrow_arithmetic_warns_at_its_line():
+    @kernel
+    def average(i, x, y):
+        y[i] = (x[i] + x[i - 1]) // 2
+
+    @kernel
+    def widened(i, x, y):
+        y[i] = (int(x[i]) + int(x[i - 1])) // 2
+
+    arguments = buffer(4, "uint8"), buffer(4, "uint8")
+    with pytest.warns(KernelWarning, match="uint8 arithmetic wraps") as caught:
+        average.command(4, *arguments)
+    assert (caught[0].filename, caught[0].lineno) == (__file__, line_of(average) + 2)
+    assert not widened.command(4, *arguments).may_fail
+
+
+def line_of(function):
+    return function.__wrapped__.__code__.co_firstlineno
+
+
+def test_a_file_that_changed_after_import_is_not_trusted(tmp_path):
+    text = "@kernel\ndef scale(i, x):\n    x[i] = twice(x[i])\ndef twice(v):\n    return v * 2\n"
+    module = load(tmp_path, text)
+    load(tmp_path, text.replace("v * 2", "v + 2 "))
+    with pytest.raises(KernelError, match=r"twice.*has changed"):
+        module.scale.command(4, X)

@@ -1,0 +1,417 @@
+"""A kernel computes what CPython computes on NumPy values."""
+
+import itertools
+import math
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from oracle import assert_agrees, assert_same, load, on_device, run
+from scipy import special, stats
+
+from runtime import (
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    copy,
+    fill,
+    kernel,
+    normal,
+    uniform,
+)
+from runtime.language.random import philox
+
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+FLOATS = ["float16", "float32", "float64"]
+
+
+def edge_values(dtype):
+    if dtype in FLOATS:
+        info = np.finfo(dtype)
+        sizes = [0, 0.1, 0.5, 1, 2.5, 3, 7, 1000, info.smallest_subnormal, info.max, np.inf]
+        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+    info = np.iinfo(dtype)
+    near = [-65, -7, -2, -1, 0, 1, 2, 3, 7, 8, 16, 31, 32, 63, 64, 100]
+    return np.array([info.min, info.min + 1, info.max, *(v for v in near if v >= info.min)], dtype)
+
+
+def edge_pairs(dtypes):
+    """For each dtype, both columns of all pairs of its edge values, repeated to one length."""
+    pairs = [list(itertools.product(edge_values(dtype), repeat=2)) for dtype in dtypes]
+    return [np.resize(np.array(each), (max(map(len, pairs)), 2)) for each in pairs]
+
+
+def put(out, i, row, *values):
+    out[i, row + 0], out[i, row + 1], out[i, row + 2], out[i, row + 3] = values
+
+
+def arithmetic(i, x, out):
+    a, b = x[i, 0], x[i, 1]
+    put(out, i, 0, np.add(a, b), np.subtract(a, b), np.multiply(a, b), -a)
+    put(out, i, 4, a // b, a % b, np.fmod(a, b), abs(a))
+    put(out, i, 8, min(a, b), max(a, b), np.minimum(a, b) == a, np.maximum(a, b) == b)
+    put(out, i, 12, a < b, a >= b, a != b, a and b)
+    put(out, i, 16, np.sign(a), np.square(a), a or b, not a)
+
+
+def bitwise(i, x, out):
+    arithmetic(i, x, out)
+    a, b = x[i, 0], x[i, 1]
+    put(out, i, 20, a & b, a | b, a ^ b, ~a)
+    put(out, i, 24, a << b, a >> b, a ** (b & 7), a < 300 and a > -200)
+
+
+def rounding(i, x, out):
+    arithmetic(i, x, out)
+    a, b = x[i, 0], x[i, 1]
+    put(out, i, 20, a / b, a * 0.1 + b, np.sqrt(a), np.copysign(a, b))
+    put(out, i, 24, np.floor(a), np.ceil(a), np.trunc(a), np.rint(a))
+    put(out, i, 28, np.isnan(a), math.isinf(a), np.isfinite(a), np.signbit(b) and b == b)
+
+
+@kernel
+def integer_table(i, a, b, c, d, e, f, g, h, p, q, r, s, t, u, v, w):
+    bitwise(i, a, p), bitwise(i, b, q), bitwise(i, c, r), bitwise(i, d, s)
+    bitwise(i, e, t), bitwise(i, f, u), bitwise(i, g, v), bitwise(i, h, w)
+
+
+@kernel
+def float_table(i, a, b, c, p, q, r):
+    rounding(i, a, p), rounding(i, b, q), rounding(i, c, r)
+
+
+@pytest.mark.parametrize(("table", "dtypes"), [(integer_table, INTEGERS), (float_table, FLOATS)])
+async def test_operators_on_every_pair_of_edge_values(runner, table, dtypes):
+    inputs = edge_pairs(dtypes)
+    outputs = [np.zeros((len(x), 32), x.dtype) for x in inputs]
+    await assert_agrees(runner, table, len(inputs[0]), *inputs, *outputs)
+
+
+@kernel
+def promotion(i, small, signed, unsigned, single, scale, count, narrow, out):
+    s, k, u, x = small[i], signed[i], unsigned[i], single[i]
+    put(out, i, 0, x * 0.1, x * scale, x * i, x * np.float64(0.1))
+    put(out, i, 4, x + k, s / 3, s * 0.1, x * narrow)
+    put(out, i, 8, k < u, u == k, u + k, u > -1)
+    put(out, i, 12, (i > 1) + (i > 2), (x > 0) + (x > 1), ~(x > 0), i / 7)
+    put(out, i, 16, (i - count) // 3, (i - count) % -3, 2**-1 * i, i**3)
+    put(out, i, 20, int(x), round(x), math.floor(x), float(x) * 0.1)
+    put(out, i, 24, np.sqrt(s), np.int8(k), np.clip(x, -1, 1), np.where(x > 0, k, i))
+    put(out, i, 28, u & 0x9E3779B97F4A7C15, 1 < i <= 5 != k, divmod(i, 4)[1], min(i + 250, s))
+
+
+async def test_types_promote_as_in_numpy(runner):
+    rng = np.random.default_rng(0)
+    small, single = rng.integers(0, 256, 64, "uint8"), rng.normal(0, 3, 64).astype("float32")
+    signed, unsigned = np.resize(edge_values("int64"), 64), np.resize(edge_values("uint64"), 64)
+    arguments = small, signed, unsigned, single, 0.1, 30, np.int16(3), np.zeros((64, 32))
+    await assert_agrees(runner, promotion, 64, *arguments)
+
+
+@kernel
+def departures(i, x, k, out):
+    zero, wide = k[0] * 0 + i, 1 << 62
+    put(out, i, 0, i // int(zero), i % int(zero), k[0] ** k[1], (wide + i) * 4)
+    put(out, i, 4, np.int32(x[0]), np.int32(x[1]), np.int64(x[2]), np.uint8(x[3]))
+    put(
+        out, i, 8, np.uint64(x[1]) >> 1, np.uint32(x[3]), 1 / i > 1e308, math.isnan(math.sqrt(x[3]))
+    )
+    for _ in range(0, 5, i):
+        out[i, 0] = 99
+
+
+async def test_arithmetic_never_raises(runner):
+    x, k = np.array([np.nan, 1e30, -np.inf, -2.5]), np.array([3, -1])
+    *_, out = await on_device(runner, departures, 1, x, k, np.ones((1, 12), "int64"))
+    assert out[0].tolist() == [0] * 5 + [2**31 - 1, -(2**63), 254, 2**63 - 1, 2**32 - 2, 1, 1]
+
+
+@kernel
+def halves(i, half, wide, widened, from_single, from_double):
+    widened[i] = half[i]
+    from_single[i] = np.float32(wide[i])
+    from_double[i] = wide[i]
+
+
+async def test_every_float16_converts_and_rounds_once(runner):
+    half = np.arange(1 << 16, dtype="uint16").view("float16")
+    with np.errstate(all="ignore"):
+        ties = (half.astype("float64") + np.roll(half, -1)) / 2
+        wide = ties * (1 + np.resize([-1e-12, 0, 1e-12], len(ties)))
+        wide[:3] = 65519.99, 65520, 1e300
+        expected = [half.astype("float32"), wide.astype("f4").astype("f2"), wide.astype("f2")]
+    actual = await on_device(runner, halves, len(half), half, wide, *map(np.zeros_like, expected))
+    for pair in zip(actual[2:], expected, strict=True):
+        assert_same(*pair)
+
+
+def library(i, x, out):
+    a = x[i]
+    put(out, i, 0, math.exp(a), math.log(a), math.tanh(a), np.exp2(a))
+    put(out, i, 4, math.expm1(a), math.log2(a), math.log10(a), math.log1p(a))
+    put(out, i, 8, math.sin(a), np.cos(a), math.tan(a), math.cbrt(a))
+    put(out, i, 12, math.asin(a), np.arccos(a), math.atan(a), math.atan2(a, 2))
+    put(out, i, 16, math.sinh(a), math.cosh(a), math.asinh(a), math.acosh(a))
+    put(out, i, 20, math.atanh(a), math.erf(a), math.erfc(a), math.hypot(a, 2))
+    put(out, i, 24, math.pow(a, 1.5), math.radians(a), math.gamma(a), math.log(a, 3))
+
+
+LIBRARY = [
+    *(np.exp, np.log, np.tanh, np.exp2, np.expm1, np.log2, np.log10, np.log1p),
+    *(np.sin, np.cos, np.tan, np.cbrt, np.arcsin, np.arccos, np.arctan, lambda a: np.arctan2(a, 2)),
+    *(np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh, special.erf, special.erfc),
+    *(lambda a: np.hypot(a, 2), lambda a: a**1.5, np.radians, special.gamma),
+    lambda a: np.log(a) / np.log(3),
+]
+
+
+@kernel
+def library_table(i, single, double, first, second):
+    library(i, single, first), library(i, double, second)
+
+
+@kernel
+def common_functions(i, x, exp, log, tanh):
+    exp[i], log[i], tanh[i] = math.exp(x[i]), math.log(x[i]), math.tanh(x[i])
+
+
+def assert_within(actual, exact, ulps):
+    rounded = exact.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    assert np.max(abs(actual[finite] - exact[finite]) / abs(np.spacing(rounded[finite]))) <= ulps
+
+
+async def test_functions_are_within_their_tolerance(runner):
+    x = np.random.default_rng(1).uniform(-2, 3, 300).astype("float32").astype("float64")
+    outputs = [np.zeros((300, 28), dtype) for dtype in ("float32", "float64")]
+    *_, single, double = await on_device(runner, library_table, 300, x.astype("f4"), x, *outputs)
+    with np.errstate(all="ignore"):
+        for column, function in enumerate(LIBRARY):
+            assert_within(single[:, column], function(x), 16)
+            assert_within(double[:, column], function(x), 16)
+
+
+async def test_float32_exp_log_and_tanh_over_the_whole_range(runner):
+    x = np.arange(0, 1 << 32, 65521, dtype="uint64").astype("uint32").view("float32")
+    x = np.concatenate([x, edge_values("float32"), np.linspace(-105, 90, 9999, dtype="float32")])
+    _, *results = await on_device(runner, common_functions, len(x), x, x, x, x)
+    _, *shifted = await on_device(runner, common_functions, 7, *[x[-4000:]] * 4)
+    with np.errstate(all="ignore"):
+        for actual, few, function in zip(results, shifted, (np.exp, np.log, np.tanh), strict=True):
+            assert_within(actual, function(x.astype("float64")), 3)
+            assert_same(few[:7], actual[-4000:][:7], "a vector and a scalar loop disagree")
+
+
+@kernel
+def rounds_twice(i, x, y):
+    y[i] = x[i] * x[i] - 1
+
+
+@kernel(fastmath=True)
+def may_round_once(i, x, y):
+    y[i], y[i + 1] = x[i] * x[i] - 1, 1 - x[i] * x[i]
+    y[i + 2] = normal(3, 4)
+
+
+async def test_only_fastmath_contracts(runner):
+    x, twice, once = np.array([1 + 2.0**-30]), 2.0**-29, 2.0**-29 + 2.0**-60
+    assert (await on_device(runner, rounds_twice, 1, x, x))[1] == twice
+    _, y = await on_device(runner, may_round_once, 1, x, np.zeros(3))
+    assert y.tolist() in ([once, -once, normal(3, 4)], [twice, -twice, normal(3, 4)])
+
+
+LIMITS = (3, np.float32(0.25))
+
+
+@kernel
+def control_flow(i, x, scale, out, calls):
+    "A docstring, and helpers that are defined further down."
+    steps, n = 0, i + 1
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        steps += 1
+        if steps > 20:
+            break
+    total = 0.0
+    k = -1
+    for k in range(len(x) - 1, i, -3):
+        if x[k] < LIMITS[1]:
+            continue
+        total += x[k] * scale
+        k = k * 2
+    a, b = 1, 2
+    for _ in range(i % 4):
+        a, b = b, a + b
+    low, high = ordered(x[i], x[-i]) if i % 2 else (x[0], x[1])
+    put(out, i, 0, steps, total, k, a * 100 + b)
+    put(out, i, 4, low, high, search(x, above=0.9), search(x, i, 0.5))
+    put(out, i, 8, counted(calls, i) and counted(calls, i), x.size, x.shape[-1], LIMITS[0])
+    if i > 5 or counted(calls, i) > 9:
+        return
+    out[i, 0] = -1
+
+
+def ordered(first, second):
+    if first < second:
+        return first, second
+    return second, first
+
+
+def search(x, start=None, above=0.0):
+    for k in range(0 if start is None else start, len(x)):
+        if x[k] > above:
+            return k
+    return -1
+
+
+def counted(calls, i):
+    calls[i] += 1
+    return calls[i] - i % 2
+
+
+async def test_control_flow_and_helpers(runner):
+    x = np.random.default_rng(2).random(40, "float32")
+    arguments = x, np.array(1.5, "float32"), np.zeros((40, 12)), np.zeros(40, "int32")
+    await assert_agrees(runner, control_flow, 40, *arguments)
+
+
+@kernel
+def coordinates(index, x, y):
+    i, j, k, last = index
+    y[index] = x[i, j, k, -1 - last] + i * 1000 + j * 100 + k * 10 + last
+
+
+async def test_four_dimensions_through_views(runner):
+    rng = np.random.default_rng(3)
+    for shape in [(3, 4, 5, 2), (2, 1, 3, 300), (1, 9, 70, 3), (2, 0, 2, 2)]:
+        x = rng.random((shape[3], shape[2], shape[1], 2 * shape[0]))
+        source, target = await runner.array(x), runner.zeros(shape, "float64")
+        await run(runner, coordinates.command(shape, source[::-1, ..., ::2].T, target))
+        i, j, k, last = np.indices(shape)
+        assert_same(await target.numpy(), x[..., ::2].T + i * 1000 + j * 100 + k * 10 + last)
+
+
+@kernel
+def tally(i, x, counts, tickets, extremes, wide):
+    tickets[i] = atomic_add(counts, (x[i] % 2, -1), 1)
+    atomic_min(extremes, 0, x[i] * 0.5), atomic_max(extremes, 1, x[i] * 0.5)
+    atomic_add(extremes, 2, 0.25)
+    atomic_min(wide, 0, x[i]), atomic_max(wide, 1, x[i]), atomic_add(wide, 2, x[i])
+
+
+async def test_atomics_lose_nothing_and_return_the_old_value(runner):
+    x = np.random.default_rng(4).integers(-(2**40), 2**40, 20_000)
+    arrays = x, np.zeros((2, 3), "uint32"), np.zeros_like(x), np.zeros(3, "f4"), np.zeros(3, "i8")
+    _, counts, tickets, extremes, wide = await on_device(runner, tally, len(x), *arrays)
+    for parity in (0, 1):
+        assert sorted(tickets[x % 2 == parity]) == list(range(counts[parity, 2]))
+    assert extremes.tolist() == [np.float32(x.min() / 2), np.float32(x.max() / 2), 5000]
+    assert wide.tolist() == [x.min(), x.max(), x.sum()]
+
+
+def test_atomics_run_in_python():
+    x = np.array([5, 5, 5], "int32")
+    assert (atomic_add(x, 0, 2), atomic_min(x, 1, 3), atomic_max(x, 2, 9)) == (5, 5, 5)
+    assert x.tolist() == [7, 3, 9]
+
+
+@pytest.mark.parametrize(
+    ("counter", "key", "expected"),
+    [
+        ((0,) * 4, (0,) * 2, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
+        ((0xFFFFFFFF,) * 4, (0xFFFFFFFF,) * 2, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
+        (
+            (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344),
+            (0xA4093822, 0x299F31D0),
+            (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
+        ),
+    ],
+)
+def test_philox_gives_its_published_values(counter, key, expected):
+    assert philox(counter, key) == expected
+
+
+@kernel
+def draws(i, seed, out):
+    put(out, i, 0, uniform(seed, i), normal(seed, i), uniform(-5, i << 33, 2), normal(seed, i, 1))
+
+
+async def test_random_numbers_are_the_same_everywhere(runner):
+    await assert_agrees(runner, draws, 500, np.uint64(2**64 - 3), np.zeros((500, 4)))
+
+
+async def test_random_numbers_have_their_distributions(runner):
+    (out,) = await on_device(runner, draws, 50_000, np.uint64(7), np.zeros((50_000, 4)))
+    for column, law in enumerate(["uniform", "norm"] * 2):
+        assert stats.kstest(out[:, column], law).pvalue > 0.001
+    assert abs(np.corrcoef(out[:, 1], out[:, 3])[0, 1]) < 0.02
+
+
+def test_normal_is_box_muller_to_the_last_few_bits():
+    for i in range(2000):
+        *_, c, d = philox((i, 0, 0, 0), (9, 0))
+        angle = math.pi * ((c << 21 | d >> 11) / 2**53 - 0.5)
+        expected = math.sqrt(-2 * math.log(1 - uniform(9, i))) * math.sin(angle)
+        assert normal(9, i) == pytest.approx(expected, rel=2e-15)
+
+
+async def test_copy_and_fill(runner):
+    x = np.random.default_rng(5).random((6, 5, 3))
+    source, target = await runner.array(x), runner.zeros((6, 5, 3), "float32")
+    waves, moved = runner.zeros(4, "complex128"), runner.zeros(4, "complex128")
+    brief = runner.zeros(4, "bfloat16")
+    await run(
+        runner,
+        copy(source, target),
+        copy(source[0, ::-1][None], target[1:2]),
+        fill(target[2], source[0, 0, 1]),
+        fill(target[3], -0.0),
+        fill(waves[1:], 1 - 2j),
+        copy(waves, moved),
+        fill(brief[:3], 1.5),
+    )
+    expected = x.astype("float32")
+    expected[1:4] = x[0, ::-1], np.full((5, 3), x[0, 0, 1]), np.full((5, 3), -0.0)
+    assert_same(await target.numpy(), expected)
+    assert (await moved.numpy()).tolist() == [0, 1 - 2j, 1 - 2j, 1 - 2j]
+    assert (await brief.numpy()).tolist() == [1.5, 1.5, 1.5, 0]
+
+
+async def test_names_stay_text(runner, tmp_path):
+    text = '''
+        @kernel
+        def größe(int_, template, fault, π):
+            """*/ #error "\\\\"""
+            M_PI, index, item, __asm__, end1 = 1, 2, 3, 4, 5
+            for sites in range(2):
+                M_PI, index, item, __asm__, end1 = index, item, __asm__, end1, M_PI + sites
+            é, è = template[int_], template[int_] + π
+            fault[int_] = é * è + M_PI + end1
+
+        anonymous = kernel(lambda i, x: bump(x, i)); other = lambda i, x: None
+
+        def bump(x, i):
+            x[i] += 1
+    '''
+    module = load(tmp_path, text, 'a "b" *\\ c')
+    await assert_agrees(runner, module.größe, 3, np.arange(3.0), np.zeros(3), 0.5)
+    await assert_agrees(runner, module.anonymous, 3, np.arange(3.0))
+
+
+def test_a_command_from_a_script_pickles_without_its_function():
+    script = (
+        "import pickle, sys, numpy as np\n"
+        "from runtime import *\n"
+        "@kernel\n"
+        "def shift(i, x, y): y[i] = x[i + 1]\n"
+        "n = Size(9)\n"
+        "x, y = (Buffer(Storage((d,), np.dtype('f4'), 'x')) for d in (n + 1, n))\n"
+        "sys.stdout.buffer.write(pickle.dumps([shift.command(n, x, y) for _ in range(2)]))\n"
+    )
+    data = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+    first, second = pickle.loads(data)
+    assert (first.name, first.may_fail, first.overwrites) == ("shift", False, second.writes)
+    assert first.program is pickle.loads(data)[0].program

@@ -1,0 +1,118 @@
+"""Work groups give one answer on the host and on a GPU, or are refused."""
+
+import numpy as np
+import pytest
+from oracle import assert_same, load, on_device, run
+from samples import buffer, histogram
+
+from runtime import KernelError, Sum, WorkGroups, atomic_add, kernel
+
+
+async def test_histogram_through_local_memory(runner):
+    for n in (0, 1, 256, 30_001):
+        values = np.random.default_rng(n).integers(0, 256, n, "uint8")
+        counts, total = runner.zeros(256, "int32"), await runner.array(np.float32(-1))
+        source = await runner.array(values)
+        await run(runner, histogram.command(WorkGroups(n, 256), source, counts, Sum(total)))
+        assert (await counts.numpy()).tolist() == np.bincount(values, minlength=256).tolist()
+        assert await total.numpy() == values.sum()
+
+
+@kernel
+def mirror_and_scan(group, x, mirrored, sums):
+    count = min(group.size, len(x) - group.rank * group.size)
+    tile, other = group.local(group.size, x.dtype), group.local(group.size, dtype="int64")
+    for k in range(group.active_count):
+        tile[group.rank_in_group + k] = x[group.active_item(k)]
+    group.barrier()
+    for i in group:
+        mirrored[i] = tile[count - 1 - i % group.size]
+    reach = 1
+    while reach < count:
+        for i in group:
+            k = i % group.size
+            other[k] = tile[k] + (tile[k - reach] if k >= reach else 0)
+        group.barrier()
+        for i in group:
+            tile[i % group.size] = other[i % group.size]
+        group.barrier()
+        reach *= 2
+    for i in group:
+        sums[i] = tile[i % group.size]
+
+
+@pytest.mark.parametrize("size", [96, 1024])
+async def test_barriers_in_a_partial_last_group(runner, size):
+    x = np.random.default_rng(0).integers(0, 99, 2 * size + 37)
+    _, mirrored, sums = await on_device(runner, mirror_and_scan, WorkGroups(len(x), size), x, x, x)
+    groups = np.split(x, [size, 2 * size])
+    assert_same(mirrored, np.concatenate([each[::-1] for each in groups]))
+    assert_same(sums, np.concatenate([each.cumsum() for each in groups]))
+
+
+@kernel
+def census(group, out):
+    own = 0
+    for i in group:
+        own += i
+    atomic_add(out, (group.rank, 0), own)
+    atomic_add(out, (group.rank, 1), group.active_count)
+    if group.rank_in_group == 0:
+        out[group.rank, 2], out[group.rank, 3] = group.size, group.is_device
+
+
+async def test_what_a_group_knows(runner):
+    (out,) = await on_device(runner, census, WorkGroups(70, 64), np.zeros((2, 4), "int64"))
+    device = runner.policy != "thread"
+    assert out.tolist() == [[sum(range(64)), 64, 64, device], [sum(range(64, 70)), 6, 64, device]]
+
+
+@kernel
+def relay(group, keys, table, out):
+    waiting = group.local(1, np.int32)
+    for _ in group:
+        atomic_add(waiting, 0, 1)
+    group.barrier()
+    for i in group:
+        out[i] = table[keys[i]]
+        atomic_add(waiting, 0, -1)
+    group.barrier()
+    for i in group:
+        out[i] += 10
+    while waiting[0]:
+        group.barrier()
+
+
+async def test_a_failed_item_reaches_barriers_and_does_nothing_more(runner):
+    keys, out = np.zeros(100, "int64"), runner.zeros(100, "int64")
+    keys[70] = 5
+    arguments = await runner.array(keys), await runner.array(np.ones(5, "int64")), out
+    with pytest.raises(IndexError, match=r"relay.*'table'"):
+        await run(runner, relay.command(WorkGroups(100, 64), *arguments))
+    assert (await out.numpy()).tolist() == [11] * 70 + [0] + [11] * 29
+
+
+REFUSED = {
+    "for i in group: v = x[i]\ngroup.barrier()\nfor i in group: x[i] = v": "'v' holds one item's",
+    "for i in group: v = x[i]\nfor i in group: x[i] = v": "'v' holds one item's",
+    "i = group.active_item(0)\ngroup.barrier()\nx[i] = 1": "'i' holds one item's",
+    "v = 0\nfor i in group: v += 1; x[i] = v": "left by the previous item",
+    "for i in group: group.barrier()": "not every thread",
+    "if group.rank_in_group < 3: group.barrier()": "not every thread",
+    "if not group.active_count: return\ngroup.barrier()": "not every thread",
+    "for k in range(9):\n  group.barrier()\n  if k > group.rank_in_group: break": "not every thread",
+    "for i in group: break": "cannot end early",
+    "for i in group: return": "cannot end early",
+    "for i in group:\n  for j in group: pass": "cannot be nested",
+    "group.local(len(x), 'int32')": "must be a constant",
+    "group.local(4, 'words')": "not a dtype",
+    "group.local(1 << 14, 'int32')": "local memory limit",
+}
+
+
+@pytest.mark.parametrize(("body", "message"), REFUSED.items(), ids=range(len(REFUSED)))
+def test_kernels_with_two_meanings_are_refused(tmp_path, body, message):
+    lines = "".join(f"    {line}\n" for line in body.split("\n"))
+    module = load(tmp_path, f"@kernel\ndef bad(group, x):\n{lines}")
+    with pytest.raises(KernelError, match=f'(?s){message}.*kernels.py", line'):
+        module.bad.command(WorkGroups(64, 32), buffer(64))

@@ -122,7 +122,10 @@ inline void __syncwarp(unsigned = ~0u) { sim_processor->exchange(0); }
 inline void __nanosleep(unsigned) { sim_processor->pause(); }
 inline void __trap() { __builtin_trap(); }
 // These take the place of inline PTX.
-inline float sim_from_half(unsigned short bits) { return sim::bits<_Float16>(bits); }
+// Out of line, or widening its result to a double would call into a library that is not linked.
+__attribute__((noinline)) inline float sim_from_half(unsigned short bits) {
+  return sim::bits<_Float16>(bits);
+}
 inline unsigned short sim_to_half(float v) { return sim::bits<unsigned short>(_Float16(v)); }
 template <class T> T __ldcg(const T* address) { return *address; }
 extern "C" inline void cudaGraphSetConditional(sim::Word condition, unsigned value) {

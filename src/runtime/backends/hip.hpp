@@ -6,6 +6,8 @@
 #define AB_EXACT(name) ::name
 #ifdef __HIP_DEVICE_COMPILE__
 #define AB_HAS_FMA
+#endif
+#ifdef __AMDGCN__
 #define AB_HAS_HALF
 #endif
 

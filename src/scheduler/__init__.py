@@ -1,11 +1,33 @@
 """Graphs of commands, lowered onto streams and awaited."""
 
+import importlib
+from types import ModuleType
+
 from scheduler.admission import Statistics
 from scheduler.control import Loop
 from scheduler.graph import Graph
+from scheduler.inspection import MemoryUse
 from scheduler.plan import Plan
 from scheduler.run import Run
 from scheduler.schedule import Schedule, Step
-from scheduler.tracing import Trace
+from scheduler.tracing import Timing, Trace
 
-__all__ = ["Graph", "Loop", "Plan", "Run", "Schedule", "Statistics", "Step", "Trace"]
+__all__ = [
+    "Graph",
+    "Loop",
+    "MemoryUse",
+    "Plan",
+    "Run",
+    "Schedule",
+    "Statistics",
+    "Step",
+    "Timing",
+    "Trace",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`scheduler.cluster` imports Dask, so it waits for its first use."""
+    if name != "cluster":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.cluster")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -34,10 +35,14 @@ from runtime import (
 )
 from scheduler.compiler import compile_plan
 from scheduler.control import UNBOUNDED, Block, Loop, Test
+from scheduler.drawing import draw, show_drawing
 from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
 from scheduler.plan import Mode, Plan
 from scheduler.snapshot import Snapshot, check_conflicts, flatten
 from scheduler.storage import Constant, Input, Ready, Temporary
+
+if TYPE_CHECKING:
+    from graphviz import Digraph
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 
@@ -204,6 +209,13 @@ class Graph:
         """Compile and run once."""
         async with await self.compile(runner, instances=1) as plan:
             return await plan(**inputs)
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
+        """A picture of the nodes and their order. With a path, it is also saved."""
+        return draw(*self.snapshot(), {}, path)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return show_drawing("Graph", len(self._holder), self.draw)
 
     def snapshot(self) -> Snapshot:
         """The graph as plain data, which later changes leave alone."""

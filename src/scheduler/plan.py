@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+import os
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import anyio
-
-from runtime import Array, DeviceError, Runner
+from runtime import Array, Runner
 from scheduler.admission import Admission, Statistics
+from scheduler.drawing import draw, show_drawing
+from scheduler.inspection import MemoryUse, memory_use, source
+from scheduler.placement import place
 from scheduler.run import Run
 from scheduler.schedule import Schedule
 from scheduler.signature import Signature
 from scheduler.tracing import Trace, read_timers
 
 if TYPE_CHECKING:
+    from graphviz import Digraph
+
     from scheduler.compiler import Seat, Variant, Workshop
 
 Mode = Literal["auto", "streams", "replay"]
 
 
 class Plan:
-    """Made by `Graph.compile`. Closing it is optional: dropping it, or closing its runner, serves."""
+    """Made by `Graph.compile`. Dropping it, or closing its runner, also closes it."""
 
     def __init__(
         self, workshop: Workshop, signature: Signature, admission: Admission[Seat]
@@ -49,16 +52,32 @@ class Plan:
         """Run once through streams, with timer events around each node."""
         spans: list[Any] = []
         outputs = await (await self._start(inputs, "timed", False, spans))
-        return Trace.of(self._blueprint.dag, self._workshop.outlines["timed"], spans, outputs)
+        return Trace(self._blueprint.dag, self._workshop.outlines["timed"], spans, outputs)
 
     @cached_property
     def schedule(self) -> Schedule:
         return self._workshop.outlines["plain"].readable()
 
+    @property
+    def memory(self) -> MemoryUse:
+        return memory_use(self._blueprint, self._admission.capacity)
+
+    def source(self, node: Hashable = None) -> str:
+        """The C++ of every kernel, or of the one that runs this node."""
+        return source(self._blueprint, self._workshop.programs("plain"), node)
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
+        """A picture coloured by stream, with the waits dashed. With a path, it is also saved."""
+        blueprint = self._blueprint
+        dag, places = place(blueprint.dag, self._workshop.outlines["plain"])
+        inputs = {inlet.name: inlet.storage for inlet in blueprint.inlets}
+        return draw(dag, inputs, blueprint.outputs, places, path)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return show_drawing("Plan", len(self._blueprint.commands), self.draw)
+
     def statistics(self) -> Statistics:
-        with suppress(DeviceError):
-            return self._admission.statistics()
-        return self._admission.statistics()  # which now knows of the fault
+        return self._admission.statistics()
 
     async def __aenter__(self) -> Self:
         return self
@@ -71,20 +90,15 @@ class Plan:
 
         Without `wait`, or if this is cancelled, those runs are cancelled.
         """
-        admission, engine = self._admission, self.runner.engine
-        try:
-            with suppress(DeviceError):
-                await admission.close(wait)
-        except BaseException:
-            for run in list(admission.running):
-                run.cancel()
-            raise
-        seats, admission.idle = admission.idle, []
-        admission.seats = [None] * len(admission.seats)  # type: ignore[list-item]
+        seats, engine = await self._admission.close(wait), self.runner.engine
         self._workshop.constants = {}
+
+        def release() -> None:
+            while seats:
+                seats.pop().close()
+
         if seats and not engine.broken:
-            with anyio.CancelScope(shield=True):
-                await engine.offload(lambda: [seat.close() for seat in seats]).result()
+            await engine.offload(release).result()
 
     async def _start(
         self,

@@ -30,6 +30,7 @@ from runtime.errors import DeviceError, KernelError
 NOT_INITIALIZED = 3
 STUB_LIBRARY = 34
 OLDEST_DRIVER = 13000
+COMMON_ARCHITECTURE = "sm_80"  # to try the compiler on, where there is no GPU
 DRIVER_ADVICE = "install NVIDIA's driver, release 580 (CUDA 13.0) or later"
 
 

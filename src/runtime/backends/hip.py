@@ -30,6 +30,7 @@ from runtime.errors import DeviceError, KernelError
 
 ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt/rocm"
 OLDEST_RUNTIME = 60_300_000
+COMMON_ARCHITECTURE = "gfx90a"  # to try the compiler on, where there is no GPU
 LAUNCH_FAILURE = 719
 LONGEST_NAP = 1e-3
 

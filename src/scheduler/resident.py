@@ -1,0 +1,97 @@
+"""The part of a distributed plan that lives on a Dask worker, and runs on its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import anyio
+from distributed import Reschedule, Worker, WorkerPlugin, get_worker
+from distributed.core import error_message
+
+from runtime import Runner
+from scheduler.plan import Plan
+
+
+@dataclass
+class _Berth:
+    """A worker's runner, which is open while any plan uses it."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    runner: Runner | None = None
+    users: set[Resident] = field(default_factory=set)
+
+
+_berths: WeakKeyDictionary[Worker, defaultdict[str | None, _Berth]] = WeakKeyDictionary()
+
+
+class Resident(WorkerPlugin):
+    """Holds one plan on one worker."""
+
+    def __init__(self, cargo: bytes, policy: str | None) -> None:
+        """`cargo` is a graph and its options, pickled so that a bad one cannot stop a worker."""
+        self._cargo, self._policy = cargo, policy
+        self._plan: Plan | None = None
+        self._error: Exception = RuntimeError("this plan is closed")
+        self._scopes: dict[object, anyio.CancelScope] = {}
+
+    async def setup(self, worker: Worker) -> None:
+        berth = self._berth = _berths.setdefault(worker, defaultdict(_Berth))[self._policy]
+        async with berth.lock:
+            berth.users.add(self)
+            try:
+                graph, options = await anyio.to_thread.run_sync(pickle.loads, self._cargo)
+                berth.runner = berth.runner or await Runner(self._policy).__aenter__()
+                self._plan = await graph.compile(berth.runner, **options)
+            except Exception as error:
+                self._error = error  # nobody hears a late joiner's until a run comes to it
+                raise
+            finally:
+                self._cargo = b""
+
+    async def teardown(self, worker: Worker) -> None:
+        berth = self._berth
+        async with berth.lock:
+            berth.users.remove(self)
+            if self._plan:
+                await self._plan.aclose(wait=False)
+                self._plan = None
+            if berth.runner and not berth.users:
+                runner, berth.runner = berth.runner, None
+                await runner.aclose(wait=False)
+            elif berth.runner and berth.runner.healthy:
+                await berth.runner.trim()
+
+    def transition(self, key: object, start: str, finish: str, **details: Any) -> None:
+        """Dask would let a task that nobody wants run to its end."""
+        if finish == "cancelled" and key in self._scopes:
+            self._scopes[key].cancel()
+
+    async def run(self, worker: Worker, key: object, inputs: bytes) -> dict[str, Any] | bytes:
+        """The outputs, or the pickled error. Only a fault is raised, so Dask retries only that."""
+        try:
+            with anyio.CancelScope() as self._scopes[key]:
+                if self._plan is None:
+                    raise self._error.with_traceback(None)
+                return await self._plan(**pickle.loads(inputs))
+        except Exception as error:
+            if self._berth.runner and self._berth.runner.engine.device.fault:
+                # Only a new process clears a fault. A nanny that is not told starts one.
+                worker.loop.add_callback(worker.close, nanny=False, reason="device-fault")
+                raise
+            pickled: bytes = error_message(error)["exception"].data
+            return pickled
+        finally:
+            del self._scopes[key]
+        raise Reschedule  # which does nothing, unless the scheduler has asked for it again
+
+
+async def run_on_worker(name: str, key: str, inputs: bytes) -> dict[str, Any] | bytes:
+    worker = get_worker()
+    resident = worker.plugins[name]
+    assert isinstance(resident, Resident)
+    return await resident.run(worker, key, inputs)

@@ -1,0 +1,119 @@
+"""Solve A x = 1 by conjugate gradient. The loop and its test of convergence stay on the device."""
+
+import cli
+import numpy as np
+import scipy.io
+import scipy.sparse
+
+from runtime import Runner, Sum, kernel
+from scheduler import Graph
+
+
+@kernel
+def multiply(i, starts, columns, values, p, q, pq):
+    """q = A p, for a matrix in compressed rows, and the dot product of p and q."""
+    total = 0.0
+    for k in range(starts[i], starts[i + 1]):
+        total += values[k] * p[columns[k]]
+    q[i] = total
+    pq.combine(p[i] * total)
+
+
+@kernel
+def begin(i, b, r, p, bb):
+    r[i] = p[i] = b[i]
+    bb.combine(b[i] * b[i])
+
+
+@kernel
+def advance(i, rr, pq, p, q, x, r, next_rr):
+    step = rr / pq
+    x[i] += step * p[i]
+    r[i] -= step * q[i]
+    next_rr.combine(r[i] * r[i])
+
+
+@kernel
+def turn(i, next_rr, rr, r, p):
+    p[i] = r[i] + next_rr / rr * p[i]
+
+
+@kernel
+def judge(_, next_rr, bb, tolerance, rr, unsettled):
+    rr[()] = next_rr
+    unsettled[()] = next_rr > tolerance * tolerance * bb  # false for NaN, which ends the loop too
+
+
+def build(g, shape, operator):
+    """`operator(p, q, pq)` gives the command that sets q = A p and sums p q into `pq`."""
+    b, tolerance = g.input("b", shape, "float64"), g.input("tolerance", (), "float64")
+    x, r, p, q = (g.zeros(shape, "float64") for _ in range(4))
+    bb, rr, next_rr, pq = (g.zeros((), "float64") for _ in range(4))
+    unsettled = g.zeros((), "bool")
+    g.add(begin.command(shape, b, r, p, Sum(bb)))
+    g.add(judge.command(1, bb, bb, tolerance, rr, unsettled))
+    with g.loop(while_=unsettled, max_iterations=g.input("limit", (), "int64")) as loop:
+        g.add(operator(p, q, Sum(pq)))
+        g.add(advance.command(shape, rr, pq, p, q, x, r, Sum(next_rr)))
+        g.add(turn.command(shape, next_rr, rr, r, p))
+        g.add(judge.command(1, next_rr, bb, tolerance, rr, unsettled))
+    g.output("iterations", loop.iterations)
+    return x
+
+
+async def solve(runner, matrix, b, tolerance, limit):
+    """The solution, the iterations that it took, and its true relative residual."""
+    g = Graph()
+    rows = [g.constant(part) for part in (matrix.indptr, matrix.indices, matrix.data)]
+    g.output("x", build(g, len(b), lambda *vectors: multiply.command(len(b), *rows, *vectors)))
+    result = await g.run(runner, b=b, tolerance=tolerance, limit=limit)
+    x, iterations = result["x"], int(result["iterations"])
+    residual = np.linalg.norm(b - matrix @ x) / (np.linalg.norm(b) or 1)
+    # The residual that the loop updates drifts from the true one, so only the true one counts.
+    if not residual <= 10 * tolerance:
+        raise ValueError(
+            f"no convergence: the residual is {residual:.1e} after {iterations} iterations; the "
+            "matrix must be positive definite, and may need more --iterations or --tolerance"
+        )
+    return x, iterations, residual
+
+
+def poisson(side):
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return scipy.sparse.kronsum(line, line, format="csr")
+
+
+def load(path):
+    try:
+        matrix = scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False))
+    except (ValueError, OverflowError, EOFError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    rows, columns = matrix.shape
+    if rows != columns or not rows:
+        raise ValueError(f"{path}: the matrix must be square, and is {rows} x {columns}")
+    if matrix.dtype.kind == "c" or not np.isfinite(matrix.data).all():
+        raise ValueError(f"{path}: the entries must be real and finite")
+    matrix = matrix.astype("float64")
+    if abs(matrix - matrix.T).max() > 1e-6 * abs(matrix).max():
+        raise ValueError(f"{path}: conjugate gradient needs a symmetric matrix, and this is not")
+    return matrix
+
+
+async def main(options):
+    if not 0 < options.tolerance < 0.1:
+        raise ValueError(f"the tolerance must be between 0 and 0.1, not {options.tolerance}")
+    matrix = load(options.matrix) if options.matrix else poisson(128)
+    b = np.ones(matrix.shape[0])
+    async with Runner(options.policy) as runner:
+        limit = options.iterations or 10 * len(b)
+        x, iterations, residual = await solve(runner, matrix, b, options.tolerance, limit)
+        print(f"{len(b):,} unknowns and {matrix.nnz:,} entries on {runner.device.name}")
+    print(f"{iterations} iterations, true residual {residual:.1e}, |x| = {np.linalg.norm(x):.6g}")
+
+
+if __name__ == "__main__":
+    parser = cli.arguments(__doc__)
+    parser.add_argument("matrix", nargs="?", help="a Matrix Market file (default: 2-D Poisson)")
+    parser.add_argument("--tolerance", type=float, default=1e-8, help="on |b - A x| / |b|")
+    parser.add_argument("--iterations", type=cli.positive, help="at most (default: 10 per unknown)")
+    cli.run(main, parser)

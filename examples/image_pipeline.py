@@ -1,0 +1,145 @@
+"""Turn a photo into an ink drawing: three filter branches, each normalised, then combined.
+
+photo -+- blur - gradient - min, max -+
+       +- blur - gradient - min, max -+- combine - picture
+       +- blur ------------ min, max -+
+"""
+
+import math
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import cli
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from runtime import Runner, kernel
+from scheduler import Graph
+
+SAMPLE = files("skimage") / "data" / "astronaut.png"
+FINE, COARSE, SHADE = 0.7, 2.0, 1.2  # the standard deviation of each branch's blur, in pixels
+
+
+@kernel
+def blur_across(index, image, weights, out):
+    i, j = index
+    total = np.float32(0)
+    for k in range(len(weights)):
+        total += weights[k] * pixel(image, i, j + k - len(weights) // 2)
+    out[i, j] = total
+
+
+@kernel
+def blur_down(index, image, weights, out):
+    i, j = index
+    total = np.float32(0)
+    for k in range(len(weights)):
+        total += weights[k] * pixel(image, i + k - len(weights) // 2, j)
+    out[i, j] = total
+
+
+@kernel
+def gradient(index, image, out):
+    """The length of Sobel's gradient."""
+    i, j = index
+    across = down = np.float32(0)
+    for k in range(-1, 2):
+        across += (2 - abs(k)) * (pixel(image, i + k, j + 1) - pixel(image, i + k, j - 1))
+        down += (2 - abs(k)) * (pixel(image, i + 1, j + k) - pixel(image, i - 1, j + k))
+    out[i, j] = math.sqrt(across * across + down * down)
+
+
+@kernel
+def normalise(index, image, low, high):
+    image[index] = (image[index] - low) / (high - low) if high > low else 0
+
+
+@kernel
+def combine(index, fine, coarse, shade, picture):
+    ink = min(1.2 * fine[index] + 0.5 * coarse[index], 1)
+    picture[index] = np.uint8(255 * (0.6 + 0.4 * shade[index]) * (1 - ink) + 0.5)
+
+
+def pixel(image, i, j):
+    """Beyond the border, the nearest pixel. Kernels may call plain functions such as this one."""
+    height, width = image.shape
+    return image[min(max(i, 0), height - 1), min(max(j, 0), width - 1)]
+
+
+def gaussian(sigma):
+    radius = math.ceil(3 * sigma)
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return np.float32(weights / weights.sum())
+
+
+def build(g, shape):
+    """Add the pipeline to `g`. No edge is written down: they follow from the buffers."""
+    photo, branches = g.input("photo", shape, "float32"), []
+    for name, sigma in {"fine": FINE, "coarse": COARSE, "shade": SHADE}.items():
+        weights = g.constant(gaussian(sigma))
+        rows, image = g.zeros(shape, "float32"), g.zeros(shape, "float32")
+        g.add(blur_across.command(shape, photo, weights, rows), name=f"{name}.across")
+        g.add(blur_down.command(shape, rows, weights, image), name=f"{name}.down")
+        if name != "shade":
+            blurred, image = image, g.zeros(shape, "float32")
+            g.add(gradient.command(shape, blurred, image), name=f"{name}.gradient")
+        g.add(normalise.command(shape, image, g.min(image), g.max(image)), name=f"{name}.normalise")
+        branches.append(image)
+    picture = g.zeros(shape, "uint8")
+    g.add(combine.command(shape, *branches, picture), name="combine")
+    g.output("picture", picture)
+    return g
+
+
+def load(file, max_pixels=Image.MAX_IMAGE_PIXELS):
+    """The brightness of a photo's first frame, as a viewer shows it: upright, and on white."""
+    try:
+        with Image.open(file) as image:
+            if image.width * image.height > max_pixels:
+                size = f"{image.width} x {image.height}"
+                raise Image.DecompressionBombError(f"{size} is over {max_pixels:,} pixels")
+            return _brightness(ImageOps.exif_transpose(image))
+    except UnidentifiedImageError:
+        raise ValueError("not an image in any format that Pillow reads") from None
+    except (OSError, SyntaxError) as error:  # Pillow reports a damaged file as either
+        raise ValueError(getattr(error, "strerror", None) or f"damaged image: {error}") from None
+
+
+def _brightness(image):
+    if Image.getmodetype(image.mode) != "L" or image.mode.startswith("I"):
+        # Converting would clip these to 8 bits. Their scale is arbitrary, and NaN marks a gap.
+        values = np.ma.masked_invalid(np.asarray(image, "float64"))
+        values = np.ma.filled((values - values.min()) / (np.ma.ptp(values) or 1), 0)
+        return np.float32(values)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB").convert("L"), "float32")
+
+
+async def main(options):
+    if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
+        raise ValueError(f"{options.output}: the name must end in a format, such as .png or .jpg")
+    try:
+        photo = load(options.image)
+    except (ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{options.image}: {error}") from None
+    if options.output.exists() and options.output.samefile(options.image):
+        raise ValueError(f"{options.output} is the input; choose another output with -o")
+    async with Runner(options.policy) as runner:
+        start = time.perf_counter()
+        plan = await build(Graph(), photo.shape).compile(runner, instances=1)
+        compiled = time.perf_counter()
+        result = await plan(photo=photo)
+        finished = time.perf_counter()
+        print(f"Device: {runner.device.name} ({runner.policy})\nSchedule: {plan.schedule}")
+    Image.fromarray(result["picture"]).save(options.output)
+    print(f"Time: {1e3 * (finished - compiled):.2f} ms, after {compiled - start:.2f} s to compile")
+    print(f"Wrote {options.output}, {photo.shape[1]} x {photo.shape[0]}")
+
+
+if __name__ == "__main__":
+    parser = cli.arguments(__doc__.splitlines()[0])
+    parser.add_argument("image", nargs="?", type=Path, default=SAMPLE, help="default: a sample")
+    parser.add_argument("-o", "--output", type=Path, default="edges.png", help="default: edges.png")
+    cli.run(main, parser)

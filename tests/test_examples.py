@@ -1,0 +1,244 @@
+"""Each example is held to an independent oracle on every back end, and run as a command."""
+
+import gzip
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+import scipy.sparse.linalg
+from conftest import SIMULATED
+from PIL import Image
+from scipy import ndimage, special, stats
+from support import ROOT, same
+
+from scheduler import Graph
+
+sys.path.insert(0, str(ROOT / "examples"))
+
+import conjugate_gradient
+import histogram
+import image_pipeline
+import monte_carlo
+import nearest_neighbours
+import streaming
+
+GREY = np.random.default_rng(0).integers(256, size=(5, 8), dtype="uint8")
+GREY[0, :2] = 0, 255
+
+
+def drawing(photo):
+    def blur(sigma):
+        radius = int(np.ceil(3 * sigma))
+        return ndimage.gaussian_filter(np.float64(photo), sigma, mode="nearest", radius=radius)
+
+    def edges(image):
+        return np.hypot(*(ndimage.sobel(image, axis, mode="nearest") for axis in (0, 1)))
+
+    branches = edges(blur(0.7)), edges(blur(2.0)), blur(1.2)
+    fine, coarse, shade = ((each - each.min()) / (np.ptp(each) or 1) for each in branches)
+    return 255 * (0.6 + 0.4 * shade) * (1 - np.minimum(1.2 * fine + 0.5 * coarse, 1))
+
+
+def assert_draws(picture, photo):
+    assert picture.dtype == "uint8"
+    np.testing.assert_allclose(picture, drawing(photo), rtol=0, atol=0.51)
+
+
+def encoded(image, format, **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def command(directory, name, *arguments):
+    line = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, cwd=directory, timeout=150)
+
+
+async def test_the_image_pipeline_agrees_with_scipy_at_every_size(runner):
+    g, sample = Graph(), image_pipeline.load(image_pipeline.SAMPLE)
+    plan = await image_pipeline.build(g, (g.size(64), g.size(64))).compile(runner, instances=1)
+    for photo in sample[::8, ::9], GREY, GREY[:1], GREY[:, :1], GREY[:1, :1], np.full((9, 7), 77):
+        assert_draws((await plan(photo=photo))["picture"], photo)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("L", "PNG"), ("P", "GIF"), ("RGB", "BMP"), ("RGBA", "PNG"), ("LA", "PNG"), ("CMYK", "TIFF")],
+)
+def test_an_image_has_the_same_brightness_in_every_mode(mode, format):
+    file = encoded(Image.fromarray(GREY).convert(mode), format)
+    same(image_pipeline.load(io.BytesIO(file)), np.float32(GREY))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "format"),
+    [("<u2", 257, "PNG"), (">u2", 16, "TIFF"), ("i4", 9999, "TIFF"), ("f4", 1e35, "TIFF")],
+)
+def test_deep_images_are_not_clipped(dtype, scale, format):
+    file = encoded(Image.fromarray((GREY * np.float64(scale)).astype(dtype)), format)
+    np.testing.assert_allclose(image_pipeline.load(io.BytesIO(file)), GREY / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("values", "wanted"), [([np.nan, 2, 4, np.inf], [0, 0, 1, 0]), ([np.nan], [0]), ([3], [0])]
+)
+def test_gaps_in_a_float_image_are_dark(values, wanted):
+    file = encoded(Image.fromarray(np.float32([values])), "TIFF")
+    same(image_pipeline.load(io.BytesIO(file)), np.float32([wanted]))
+
+
+def test_an_image_is_read_as_a_viewer_shows_it():
+    def load(image, format, **options):
+        return image_pipeline.load(io.BytesIO(encoded(image, format, **options)))
+
+    image, exif = Image.fromarray(GREY), Image.Exif()
+    exif[0x0112] = 6
+    same(load(image, "PNG", exif=exif), np.float32(np.rot90(GREY, -1)))
+    same(load(image, "GIF", save_all=True, append_images=[image.rotate(180)]), np.float32(GREY))
+    same(load(image, "PNG", transparency=0), np.float32(np.where(GREY, GREY, 255)))
+    same(load(Image.new("RGBA", (1, 1), (0, 0, 0, 0)), "PNG"), np.float32([[255]]))
+    same(load(Image.fromarray(GREY > 99), "PNG"), np.float32(255 * (GREY > 99)))
+
+
+@pytest.mark.parametrize("length", [0, 1, 40_001])
+async def test_the_histogram_agrees_with_numpy(runner, length):
+    values = np.random.default_rng(0).integers(256, size=length, dtype="uint8")
+    plan = await histogram.build(length).compile(runner, instances=1)
+    for each in values, values // 100:
+        same((await plan(values=each))["counts"], np.bincount(each, minlength=256))
+
+
+async def test_streamed_frames_come_back_in_order(runner):
+    g, photo = Graph(), np.random.default_rng(0).random((12, 32), "float32")
+    plan = await image_pipeline.build(g, (g.size(64), g.size(64))).compile(runner, instances=3)
+    pictures = [each async for each in streaming.in_order(plan, streaming.pan(photo, 7), 3)]
+    assert len(pictures) == 7
+    for step, picture in enumerate(pictures):
+        assert_draws(picture, np.roll(photo, 4 * step, axis=1))
+
+
+async def test_pytorch_works_between_kernels(runner):
+    if runner.policy in SIMULATED:
+        pytest.skip("PyTorch cannot use a simulated device")
+    pytest.importorskip("torch")
+    import pytorch_stage
+
+    projection, model = pytorch_stage.random_model(runner)
+    weight, bias = (each.detach().cpu().numpy() for each in model.parameters())
+    plan = await pytorch_stage.build(33, projection, model).compile(runner)
+    for x in np.random.default_rng(0).normal(size=(3, 33, pytorch_stage.FEATURES)):
+        hidden = np.maximum(np.sign(x) * np.log1p(abs(x)) @ projection, 0)
+        wanted = special.softmax(hidden @ weight.T + bias, axis=1)
+        np.testing.assert_allclose((await plan(x=x))["chances"], wanted, atol=1e-4)
+
+
+async def test_conjugate_gradient_agrees_with_scipy(runner):
+    matrix, b, steps = conjugate_gradient.poisson(7), np.random.default_rng(0).random(49), []
+    wanted, _ = scipy.sparse.linalg.cg(matrix, b, rtol=1e-9, callback=steps.append)
+    x, iterations, residual = await conjugate_gradient.solve(runner, matrix, b, 1e-9, 100)
+    np.testing.assert_allclose(x, wanted, rtol=1e-8)
+    assert iterations == len(steps)
+    assert residual == pytest.approx(np.linalg.norm(b - matrix @ x) / np.linalg.norm(b))
+    with pytest.raises(ValueError, match=r"no convergence.* after 3 iterations"):
+        await conjugate_gradient.solve(runner, matrix, b, 1e-9, 3)
+    with pytest.raises(ValueError, match="no convergence"):
+        await conjugate_gradient.solve(runner, 0 * matrix, b, 1e-9, 100)
+
+
+@pytest.mark.parametrize("name", ["a.mtx", "a.mtx.gz"])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric"])
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_matrix_is_read_in_every_form(tmp_path, name, symmetry, dense):
+    matrix = conjugate_gradient.poisson(3).astype("int64")
+    scipy.io.mmwrite(file := io.BytesIO(), matrix.toarray() if dense else matrix, symmetry=symmetry)
+    content = gzip.compress(file.getvalue()) if name.endswith(".gz") else file.getvalue()
+    (tmp_path / name).write_bytes(content)
+    same(conjugate_gradient.load(tmp_path / name).toarray(), np.float64(matrix.toarray()))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [([[1.0, 2]], "1 x 2"), ([[1j]], "real"), ([[np.nan]], "finite"), ([[1, 2], [0, 1]], "symm")],
+)
+def test_an_unfit_matrix_is_refused(tmp_path, rows, cause):
+    scipy.io.mmwrite(tmp_path / "a.mtx", np.array(rows))
+    with pytest.raises(ValueError, match=cause):
+        conjugate_gradient.load(tmp_path / "a.mtx")
+
+
+async def test_monte_carlo_agrees_with_black_scholes(runner):
+    paths = 400_000 if runner.policy not in SIMULATED else 4_000
+    result = await monte_carlo.build(paths).run(runner, seed=1)
+    spot, volatility, years = np.array(monte_carlo.BOOKS).T
+    strikes, spread = np.array(monte_carlo.STRIKES)[:, None], volatility * np.sqrt(years)
+    discounted = strikes * np.exp(-monte_carlo.RATE * years)
+    d = np.log(spot / discounted) / spread + spread / 2
+    wanted = (spot * stats.norm.cdf(d) - discounted * stats.norm.cdf(d - spread)).sum(axis=0)
+    assert (abs(result["values"] - wanted) < 4 * result["errors"]).all()
+    assert (result["errors"] < 3 * wanted / np.sqrt(paths)).all()
+    assert result["total"] == pytest.approx(result["values"].sum())
+
+
+async def test_nearest_neighbours_agree_with_numpy_at_every_batch_size(runner):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(301, 5))
+    plan = await nearest_neighbours.build(points, 16).compile(runner, instances=1)
+    for batch in 16, 1, 0, 7:
+        queries = rng.normal(size=(batch, 5))
+        wanted = np.linalg.norm(queries[:, None] - points, axis=2).argmin(axis=1)
+        same((await plan(queries=queries))["nearest"], wanted)
+
+
+def test_the_main_job_runs_as_a_command(tmp_path):
+    done = command(tmp_path, "image_pipeline")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(word in done.stdout for word in ("Device: ", "stream 1", "Time: "))
+    with Image.open(tmp_path / "edges.png") as picture:
+        assert_draws(np.asarray(picture), image_pipeline.load(image_pipeline.SAMPLE))
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("histogram", "1,000,000 bytes"),
+        ("streaming", "3 in flight"),
+        ("pytorch_stage", "Rows in each class"),
+        ("conjugate_gradient", "true residual"),
+        ("monte_carlo", "total"),
+        ("nearest_neighbours", "37 of 37"),
+    ],
+)
+def test_an_example_runs_with_no_arguments(tmp_path, name, says):
+    if name == "pytorch_stage":
+        pytest.importorskip("torch")
+    done = command(tmp_path, name)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert says in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("image_pipeline absent.png", "absent.png: No such file"),
+        ("image_pipeline notes.txt", "notes.txt: not an image"),
+        ("image_pipeline cut.png", "cut.png: damaged"),
+        ("image_pipeline edges.png", "is the input"),
+        ("image_pipeline -o out.text", "must end in a format"),
+        ("conjugate_gradient notes.txt", "Not a Matrix Market file"),
+        ("monte_carlo --paths 0", "at least 1"),
+        ("nearest_neighbours 300", "256"),
+    ],
+)
+def test_bad_input_gets_one_line_with_the_cause(tmp_path, arguments, cause):
+    photo = encoded(Image.fromarray(GREY), "PNG")
+    for name, content in {"edges.png": photo, "cut.png": photo[:60], "notes.txt": b"x"}.items():
+        (tmp_path / name).write_bytes(content)
+    done = command(tmp_path, *arguments.split())
+    (line,) = done.stderr.splitlines()
+    assert done.returncode and cause in line
+    assert (tmp_path / "edges.png").read_bytes() == photo

@@ -303,6 +303,8 @@ def test_narrow_arithmetic_warns_at_its_line():
     @kernel
     def widened(i, x, y):
         y[i] = (int(x[i]) + int(x[i - 1])) // 2
+        y[i] = (255 - x[i]) // 2 + (x[i] & 15) * 8
+        y[i] = abs(np.int16(x[i]) - np.int16(y[i]) * 2)
 
     arguments = buffer(4, "uint8"), buffer(4, "uint8")
     with pytest.warns(KernelWarning, match="uint8 arithmetic wraps") as caught:

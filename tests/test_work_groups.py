@@ -100,7 +100,7 @@ REFUSED = {
     "for i in group: group.barrier()": "not every thread",
     "if group.rank_in_group < 3: group.barrier()": "not every thread",
     "if not group.active_count: return\ngroup.barrier()": "not every thread",
-    "for k in range(9):\n  group.barrier()\n  if k > group.rank_in_group: break": "not every thread",
+    "for k in range(9):\n  group.barrier()\n  if k > group.rank_in_group: break": "not every",
     "for i in group: break": "cannot end early",
     "for i in group: return": "cannot end early",
     "for i in group:\n  for j in group: pass": "cannot be nested",

@@ -25,6 +25,7 @@ _HOST_WIDTH = 1024
 _HOST_CHUNKS = 64
 _HOST_CHUNK = 1 << 14  # elements; less is not worth handing to another thread
 _SHORT_ROW = 48  # on the host, rows up to this long are folded side by side
+_FEW_RESULTS = 8  # too few to fill a vector
 _MOST_PARTIALS = 1 << 17
 _LEAST_SPAN = 64
 
@@ -105,13 +106,16 @@ def _tile(target: Target, results: int, length: int, across: bool) -> _Tiling:
         team = _power_of_two(-(-length // UNROLL), _BLOCK)
         width = _BLOCK // team
         if across:
-            width = max(width, _power_of_two(results, WARP))
-        elif team > WARP and results >= 64 * target.processors:
+            # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
+            spare = _power_of_two(results // (8 * target.processors), _BLOCK)
+            width = max(width, _power_of_two(results, WARP), spare)
+        elif team > WARP and results >= 16 * target.processors:
             width = _BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
         wanted, least = 8 * target.processors, 4 * UNROLL * _BLOCK // width
     else:
-        across = across or (length <= _SHORT_ROW and results > length)
-        width = _HOST_WIDTH if across else min(max(_HOST_CHUNK // (length or 1), 1), _HOST_WIDTH)
+        across = results >= _FEW_RESULTS and (across or length <= _SHORT_ROW)
+        rows = max(_HOST_CHUNK // (length or 1), _FEW_RESULTS)
+        width = _HOST_WIDTH if across else min(rows, _HOST_WIDTH)
         wanted, least = _HOST_CHUNKS, _HOST_CHUNK // min(width, results or 1)
     tiles = -(-results // width) or 1
     splits = min(

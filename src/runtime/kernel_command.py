@@ -79,7 +79,7 @@ class KernelCommand(LaunchCommand):
 
     @property
     def words(self) -> int:
-        """What it counts against the limit on arguments, apart from its buffers."""
+        """What its scalars and reducers count against the limit on arguments."""
         return self.program.words
 
     @property

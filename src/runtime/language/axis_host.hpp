@@ -52,7 +52,8 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
       if (tiling.across) {
         for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
           for (i64 k = 0; k < count; ++k)
-            fold_into(tile, result - first, work, base + offset + k * folded_step, kept_step, at + k, 0, width);
+            fold_into(tile, result - first, work, base + offset + k * folded_step, kept_step,
+                      at + k, 0, width);
         });
         return;
       }

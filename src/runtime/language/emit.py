@@ -203,7 +203,7 @@ class _Writer:
         value = expression(access.value)
         if old:
             local = "true" if access.memory.local else "false"
-            effect = f"{old} = {access.action}<{local}>({memory}.data + place.offset, {value})"
+            effect = f"{old} = {access.action}<{local}>({memory}.data + i64(place.offset), {value})"
         else:
             effect = f"store({memory}, place, {value})"
         return f"if (Place place = {place}; !fault) {effect};"

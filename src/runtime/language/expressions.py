@@ -130,9 +130,10 @@ class Expressions(Builder, ABC):
         if type(symbol) not in _SYMBOLS:
             raise unsupported(symbol)
         result = apply_operator(_SYMBOLS[type(symbol)], *operands)
-        type_ = result.type
-        if isinstance(symbol, ast.Add | ast.Sub | ast.Mult) and type_.integral and type_.size < 4:
-            self.warn(f"{type_} arithmetic wraps on overflow: widen an operand with int()")
+        narrow = result.type.integral and result.type.size < 4
+        grows = isinstance(symbol, ast.Add | ast.Sub | ast.Mult)
+        if narrow and grows and operations.may_overflow(result):
+            self.warn(f"{result.type} arithmetic wraps on overflow: widen an operand with int()")
         return self.bounded(operations.contracted(result) if self.contracts else result)
 
     def _chain(self, node: ast.BinOp) -> Expression:

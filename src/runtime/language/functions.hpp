@@ -1,16 +1,17 @@
 // Functions of floats that come from the platform's library, or that stand in for it.
-#define AB_UNARY(c_name) AB_LIBM(float c_name##f(float)) AB_LIBM(double c_name(double))
-#define AB_BINARY(c_name) \
-  AB_LIBM(float c_name##f(float, float)) AB_LIBM(double c_name(double, double))
-#define AB_LIBRARY_1(name, c_name)                         \
-  AB_UNARY(c_name) namespace anabranch {                   \
-  AB_INLINE f32 name(f32 x) { return ::c_name##f(x); }     \
-  AB_INLINE f64 name(f64 x) { return ::c_name(x); }        \
+#define AB_LIBRARY_1(name, c_name)                     \
+  AB_LIBM(float c_name##f(float))                      \
+  AB_LIBM(double c_name(double))                       \
+  namespace anabranch {                                \
+  AB_INLINE f32 name(f32 x) { return ::c_name##f(x); } \
+  AB_INLINE f64 name(f64 x) { return ::c_name(x); }    \
   }
-#define AB_LIBRARY_2(name, c_name)                                \
-  AB_BINARY(c_name) namespace anabranch {                         \
-  AB_INLINE f32 name(f32 x, f32 y) { return ::c_name##f(x, y); }  \
-  AB_INLINE f64 name(f64 x, f64 y) { return ::c_name(x, y); }     \
+#define AB_LIBRARY_2(name, c_name)                               \
+  AB_LIBM(float c_name##f(float, float))                         \
+  AB_LIBM(double c_name(double, double))                         \
+  namespace anabranch {                                          \
+  AB_INLINE f32 name(f32 x, f32 y) { return ::c_name##f(x, y); } \
+  AB_INLINE f64 name(f64 x, f64 y) { return ::c_name(x, y); }    \
   }
 
 AB_LIBRARY_1(library_exp, exp)
@@ -45,8 +46,7 @@ AB_LIBRARY_2(np_fmod, fmod)
 namespace anabranch {
 
 // The quotient is worked out from the exact remainder, as Python does: floor(a / b) can be one off.
-template <class T>
-AB_INLINE Pair<T, T> float_divmod(T a, T b) {
+template <class T> AB_INLINE Pair<T, T> float_divmod(T a, T b) {
   T rest = np_fmod(a, b);
   if (b == 0) return {a / b, rest};
   T quotient = (a - rest) / b;

@@ -98,6 +98,7 @@ class _Checker:
                 return taken | self.block(statement.otherwise, state, marks)
             case Jump() | Leave():
                 self._jump(statement, state, control)
+                return _State({}, state.gone)
             case For() | Items() | Loop() | Scope():
                 return self._nest(statement, state, marks)
         return state
@@ -140,7 +141,7 @@ class _Checker:
             if isinstance(nest, Items):
                 own = {name: old for name, old in after.marks.items() if id(nest) in old}
                 after.marks.update({name: old | {_CARRIED} for name, old in own.items()})
-                after.marks.pop(nest.counter)
+                after.marks.pop(nest.counter, None)
             if isinstance(nest, Scope) or (after := after | state) == state:
                 break
             state = after

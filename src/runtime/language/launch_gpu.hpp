@@ -9,11 +9,11 @@ constexpr int UNROLL = 4;
 
 AB_INLINE void barrier() { __syncthreads(); }
 
-template <int Size>
-AB_INLINE bool any_fault(const Group<Size>& group) { return __syncthreads_or(group.fault(0) != 0); }
+template <int Size> AB_INLINE bool any_fault(const Group<Size>& group) {
+  return __syncthreads_or(group.fault(0) != 0);
+}
 
-template <class T, class Change>
-AB_INLINE T atomic_change(T* place, Change change) {
+template <class T, class Change> AB_INLINE T atomic_change(T* place, Change change) {
   using Bits = Wrapping<T>;
   Bits old = *reinterpret_cast<volatile Bits*>(place);
   for (;;) {
@@ -23,31 +23,28 @@ AB_INLINE T atomic_change(T* place, Change change) {
   }
 }
 
-template <bool Local, class T>
-AB_INLINE T atomic_add(T* place, T value) {
+template <bool Local, class T> AB_INLINE T atomic_add(T* place, T value) {
   using Native = typename Either<is_float<T>, T, Wrapping<T>>::Type;
   return T(atomicAdd(reinterpret_cast<Native*>(place), Native(value)));
 }
 
-template <bool Local, class T>
-AB_INLINE T atomic_min(T* place, T value) {
-  if constexpr (is_float<T>) return atomic_change(place, [=](T old) { return np_minimum(old, value); });
+template <bool Local, class T> AB_INLINE T atomic_min(T* place, T value) {
+  if constexpr (is_float<T>)
+    return atomic_change(place, [=](T old) { return np_minimum(old, value); });
   else return atomicMin(place, value);
 }
 
-template <bool Local, class T>
-AB_INLINE T atomic_max(T* place, T value) {
-  if constexpr (is_float<T>) return atomic_change(place, [=](T old) { return np_maximum(old, value); });
+template <bool Local, class T> AB_INLINE T atomic_max(T* place, T value) {
+  if constexpr (is_float<T>)
+    return atomic_change(place, [=](T old) { return np_maximum(old, value); });
   else return atomicMax(place, value);
 }
 
-template <class T, int Count>
-AB_INLINE void clear(T (&local)[Count]) {
+template <class T, int Count> AB_INLINE void clear(T (&local)[Count]) {
   for (int k = threadIdx.x; k < Count; k += blockDim.x) local[k] = T{};
 }
 
-template <class T>
-AB_INLINE T shuffled(T value, int distance) {
+template <class T> AB_INLINE T shuffled(T value, int distance) {
   if constexpr (sizeof(T) == 8) {
     u64 bits = bits_as<u64>(value);
     u64 low = shuffle_down(u32(bits), distance), high = shuffle_down(u32(bits >> 32), distance);
@@ -59,17 +56,18 @@ AB_INLINE T shuffled(T value, int distance) {
   }
 }
 
-template <class A, class B>
-AB_INLINE Pair<A, B> shuffled(Pair<A, B> pair, int distance) {
+template <class A, class B> AB_INLINE Pair<A, B> shuffled(Pair<A, B> pair, int distance) {
   return {shuffled(pair.first, distance), shuffled(pair.second, distance)};
 }
 
 // Reads what another block wrote, past this multiprocessor's cache.
-template <class T>
-AB_INLINE T fresh(const T* place) { return *const_cast<const volatile T*>(place); }
+template <class T> AB_INLINE T fresh(const T* place) {
+  return *const_cast<const volatile T*>(place);
+}
 
-template <class A, class B>
-AB_INLINE Pair<A, B> fresh(const Pair<A, B>* pair) { return {fresh(&pair->first), fresh(&pair->second)}; }
+template <class A, class B> AB_INLINE Pair<A, B> fresh(const Pair<A, B>* pair) {
+  return {fresh(&pair->first), fresh(&pair->second)};
+}
 
 // Folds the threads of a warp that are `nearest` up to, but not, `limit` apart.
 template <class Reducer, class State>
@@ -80,8 +78,7 @@ AB_INLINE State fold_warp(State state, int nearest, int limit) {
 }
 
 // Thread 0 gets the result. A barrier must come between two calls.
-template <class Reducer, class State>
-AB_INLINE State fold_block(State state) {
+template <class Reducer, class State> AB_INLINE State fold_block(State state) {
   __shared__ State warps[WARP];
   state = fold_warp<Reducer>(state, 1, WARP);
   if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = state;
@@ -147,7 +144,8 @@ AB_INLINE u32 run_share(const Space<Rank>& space, const Work& work, i64 first, S
     if (Rank > 1 && space.cover && first + WARP * UNROLL <= items && !(items >> 32)) {
 #pragma unroll
       for (u32 k = 0, flat = u32(own); k < UNROLL; ++k, flat += WARP)
-        worst = greater(worst, run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state));
+        worst =
+            greater(worst, run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state));
       return worst;
     }
   }
@@ -155,7 +153,7 @@ AB_INLINE u32 run_share(const Space<Rank>& space, const Work& work, i64 first, S
 #pragma unroll 1
   for (i64 flat = own; flat < end; flat += WARP) {
     Index<Rank> index = space.grid.unravel(flat);
-    u32 fault = space.cover                          ? run_item<UNCHECKED>(work, index, flat, state)
+    u32 fault = space.cover                         ? run_item<UNCHECKED>(work, index, flat, state)
                 : Work::EDGES && space.holds(index) ? run_item<INSIDE>(work, index, flat, state)
                                                     : run_item<CHECKED>(work, index, flat, state);
     worst = greater(worst, fault);
@@ -172,7 +170,8 @@ AB_INLINE void launch_items(const Space<Rank>& space, const Work& work, const Co
   if (Work::LIGHT && u32(space.cover) == 2) {
     // In a small launch of a small body, finding the item would otherwise be most of the work.
     const u32 flat = blockIdx.x * blockDim.x + threadIdx.x;
-    if (flat < u32(items)) worst = run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state);
+    if (flat < u32(items))
+      worst = run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state);
   } else {
     const u32 share = u32(space.share), tile = blockDim.x * share;
     i64 first = i64(blockIdx.x) * tile + threadIdx.x / WARP * WARP * share;

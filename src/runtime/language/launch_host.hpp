@@ -4,8 +4,7 @@
 // function to run, and `finish`, which stores the reducers' results.
 namespace anabranch {
 
-template <class T>
-AB_INLINE T word(const char* words, int number) {
+template <class T> AB_INLINE T word(const char* words, int number) {
   T value;
   __builtin_memcpy(&value, words + 8 * number, 8);
   return value;
@@ -13,15 +12,13 @@ AB_INLINE T word(const char* words, int number) {
 
 AB_INLINE void barrier() {}
 
-template <int Size>
-AB_INLINE u32 any_fault(const Group<Size>& group) {
+template <int Size> AB_INLINE u32 any_fault(const Group<Size>& group) {
   u32 worst = 0;
   for (int k = 0; k < Size; ++k) worst = greater(worst, group.faults[k]);
   return worst;
 }
 
-template <class T, class Change>
-AB_INLINE T atomic_change(T* place, Change change) {
+template <class T, class Change> AB_INLINE T atomic_change(T* place, Change change) {
   T old;
   __atomic_load(place, &old, __ATOMIC_RELAXED);
   for (;;) {
@@ -33,37 +30,34 @@ AB_INLINE T atomic_change(T* place, Change change) {
 }
 
 // One thread runs a whole group, so its `Local` memory needs no atomic instruction.
-#define AB_ATOMIC(name, operation)                                             \
-  template <bool Local, class T>                                               \
-  AB_INLINE T name(T* place, T value) {                                        \
+#define AB_ATOMIC(name, operation)                                                         \
+  template <bool Local, class T> AB_INLINE T name(T* place, T value) {                     \
     if (!Local) return atomic_change(place, [=](T old) { return operation(old, value); }); \
-    T old = *place;                                                            \
-    *place = operation(old, value);                                            \
-    return old;                                                                \
+    T old = *place;                                                                        \
+    *place = operation(old, value);                                                        \
+    return old;                                                                            \
   }
 AB_ATOMIC(atomic_sum, np_add)
 AB_ATOMIC(atomic_min, np_minimum)
 AB_ATOMIC(atomic_max, np_maximum)
 
-template <bool Local, class T>
-AB_INLINE T atomic_add(T* place, T value) {
+template <bool Local, class T> AB_INLINE T atomic_add(T* place, T value) {
   if constexpr (Local || is_float<T>) return atomic_sum<Local>(place, value);
   else return __atomic_fetch_add(place, value, __ATOMIC_RELAXED);
 }
 
-template <class T, int Count>
-AB_INLINE void clear(T (&local)[Count]) { __builtin_memset(local, 0, sizeof local); }
+template <class T, int Count> AB_INLINE void clear(T (&local)[Count]) {
+  __builtin_memset(local, 0, sizeof local);
+}
 
 // States with each field in an array of its own, which is the layout that vectorises.
-template <class State, int Count>
-struct Lanes {
+template <class State, int Count> struct Lanes {
   alignas(64) State states[Count];
   AB_INLINE State get(i64 lane) const { return states[lane]; }
   AB_INLINE void set(i64 lane, State state) { states[lane] = state; }
 };
 
-template <class A, class B, int Count>
-struct Lanes<Pair<A, B>, Count> {
+template <class A, class B, int Count> struct Lanes<Pair<A, B>, Count> {
   Lanes<A, Count> first;
   Lanes<B, Count> second;
   AB_INLINE Pair<A, B> get(i64 lane) const { return {first.get(lane), second.get(lane)}; }
@@ -74,8 +68,7 @@ struct Lanes<Pair<A, B>, Count> {
   }
 };
 
-template <int Count>
-struct Lanes<NoReducer::State, Count> {
+template <int Count> struct Lanes<NoReducer::State, Count> {
   AB_INLINE NoReducer::State get(i64) const { return {}; }
   AB_INLINE void set(i64, NoReducer::State) {}
 };
@@ -94,7 +87,8 @@ AB_INLINE typename Reducer::State fold_lanes(L& lanes, i64 count) {
 
 // Claims chunks until none is left, and returns whether this call completed the launch.
 template <class Chunk, class Finish>
-AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk chunk, Finish finish) {
+AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk chunk,
+                         Finish finish) {
   for (i64 next = 0;; ++next) {
     i64 number = cursor ? __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED) : next;
     if (number >= count) return 0;
@@ -124,7 +118,8 @@ AB_INLINE int run_range(u64* cursor, i64 count, i64 share, const Work& work, con
   return run_chunks(cursor, chunks, context, chunk, [&]() AB_LAMBDA {
     if constexpr (reduces<Reducer>) {
       auto total = partials[0];
-      for (i64 number = 1; number < chunks; ++number) total = Reducer::fold(total, partials[number]);
+      for (i64 number = 1; number < chunks; ++number)
+        total = Reducer::fold(total, partials[number]);
       work.finish(total);
     }
   });
@@ -174,7 +169,8 @@ AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& wo
         // Rows too short to fill a vector are run down their columns.
         i64 rows = lesser(lesser(room / width, LANES), space.high[ROWS] - index.along[ROWS]);
         for (i64& at = index.along[LAST]; at < width; ++at)
-          fault = greater(fault, run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
+          fault = greater(
+              fault, run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
         count = lesser(high - column, room);

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from runtime.size import Dim, Size, _Derived
@@ -64,7 +64,7 @@ class Linear:
     def weight(self, symbol: Hashable) -> int:
         return dict(self.terms).get(symbol, 0)
 
-    @property
+    @cached_property
     def varying(self) -> list[Varying]:
         return sorted(symbol for symbol, _ in self.terms if isinstance(symbol, Varying))
 

@@ -5,34 +5,34 @@
 namespace anabranch {
 
 // With `Unit`, the last stride is 1 and is not among the arguments.
-template <class T, int Rank, bool Unit>
-struct View {
+template <class T, int Rank, bool Unit> struct View {
   T* data;
   i64 shape[Rank];
   i64 strides[Rank];
 
-  template <int Axis>
-  AB_INLINE i64 stride() const { return Unit && Axis == Rank - 1 ? 1 : strides[Axis]; }
+  template <int Axis> AB_INLINE i64 stride() const {
+    return Unit && Axis == Rank - 1 ? 1 : strides[Axis];
+  }
 };
 
-template <class T, bool Unit>
-struct View<T, 0, Unit> {
+template <class T, bool Unit> struct View<T, 0, Unit> {
   T* data;
 };
 
 // One item's element of a buffer that exists only inside a fused kernel.
-template <class T>
-struct Register {
+template <class T> struct Register {
   T value;
 };
 
+// The offset is unsigned so that it wraps as indices do, which lets loops over it vectorise.
 struct Place {
-  i64 offset;
+  u64 offset;
   bool inside;
 };
 
-template <bool Checked, int Axis = 0, class V>
-AB_INLINE Place locate(const V&) { return {0, true}; }
+template <bool Checked, int Axis = 0, class V> AB_INLINE Place locate(const V&) {
+  return {0, true};
+}
 
 template <bool Checked, int Axis = 0, class V, class... Rest>
 AB_INLINE Place locate(const V& view, i64 index, Rest... rest) {
@@ -40,16 +40,15 @@ AB_INLINE Place locate(const V& view, i64 index, Rest... rest) {
   if (Checked) {
     index += index < 0 ? view.shape[Axis] : 0;
     place.inside &= u64(index) < u64(view.shape[Axis]);
-    place.offset = np_add(place.offset, np_multiply(index, view.template stride<Axis>()));
-  } else {
-    place.offset += index * view.template stride<Axis>();
   }
+  place.offset += u64(index) * u64(view.template stride<Axis>());
   return place;
 }
 
 // For indices that are known to be in range and not negative.
-template <class V, class... Indices>
-AB_INLINE Place at(const V& view, Indices... indices) { return locate<false>(view, indices...); }
+template <class V, class... Indices> AB_INLINE Place at(const V& view, Indices... indices) {
+  return locate<false>(view, indices...);
+}
 
 template <class V, class... Indices>
 AB_INLINE Place checked(u32& fault, u32 site, const V& view, Indices... indices) {
@@ -58,33 +57,34 @@ AB_INLINE Place checked(u32& fault, u32 site, const V& view, Indices... indices)
   return place;
 }
 
-template <class T, class... Indices>
-AB_INLINE Place at(const Register<T>&, Indices...) { return {0, true}; }
-
-template <class T, class... Indices>
-AB_INLINE Place checked(u32&, u32, const Register<T>&, Indices...) { return {0, true}; }
-
-// It ignores `fault`, so that the threads of a work group agree on what they all load.
-template <class V>
-AB_INLINE auto load(const V& view, Place place) {
-  using Value = decltype(decode(*view.data));
-  return place.inside ? decode(view.data[place.offset]) : Value{};
+template <class T, class... Indices> AB_INLINE Place at(const Register<T>&, Indices...) {
+  return {0, true};
 }
 
-template <class V, class T>
-AB_INLINE void store(const V& view, Place place, T value) { put(view.data + place.offset, value); }
+template <class T, class... Indices>
+AB_INLINE Place checked(u32&, u32, const Register<T>&, Indices...) {
+  return {0, true};
+}
+
+// It ignores `fault`, so that the threads of a work group agree on what they all load.
+template <class V> AB_INLINE auto load(const V& view, Place place) {
+  using Value = decltype(decode(*view.data));
+  return place.inside ? decode(view.data[i64(place.offset)]) : Value{};
+}
+
+template <class V, class T> AB_INLINE void store(const V& view, Place place, T value) {
+  put(view.data + i64(place.offset), value);
+}
 
 template <class T> AB_INLINE T load(const Register<T>& held, Place) { return held.value; }
 template <class T> AB_INLINE void store(Register<T>& held, Place, T value) { held.value = value; }
 
-template <int Rank>
-struct Index {
+template <int Rank> struct Index {
   i64 along[Rank];
 };
 
 // A shape, with floor((2^64 - 1) / length) beside each length so that nothing has to divide.
-template <int Rank>
-struct Grid {
+template <int Rank> struct Grid {
   i64 lengths[Rank];
   u64 inverses[Rank];
 
@@ -98,7 +98,8 @@ struct Grid {
   AB_INLINE Index<Rank> unravel_small(u32 flat) const {
     Index<Rank> index;
     for (int axis = Rank - 1; axis > 0; --axis)
-      index.along[axis] = divide(flat, u32(lengths[axis]), u32(flat * (inverses[axis] >> 32) >> 32));
+      index.along[axis] =
+          divide(flat, u32(lengths[axis]), u32(flat * (inverses[axis] >> 32) >> 32));
     index.along[0] = flat;
     return index;
   }
@@ -113,8 +114,7 @@ struct Grid {
   }
 
   // Leaves the quotient in `flat` and returns the remainder, from a guess at most one too low.
-  template <class T>
-  static AB_INLINE T divide(T& flat, T length, T guess) {
+  template <class T> static AB_INLINE T divide(T& flat, T length, T guess) {
     T rest = flat - guess * length;
     flat = guess + (rest >= length);
     return rest >= length ? rest - length : rest;
@@ -128,8 +128,7 @@ enum Variant { CHECKED, UNCHECKED, INSIDE };
 // The items of a launch. The interior runs from `low` up to `high`. `share` is the items of a
 // chunk, or of a thread at a time. `cover` is 1 if all items may run unchecked, and 2 if there is
 // also a thread for each.
-template <int Rank>
-struct Space {
+template <int Rank> struct Space {
   Grid<Rank> grid;
   i64 low[Rank], high[Rank];
   i64 share, cover;
@@ -145,8 +144,7 @@ struct Space {
   }
 };
 
-template <int Size>
-struct Group {
+template <int Size> struct Group {
   i64 rank, rank_in_group, active_count;
   u32* faults;
 
@@ -163,8 +161,9 @@ struct Context {
 
   AB_INLINE u32* counters() const { return reinterpret_cast<u32*>(workspace); }
 
-  template <class State>
-  AB_INLINE State* partials() const { return reinterpret_cast<State*>(workspace + COUNTER_BYTES); }
+  template <class State> AB_INLINE State* partials() const {
+    return reinterpret_cast<State*>(workspace + COUNTER_BYTES);
+  }
 
   // Whether earlier work has failed. The `leader` passes that on.
   AB_INLINE bool halted(bool leader) const {

@@ -246,6 +246,34 @@ def contracted(value: Expression) -> Expression:
     return value
 
 
+def may_overflow(value: Expression) -> bool:
+    """Whether a sum, difference or product of integers can leave its type."""
+    return not all(end in value.type.span for end in _ends(value))
+
+
+def _ends(value: Expression) -> tuple[int, int]:
+    """Its least and greatest values, were it not to wrap."""
+    whole = value.type.span[0], value.type.span[-1]
+    if isinstance(value, Constant):
+        return int(value.value), int(value.value)
+    if not isinstance(value, Apply) or any(each.type.kind == "f" for each in value.operands):
+        return whole
+    name, ends = value.operation, []
+    for each in value.operands:
+        low, high = _ends(each)
+        span = each.type.span
+        ends.append((low, high) if low in span and high in span else (span[0], span[-1]))
+    if name == "cast":
+        return ends[0]
+    if name == "bitwise_and" and ends[1][0] >= 0:
+        return 0, ends[1][1]
+    shrinks = name in ("floor_divide", "right_shift") and ends[1][0] > 0
+    if shrinks or name in ("add", "subtract", "multiply"):
+        corners = [OPERATORS[name](left, right) for left in ends[0] for right in ends[1]]
+        return min(corners), max(corners)
+    return whole
+
+
 def as_index(value: Expression) -> Expression:
     if not value.type.integral:
         raise Refusal(f"expected an integer, not a {value.type}: convert it with int()")

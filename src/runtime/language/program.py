@@ -103,7 +103,7 @@ class KernelProgram:
         codes = "".join(code for code, _, _ in scalars)
         self.layout = struct.Struct(f"<{space}{buffers}q{codes}{self.reducers}q")
         total = (self.layout.size + CONTEXT.size) // 8 + (WORDS_PER_REDUCER - 1) * self.reducers
-        self.words = total - buffers
+        self.words = sum(count for _, _, count in scalars) + WORDS_PER_REDUCER * self.reducers
         if total > MAX_WORDS:
             raise KernelError(
                 f"kernel {self.name} needs {total} argument words, over the limit of {MAX_WORDS}"

@@ -26,7 +26,8 @@ from runtime.language.tree import (
 )
 from runtime.language.walker import Fact, Known, Path, Walker, extent, length
 
-_STEPS = 200  # spent on one index before giving it up as unproven
+# Past these an index is left unproven, so that translating stays quick.
+_STEPS_PER_CLAIM, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
 _COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod"} - {"sqrt"}
 _COST_OF_COSTLY = 20
 
@@ -56,7 +57,7 @@ def prove(tree: Tree) -> Proof:
     prover = _Prover(tree)
     unchecked, _ = prover.block(tree.body, Path())
     safe, settled = (
-        junction(True, [each, *prover.exact]) for each in (prover.safe, prover.settled)
+        junction(True, [*each, *prover.exact]) for each in (prover.safe, prover.settled)
     )
     # A sure site has no launch to vouch for the scalars behind it.
     sure = frozenset(() if prover.exact else prover.sure)
@@ -75,11 +76,16 @@ def _literal(expression: Expression, value: Constant) -> bool:
     return isinstance(expression, Constant) and expression.value == value.value
 
 
+def _plain(path: Path) -> tuple[Fact, ...]:
+    """Resting one fact's condition on another's would let claims grow exponentially."""
+    return tuple(fact for fact in path.facts[-_RECENT_FACTS:] if fact.given is True)
+
+
 class _Prover(Walker):
     def __init__(self, tree: Tree) -> None:
         super().__init__()
-        self.safe: Claim = True
-        self.settled: Claim = True
+        self.safe: list[Claim] = []
+        self.settled: list[Claim] = []
         self.sure: set[int] = set()
         self.cost: Cost = {(): 1}
         self.bounded = True
@@ -87,19 +93,19 @@ class _Prover(Walker):
         self._trips: tuple[Trips, ...] = ()
         self._counter: Variable | None = None
         self._choices: dict[Varying, list[tuple[Linear, tuple[Fact, ...]]]] = {}
-        self._steps = 0
+        self._steps = self._last_step = 0
         for axis in range(tree.rank):
             self.ranges[Varying(axis)] = Linear(0), extent(axis) - 1
 
     def _claim(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
         """Something about the arguments alone from which `form >= 0` follows."""
-        self._steps = 0
-        return self._eliminate(form, facts)
+        self._last_step = min(self._steps + _STEPS_PER_CLAIM, _STEPS_PER_KERNEL)
+        return self._eliminate(form, facts[-_RECENT_FACTS:])
 
     def _eliminate(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
-        self._steps += 1
-        if not form.varying or self._steps > _STEPS:
+        if not form.varying or self._steps >= self._last_step:
             return junction(True, [form, not form.varying])
+        self._steps += 1
         symbol = form.varying[-1]
         if symbol in self._choices:
             cases = []
@@ -107,17 +113,17 @@ class _Prover(Walker):
                 rewritten = [
                     Fact(fact.form.substitute(symbol, value), fact.given) for fact in facts
                 ]
-                cases.append(
-                    (form.substitute(symbol, value), (*dict.fromkeys([*rewritten, *known]),))
-                )
+                recent = [*rewritten, *known[-_RECENT_FACTS:]][-_RECENT_FACTS:]
+                cases.append((form.substitute(symbol, value), tuple(recent)))
             return junction(True, (self._eliminate(*case) for case in cases))
-        usable = [fact for fact in facts if fact.form.varying[-1:] == [symbol]]
+        usable = [fact for fact in reversed(facts) if fact.form.varying[-1:] == [symbol]]
         if symbol in self.ranges:
             low, high = self.ranges[symbol]
-            usable += [Fact(Linear.of(symbol) - low), Fact(high - Linear.of(symbol))]
-        own, ways = form.weight(symbol), []
+            usable[:0] = Fact(Linear.of(symbol) - low), Fact(high - Linear.of(symbol))
+        own = form.weight(symbol)
+        ways: list[Claim] = []
         for fact in usable:
-            if (other := fact.form.weight(symbol)) * own > 0:
+            if (other := fact.form.weight(symbol)) * own > 0 and True not in ways:
                 rest = form * abs(other) - fact.form * abs(own)
                 ways.append(junction(True, [fact.given, self._eliminate(rest, facts)]))
         return junction(False, ways)
@@ -132,14 +138,14 @@ class _Prover(Walker):
             )
 
         below_end = claim(lambda index, size: size - 1 - index)
-        self.safe = junction(True, [self.safe, below_end, claim(lambda index, size: size + index)])
+        self.safe += below_end, claim(lambda index, size: size + index)
         direct = junction(True, [below_end, claim(lambda index, _: index)])
         # That a table has a place for every value of a narrow dtype is too much to count on.
         if direct is False or not access.site or (direct is not True and self.from_data(*forms)):
             return access
         if direct is True:
             self.sure.add(access.site)
-        self.settled = junction(True, [self.settled, direct])
+        self.settled.append(direct)
         return replace(access, site=None)
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
@@ -171,7 +177,7 @@ class _Prover(Walker):
             case "remainder", [_, Linear() as modulus]:
                 self.rely_on(modulus)
                 form = self.fresh(data=self.from_data(modulus))
-                positive = self._claim(modulus - 1, path.facts)
+                positive = self._claim(modulus - 1, _plain(path))
                 ends = Fact(form, positive), Fact(modulus - 1 - form, positive)
                 return self.either([(form, ends)])
             case "bitwise_and", [_, Linear(constant=mask, terms=terms)] if mask >= 0 and not terms:
@@ -212,7 +218,7 @@ class _Prover(Walker):
     def _ordering(self, gap: Linear, signs: list[int], path: Path) -> tuple[Fact, ...]:
         """What follows from the sign of `gap` being one of `signs`."""
         if signs == [-1, 1]:
-            return tuple(Fact(gap * s - 1, self._claim(gap * s, path.facts)) for s in signs)
+            return tuple(Fact(gap * s - 1, self._claim(gap * s, _plain(path))) for s in signs)
         return tuple(Fact(gap * s - (0 not in signs)) for s in (-1, 1) if -s not in signs)
 
     def block(self, block: Block, path: Path) -> tuple[Block, Path | None]:

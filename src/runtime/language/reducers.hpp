@@ -2,15 +2,13 @@
 // contribution, and `result` is what the last state stands for.
 namespace anabranch {
 
-template <class T>
-struct Plain {
+template <class T> struct Plain {
   using State = T;
   static AB_INLINE T lift(T value) { return value; }
   static AB_INLINE T result(T state) { return state; }
 };
 
-template <class T>
-struct Sum : Plain<T> {
+template <class T> struct Sum : Plain<T> {
   static AB_INLINE T identity() { return 0; }
   static AB_INLINE T fold(T a, T b) { return np_add(a, b); }
 };
@@ -31,36 +29,37 @@ struct CompensatedSum {
   }
 };
 
-template <class T>
-struct Prod : Plain<T> {
+template <class T> struct Prod : Plain<T> {
   static AB_INLINE T identity() { return 1; }
   static AB_INLINE T fold(T a, T b) { return np_multiply(a, b); }
 };
 
-template <class T>
-struct Min : Plain<T> {
+template <class T> struct Min : Plain<T> {
   static AB_INLINE T identity() { return highest<T>(); }
   static AB_INLINE T fold(T a, T b) { return np_minimum(a, b); }
 };
 
-template <class T>
-struct Max : Plain<T> {
+template <class T> struct Max : Plain<T> {
   static AB_INLINE T identity() { return lowest<T>(); }
   static AB_INLINE T fold(T a, T b) { return np_maximum(a, b); }
 };
 
 // A NaN beats every number, and the lower index wins a tie.
-template <class T, bool Greatest>
-struct Arg {
+template <class T, bool Greatest> struct Arg {
   using State = Pair<T, i64>;
-  static AB_INLINE State identity() { return {Greatest ? lowest<T>() : highest<T>(), highest<i64>()}; }
+  static AB_INLINE State identity() {
+    return {Greatest ? lowest<T>() : highest<T>(), highest<i64>()};
+  }
   static AB_INLINE State lift(T value, i64 index) { return {value, index}; }
-  static AB_INLINE i64 result(State best) { return best.second == highest<i64>() ? -1 : best.second; }
+  static AB_INLINE i64 result(State best) {
+    return best.second == highest<i64>() ? -1 : best.second;
+  }
 
   static AB_INLINE bool holds_off(T a, T b) { return (Greatest ? a >= b : a <= b) | (a != a); }
 
   static AB_INLINE State fold(State a, State b) {
-    bool keep = holds_off(a.first, b.first) & (!holds_off(b.first, a.first) | (a.second <= b.second));
+    bool keep =
+        holds_off(a.first, b.first) & (!holds_off(b.first, a.first) | (a.second <= b.second));
     return {keep ? a.first : b.first, keep ? a.second : b.second};
   }
 };
@@ -69,8 +68,7 @@ template <class T> using ArgMin = Arg<T, false>;
 template <class T> using ArgMax = Arg<T, true>;
 
 // All the reducers of a launch fold as one, and so share its barriers and its ticket.
-template <class A, class B>
-struct Both {
+template <class A, class B> struct Both {
   using State = Pair<typename A::State, typename B::State>;
   static AB_INLINE State identity() { return {A::identity(), B::identity()}; }
 
@@ -89,14 +87,12 @@ template <class Reducer> constexpr bool reduces = true;
 template <> constexpr bool reduces<NoReducer> = false;
 
 // The axes of a buffer that a reduction keeps, or those that it folds.
-template <int Rank>
-struct Axes {
+template <int Rank> struct Axes {
   Grid<Rank> grid;
   i64 strides[Rank];
 };
 
-template <int Rank>
-AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 (&strides)[Rank]) {
+template <int Rank> AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 (&strides)[Rank]) {
   i64 offset = 0;
   for (int axis = 0; axis < Rank; ++axis) offset += index.along[axis] * strides[axis];
   return offset;
@@ -104,8 +100,7 @@ AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 (&strides)[Rank]) {
 
 // A reduction along axes, cut into tiles of `width` results. Each tile is split into `splits` runs
 // of `span` contributions. With `across`, neighbouring results have the nearest contributions.
-template <int Kept, int Folded>
-struct Tiling {
+template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;
   i64 target_strides[Kept];
   Axes<Folded> folded;

@@ -15,22 +15,24 @@ using f64 = double;
 enum class b8 : u8 {};
 enum class f16 : u16 {};
 
-template <class A, class B>
-struct Pair {
+template <class A, class B> struct Pair {
   A first;
   B second;
 };
 using b128 = Pair<u64, u64>;
 
-template <bool First, class A, class B> struct Either { using Type = A; };
-template <class A, class B> struct Either<false, A, B> { using Type = B; };
+template <bool First, class A, class B> struct Either {
+  using Type = A;
+};
+template <class A, class B> struct Either<false, A, B> {
+  using Type = B;
+};
 template <class T> constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
 template <class T> constexpr bool is_signed = T(-1) < T(0);
 // Unsigned and at least as wide as int, so that arithmetic in it wraps.
 template <class T> using Wrapping = typename Either<(sizeof(T) > 4), u64, u32>::Type;
 
-template <class To, class From>
-AB_INLINE To bits_as(From value) {
+template <class To, class From> AB_INLINE To bits_as(From value) {
   union {
     From from;
     To to;
@@ -38,14 +40,12 @@ AB_INLINE To bits_as(From value) {
   return both.to;
 }
 
-template <class T>
-AB_INLINE T highest() {
+template <class T> AB_INLINE T highest() {
   if constexpr (is_float<T>) return T(bits_as<f32>(0x7f800000u));
   else return T(~0ull >> (64 - 8 * sizeof(T) + is_signed<T>));
 }
 
-template <class T>
-AB_INLINE T lowest() {
+template <class T> AB_INLINE T lowest() {
   if constexpr (is_float<T>) return -highest<T>();
   else return T(~highest<T>());
 }
@@ -53,8 +53,8 @@ AB_INLINE T lowest() {
 template <class T> AB_INLINE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> AB_INLINE T greater(T a, T b) { return b > a ? b : a; }
 
-#define AB_EXACT_UNARY(name, c_name)                            \
-  AB_INLINE f32 name(f32 x) { return AB_EXACT(c_name##f)(x); }  \
+#define AB_EXACT_UNARY(name, c_name)                           \
+  AB_INLINE f32 name(f32 x) { return AB_EXACT(c_name##f)(x); } \
   AB_INLINE f64 name(f64 x) { return AB_EXACT(c_name)(x); }
 AB_EXACT_UNARY(np_sqrt, sqrt)
 AB_EXACT_UNARY(np_fabs, fabs)
@@ -103,8 +103,7 @@ AB_INLINE f32 round_to_half(f64 value) {
 }
 
 // Truncates, saturating in 32 or 64 bits and wrapping from there. NaN gives 0.
-template <class To, class From>
-AB_INLINE To to_integer(From value) {
+template <class To, class From> AB_INLINE To to_integer(From value) {
   using Wide = typename Either<(sizeof(To) + !is_signed<To> > 4), i64, i32>::Type;
   From limit = -From(lowest<Wide>());
   if constexpr (sizeof(To) == 8 && !is_signed<To>) {
@@ -124,24 +123,21 @@ AB_INLINE void put(f16* place, f32 value) { *place = f16(to_half_bits(value)); }
 
 // Operators, under the names of NumPy's functions
 
-#define AB_WRAPPING(name, symbol)                      \
-  template <class T>                                   \
-  AB_INLINE T name(T a, T b) {                         \
-    if constexpr (is_float<T>) return a symbol b;      \
+#define AB_WRAPPING(name, symbol)                        \
+  template <class T> AB_INLINE T name(T a, T b) {        \
+    if constexpr (is_float<T>) return a symbol b;        \
     else return T(Wrapping<T>(a) symbol Wrapping<T>(b)); \
   }
 AB_WRAPPING(np_add, +)
 AB_WRAPPING(np_subtract, -)
 AB_WRAPPING(np_multiply, *)
 
-template <class T>
-AB_INLINE T np_negative(T a) {
+template <class T> AB_INLINE T np_negative(T a) {
   if constexpr (is_float<T>) return -a;
   else return np_subtract(T(0), a);
 }
 
-template <class T>
-AB_INLINE T np_absolute(T a) {
+template <class T> AB_INLINE T np_absolute(T a) {
   if constexpr (is_float<T>) return np_fabs(a);
   else return a < T(0) ? np_negative(a) : a;
 }
@@ -154,36 +150,30 @@ template <class T> AB_INLINE T np_bitwise_and(T a, T b) { return T(a & b); }
 template <class T> AB_INLINE T np_bitwise_or(T a, T b) { return T(a | b); }
 template <class T> AB_INLINE T np_bitwise_xor(T a, T b) { return T(a ^ b); }
 
-template <class T>
-AB_INLINE T np_left_shift(T a, T count) {
+template <class T> AB_INLINE T np_left_shift(T a, T count) {
   return Wrapping<T>(count) < 8 * sizeof(T) ? T(Wrapping<T>(a) << count) : T(0);
 }
 
-template <class T>
-AB_INLINE T np_right_shift(T a, T count) {
+template <class T> AB_INLINE T np_right_shift(T a, T count) {
   return Wrapping<T>(count) < 8 * sizeof(T) ? T(a >> count) : T(a < T(0) ? -1 : 0);
 }
 
-template <class T>
-AB_INLINE T np_fmod(T a, T b) {
+template <class T> AB_INLINE T np_fmod(T a, T b) {
   return b == T(0) || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
 }
 
-template <class T>
-AB_INLINE T np_remainder(T a, T b) {
+template <class T> AB_INLINE T np_remainder(T a, T b) {
   T rest = np_fmod(a, b);
   return rest != T(0) && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
 }
 
-template <class T>
-AB_INLINE T np_floor_divide(T a, T b) {
+template <class T> AB_INLINE T np_floor_divide(T a, T b) {
   if (b == T(0)) return T(0);
   if (is_signed<T> && b == T(-1)) return np_negative(a);
   return T(a / b - (a % b != T(0) && (a < T(0)) != (b < T(0))));
 }
 
-template <class T>
-AB_INLINE T np_power(T base, T exponent) {
+template <class T> AB_INLINE T np_power(T base, T exponent) {
   if (exponent < T(0) && base != T(1) && base != T(-1)) return T(0);
   T result = 1;
   for (Wrapping<T> rest = exponent; rest; rest >>= 1, base = np_multiply(base, base))
@@ -196,8 +186,12 @@ template <class T> AB_INLINE T np_maximum(T a, T b) { return (a > b) | (a != a) 
 template <class T> AB_INLINE T np_fmin(T a, T b) { return (a < b) | (b != b) ? a : b; }
 template <class T> AB_INLINE T np_fmax(T a, T b) { return (a > b) | (b != b) ? a : b; }
 template <class T> AB_INLINE bool np_isnan(T a) { return a != a; }
-template <class T> AB_INLINE bool np_isinf(T a) { return is_float<T> && np_absolute(a) == highest<T>(); }
-template <class T> AB_INLINE bool np_isfinite(T a) { return !is_float<T> || np_absolute(a) < highest<T>(); }
+template <class T> AB_INLINE bool np_isinf(T a) {
+  return is_float<T> && np_absolute(a) == highest<T>();
+}
+template <class T> AB_INLINE bool np_isfinite(T a) {
+  return !is_float<T> || np_absolute(a) < highest<T>();
+}
 template <class T> AB_INLINE bool np_signbit(T a) { return np_copysign(T(1), a) < T(0); }
 
 // The sign of a - b, which no common type could hold.
@@ -205,7 +199,9 @@ AB_INLINE i64 order(i64 a, u64 b) { return a < 0 || u64(a) < b ? -1 : u64(a) > b
 AB_INLINE i64 order(u64 a, i64 b) { return -order(b, a); }
 
 // Python's range, for any step and without overflow at either end.
-AB_INLINE bool before(i64 at, i64 stop, i64 step) { return step > 0 ? at < stop : step && at > stop; }
+AB_INLINE bool before(i64 at, i64 stop, i64 step) {
+  return step > 0 ? at < stop : step && at > stop;
+}
 
 AB_INLINE i64 advance(i64 at, i64 stop, i64 step) {
   u64 left = step > 0 ? u64(stop) - u64(at) : u64(at) - u64(stop);

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import dis
 import linecache
 import sys
+import tokenize
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -62,7 +64,9 @@ class Source:
 
 def _text(function: FunctionType) -> str:
     file = function.__code__.co_filename
-    linecache.checkcache(file)
+    # The file itself comes first, because linecache can miss an edit.
+    with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as stream:
+        return stream.read()
     if lines := linecache.getlines(file, function.__globals__):
         return "".join(lines)
     if file == "<string>" and sys.argv[:1] == ["-c"]:

@@ -156,7 +156,7 @@ class _Pass(Expressions):
             return handler(self, *values, **keywords)
         function = callee.value if isinstance(callee, Static) else None
         function = getattr(function, "__kernel_function__", function)
-        if not isinstance(function, FunctionType) or function.__module__.startswith("numpy"):
+        if not isinstance(function, FunctionType) or str(function.__module__).startswith("numpy"):
             raise Refusal(f"a kernel cannot call {describe(callee)}")
         return self._inline(function, id(node), values, keywords)
 

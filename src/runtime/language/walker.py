@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from runtime.language.linear import COMPUTABLE, EXACT, Claim, Computed, Linear, Varying
@@ -223,8 +224,9 @@ class Walker(ABC):
         paths = [path for path in ends if path]
         if len(paths) < 2:
             return paths[0] if paths else None
-        facts = tuple(fact for fact in paths[0].facts if all(fact in path.facts for path in paths))
-        joined = Path({}, facts)
+        columns = zip(*(path.facts for path in paths), strict=False)
+        shared = takewhile(lambda facts: all(fact is facts[0] for fact in facts), columns)
+        joined = Path({}, tuple(facts[0] for facts in shared))
         for variable, form in paths[0].forms.items():
             forms = [path.forms.get(variable) for path in paths]
             if all(other is form or other == form for other in forms):

@@ -14,6 +14,7 @@ from runtime.backends.seam import (
 )
 from runtime.buffer import Buffer, ShapeLike, Storage, as_dtype, as_shape
 from runtime.command import COUNTER_BYTES, LaunchCommand, Program, RunCommand
+from runtime.completion import Flag
 from runtime.engine import Closable, Engine, Stats
 from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
 from runtime.event import Milestone, RunQueueEvent
@@ -99,6 +100,7 @@ __all__ += [
     "Engine",
     "Event",
     "Failure",
+    "Flag",
     "HazardTracker",
     "Job",
     "KernelCommand",

@@ -145,7 +145,8 @@ def _narrow(span: Span, key: int | slice) -> Span:
     if not step or (step < 0 and (start, stop) != (None, None)) or (skipped < 0 and not from_end):
         raise IndexError(f"the length of {key} along an axis of varying size has no simple bound")
     count = minimum(span.count, -skipped) if skipped < 0 else span.count
-    count = count + (stop or 0) if from_end else minimum(count, stop)
+    if stop is not None:
+        count = count + stop if from_end else minimum(count, stop)
     count = (count - max(skipped, 0) + (abs(step) - 1)) // abs(step)
     count = max(count, 0) if isinstance(count, int) else count
     return _SizedRange(span.base, (*span.keys, (start, stop, step)), count)

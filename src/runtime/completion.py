@@ -72,6 +72,23 @@ class Point:
         return _SHORTEST_SLEEP if workers.busy else 0  # spinning would starve them of the GIL
 
 
+class Flag(Point):
+    """A point that the host reaches, for a task that waits for either it or the device."""
+
+    __slots__ = ("is_set",)
+
+    def __init__(self) -> None:
+        super().__init__(Pace(), 0)
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        self._alert()
+
+    def _poll(self) -> bool:
+        return self.is_set
+
+
 class _Alarm:
     """A timerfd: event loops round their own timers to a millisecond, or to nothing."""
 

@@ -86,7 +86,7 @@ class RunQueue(Timeline):
 
     @contextmanager
     def claiming(self, reads: Sequence[Array], writes: Sequence[Array]) -> Iterator[None]:
-        """Order what is enqueued inside after the work pending on these arrays, and before the next.
+        """Order what is enqueued inside after earlier work on these arrays, and before later.
 
         All are claimed at once, so claims are served in the order in which they are made.
         """

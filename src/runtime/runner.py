@@ -232,7 +232,7 @@ class Runner:
         """`buffer` over its storage at `address`, for a caller that orders all access itself."""
         offset, shape, strides = buffer.layout(sizes)
         address += offset * buffer.dtype.itemsize
-        memory = getattr(buffer.storage, "memory", "device")
+        memory = buffer.memory if isinstance(buffer, Array) else "device"
         storage = Allocation(
             self, shape, buffer.dtype, memory, address=address, owner=owner, strides=strides
         )
@@ -254,7 +254,7 @@ class Runner:
                 self._zero(storage, await self.pool.allocate(storage.nbytes(), storage.memory))
 
     def locate(self, storage: Storage) -> int:
-        """The address of an array's storage. *Blocks* briefly if it has none, and the pool neither."""
+        """The address of an array's storage. *Blocks* briefly if that needs a new allocation."""
         assert isinstance(storage, Allocation)
         if storage.address is None:
             request = storage.nbytes(), storage.memory

@@ -253,7 +253,7 @@ class Timeline:
             self.record()
 
     def _event_at(self, position: int) -> RunQueueEvent | None:
-        """The first event from `position` on, recorded now if need be. None if that has finished."""
+        """The first event from `position` on, recorded now if need be. None if finished."""
         if position <= self._finished:
             return None
         if position > self._recorded:

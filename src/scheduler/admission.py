@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from runtime import Busy, Condition, Engine
+from runtime import Busy, Condition, DeviceError, Engine, Flag
 from scheduler.run import Run
 
 Seat = TypeVar("Seat")
@@ -29,10 +30,10 @@ class Admission(Generic[Seat]):
 
     def __init__(self, engine: Engine, seats: Sequence[Seat], max_waiting: int) -> None:
         self._engine, self._max_waiting = engine, max_waiting
-        self.seats = list(seats)
+        self.capacity = len(seats)
         self.idle = list(seats)
         self.running: dict[Run, Seat] = {}
-        self.closed = False
+        self._closing = Flag()
         self._line: OrderedDict[Condition, None] = OrderedDict()
         self._emptied = Condition()
         self._totals: Counter[str] = Counter()
@@ -45,7 +46,7 @@ class Admission(Generic[Seat]):
                 self._poll()
                 if self._waiting() >= self._max_waiting:
                     raise Busy(
-                        f"all {len(self.seats)} instances of the plan are in use, and the callers "
+                        f"all {self.capacity} instances of the plan are in use, and the callers "
                         f"in line are at the limit of max_waiting={self._max_waiting}"
                     )
             ticket = Condition()
@@ -53,16 +54,16 @@ class Admission(Generic[Seat]):
             return ticket
 
     def may_sit(self, ticket: Condition) -> bool:
-        return bool(self.idle) and self._is_head(ticket)
+        return self._is_head(ticket) and bool(self.idle)
 
     async def wait(self, ticket: Condition) -> None:
         """Return when the caller `may_sit`."""
-        await ticket.until(lambda: self.closed or self._is_head(ticket))
-        while not self.idle and not self.closed:
+        await ticket.until(lambda: self._closing.is_set or self._is_head(ticket))
+        while not self.idle and not self._closing.is_set:
             with self._engine.lock:
                 ends = [run.end for run in self.running]
             if ends:
-                await self._engine.wait(ends)
+                await self._engine.wait([*ends, self._closing])
             self._engine.check()
         self._check_open()
 
@@ -76,22 +77,33 @@ class Admission(Generic[Seat]):
         if news != "abandoned":
             self.idle.append(self.running.pop(run))
 
-    async def close(self, wait: bool) -> None:
-        """Refuse those in line, and return when no seat is in use."""
-        self.closed = True
+    async def close(self, wait: bool) -> list[Seat]:
+        """Refuse those in line, and hand over the seats once their runs have ended."""
+        self._closing.set()
         for ticket in list(self._line):
             ticket.notify()
-        for run in [] if wait else list(self.running):
-            run.cancel()
-        await self._emptied.until(lambda: not self._line)
+        try:
+            if not wait:
+                self._cancel_runs()
+            await self._emptied.until(lambda: not self._line)
+            for run in list(self.running):
+                await self._engine.wait([run.end])
+        except DeviceError:
+            pass
+        finally:
+            self._cancel_runs()
+        seats, self.idle = self.idle, []
+        return seats
+
+    def _cancel_runs(self) -> None:
         for run in list(self.running):
-            await self._engine.wait([run.end])
+            run.cancel()
 
     def statistics(self) -> Statistics:
         with self._engine.lock:
-            lost = len(self.running) if self._engine.device.fault else 0
-            if not lost:
+            with suppress(DeviceError):
                 self._poll()
+            lost = len(self.running) if self._engine.device.fault else 0
             totals = self._totals
             return Statistics(
                 len(self.running) - lost,
@@ -99,7 +111,7 @@ class Admission(Generic[Seat]):
                 totals["abandoned"],
                 totals["failed"] + lost,
                 totals["completed"],
-                len(self.seats),
+                self.capacity,
             )
 
     def _is_head(self, ticket: Condition) -> bool:
@@ -107,7 +119,7 @@ class Admission(Generic[Seat]):
             return next(iter(self._line)) is ticket
 
     def _waiting(self) -> int:
-        return len(self._line) + len(self.running) - len(self.seats)
+        return len(self._line) + len(self.running) - self.capacity
 
     def _poll(self) -> None:
         for run in list(self.running):
@@ -115,5 +127,5 @@ class Admission(Generic[Seat]):
 
     def _check_open(self) -> None:
         self._engine.check()
-        if self.closed:
+        if self._closing.is_set:
             raise RuntimeError("this plan is closed")

@@ -56,8 +56,10 @@ class Blueprint:
         top = [node.command for node in dag if node.command is not None]
         self.array_reads = _claims([b for command in top for b in command.reads])
         self.array_writes = _claims([b for command in top for b in command.writes])
-        guarded = bool(self.array_writes) and any(command.may_fail for command in top)
-        self.dag = dag = test_last(dag) if guarded else dag
+        # A failure must stop what follows it if that could change an Array, or loop for ever.
+        lasting = self.array_writes or any(isinstance(command, Block) for command in top)
+        guarded = lasting and any(command.may_fail for command in top)
+        self.dag = dag = test_last(dag) if guarded and self.array_writes else dag
         self.commands = {node.key: node.command for node in walk(dag) if node.command}
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
         ready = {command.name: command for command in top if isinstance(command, Ready)}

@@ -68,6 +68,7 @@ class ClusterPlan:
         """That of its worker plugin, and the prefix of its tasks' keys."""
         self._runs: set[Future[Any]] = set()
         self._run_ended = Condition()
+        assert client.loop
         self._dropped = weakref.finalize(self, client.loop.add_callback, _evict, client, self.name)
         self._dropped.atexit = False
 

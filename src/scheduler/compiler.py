@@ -152,8 +152,8 @@ def _default_instances(workshop: Workshop) -> int:
 
 def _transferred(blueprint: Blueprint) -> list[Storage]:
     """The inputs and results that may need memory from the pool."""
-    storages = [each.storage for each in blueprint.inlets]
-    storages += [each.buffer.storage for each in blueprint.outputs]
+    storages = [each.buffer.storage for each in blueprint.outputs]
+    storages += [each.storage for each in blueprint.inlets]
     return [storage for storage in storages if storage.nbytes() > blueprint.small]
 
 

@@ -45,7 +45,7 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
 
 
 def test_last(dag: Dag) -> Dag:
-    """Have each loop decide on another pass only when all of this one is known not to have failed."""
+    """Have each loop decide on another pass only once it knows whether this one has failed."""
     result = []
     for node in dag:
         if isinstance(node.command, Block):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runtime import LaunchCommand, Program
+from runtime import LaunchCommand, Program, Storage
 from scheduler import labels
 from scheduler.blueprint import Blueprint
 from scheduler.dag import walk
@@ -55,7 +56,7 @@ class MemoryUse(NamedTuple):
 
 
 def memory_use(blueprint: Blueprint, instances: int) -> MemoryUse:
-    ends = [inlet.storage for inlet in blueprint.inlets]
+    ends: list[Storage] = [inlet.storage for inlet in blueprint.inlets]
     ends += [ready.buffer.storage for ready in blueprint.outputs]
     return MemoryUse(
         instances,
@@ -77,8 +78,12 @@ def source(blueprint: Blueprint, programs: Sequence[tuple[Program, bool]], node:
     chosen = [p for p in dict.fromkeys(programs) if node is None or node in users.get(p[0], ())]
     if node is not None and not chosen:
         raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
-    return "\n".join(
-        f"// {program.entry} ({', '.join(labels.names(users.get(program, ['built in'])))})\n"
-        + program.source(blueprint.target, chained)
-        for program, chained in chosen
-    )
+    texts = [program.source(blueprint.target, chained) for program, chained in chosen]
+    # Generated kernels start with the same headers, which dwarf them, so those are given once.
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    shared = shared[: max(shared.rfind("\nnamespace "), 0)]
+    sections = [shared]
+    for (program, _), text in zip(chosen, texts, strict=True):
+        nodes = ", ".join(labels.names(users.get(program, ["built in"])))
+        sections.append(f"\n// ==== {program.entry} ({nodes}) ====\n{text.removeprefix(shared)}")
+    return "".join(sections)

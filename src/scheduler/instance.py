@@ -66,13 +66,14 @@ class Instance:
         self.addresses |= {storage: array.address for storage, array in constants.items()}
         for array in blueprint.array_reads + blueprint.array_writes:
             self.addresses[array.storage] = runner.locate(array.storage)
-        self.movable = [inlet.storage for inlet in blueprint.inlets if not inlet.resident]
-        self.movable += [ready.buffer.storage for ready in blueprint.outputs]
+        self.movable = [ready.buffer.storage for ready in blueprint.outputs]
+        self.movable += [inlet.storage for inlet in blueprint.inlets if not inlet.resident]
         """The storages whose addresses may change from run to run."""
+        self.addresses |= {inlet.storage: self._home(inlet) for inlet in blueprint.inlets}
         for storage in self.movable:
-            self.addresses.setdefault(storage, 0)
-        for inlet in blueprint.inlets:
-            self.addresses[inlet.storage] = self._home(inlet)
+            # Launches are first built at the maxima, which no pinned place may be large enough for.
+            if storage not in self.addresses or storage.nbytes() > blueprint.small:
+                self.addresses[storage] = 0
         self.sizes: Sizes = {}
         self.version = 0
         """Changes with `addresses` and `sizes`."""
@@ -110,6 +111,8 @@ class Instance:
         """*Blocks.*"""
         self._discard.detach()
         self.runner.engine.disown(self._natives)
+        # Its routines hold it in cycles, and its memory must not wait for the collector.
+        del self._device, self._pinned, self._constants, self.memory, self._statuses, self._views
 
     def context(self, key: Hashable) -> tuple[int, int, int]:
         """The workspace, status and guard addresses of one launch."""
@@ -144,7 +147,7 @@ class Instance:
             self.version += 1
         self._copies.clear()
         for inlet, value in zip(blueprint.inlets, values, strict=True):
-            storage = inlet.storage
+            storage: Storage = inlet.storage
             if (
                 inlet.inbox is None
                 or type(value) is not np.ndarray

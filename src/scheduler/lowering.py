@@ -1,4 +1,4 @@
-"""From a DAG to a schedule: list scheduling by critical path, then only the waits that are needed."""
+"""From a DAG to a schedule: list scheduling by critical path, then the fewest waits."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _assign(dag: Dag, streams: int, costs: list[float]) -> tuple[list[int], list
         starts[index] = max(ready, free_at[stream])
         ends[index] = free_at[stream] = starts[index] + costs[index]
         stream_of[index], tails[stream] = stream, index
-    # Streams share hardware queues, where work that is issued early but starts late blocks the rest.
+    # Streams share hardware queues, where work issued early that starts late blocks the rest.
     return sorted(urgent_first, key=starts.__getitem__), stream_of
 
 

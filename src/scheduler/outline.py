@@ -1,4 +1,4 @@
-"""One way to execute a DAG: its segments, its host steps and their schedules. It needs no device."""
+"""One way to execute a DAG: its segments, host steps and schedules. It needs no device."""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -24,6 +26,15 @@ class Placement(NamedTuple):
     """For every node, those inside loops too."""
 
 
+class _Slot(NamedTuple):
+    stream: int
+    step: Step
+    outer: Step
+    """The step of its segment, or its own again if it is in none."""
+    forks: bool
+    """Whether it starts a side stream of its segment, and so waits for all before the segment."""
+
+
 def place(dag: Dag, outline: Outline) -> Placement:
     """`outline` is one of `dag`'s, and marks no outputs.
 
@@ -31,29 +42,32 @@ def place(dag: Dag, outline: Outline) -> Placement:
     continues the stream that holds it, and the others take the next free numbers.
     """
     dag = without(dag, lambda node: isinstance(node.command, Ready))
-    numbers: dict[tuple[int, int, int], int] = {}
-    steps: dict[Hashable, tuple[int, Step, Step]] = {}
+    numbers: defaultdict[object, int] = defaultdict(itertools.count(1).__next__)
+    slots: dict[Hashable, _Slot] = {}
     places: dict[Hashable, Place] = {}
 
     def assign(parts: Dag, schedule: Schedule, home: int, depth: int, segment: Step | None) -> None:
+        streams = [home, *(numbers[home, depth, side] for side in range(1, schedule.streams))]
+        started = {0}
         for step in schedule.steps:
-            stream, command = home, parts[step.index].command
-            if step.stream and not depth:
-                stream = step.stream
-            elif step.stream:
-                free = outline.schedule.streams + len(numbers)
-                stream = numbers.setdefault((home, depth, step.stream), free)
-            steps[step.node] = stream, step, segment or step
+            stream, command = streams[step.stream], parts[step.index].command
+            forks = segment is not None and step.stream not in started and not step.waits
+            started.add(step.stream)
+            slots[step.node] = _Slot(stream, step, segment or step, forks)
             if isinstance(command, Nested) and step.body:
                 holder = step if isinstance(command, Segment) else None
                 assign(command.body, step.body, stream, depth + 1, holder)
 
     def connect(nodes: Dag) -> None:
         for key, command, after, _ in nodes:
-            stream, step, outer = steps[key]
+            stream, step, outer, forks = slots[key]
             events = {*step.waits, *outer.waits}
-            earlier = [nodes[each].key for each in after]
-            waits = [each for each in earlier if each in events or steps[each][2].node in events]
+            waits = [
+                slot.step.node
+                for slot in [slots[nodes[each].key] for each in after]
+                if slot.stream != stream
+                and (forks or slot.step.node in events or slot.outer.node in events)
+            ]
             places[key] = Place(stream, tuple(waits))
             if isinstance(command, Nested):
                 connect(command.body)

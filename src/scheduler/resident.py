@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
-from distributed.core import error_message
+from distributed.core import Status, error_message
 
 from runtime import Runner
 from scheduler.plan import Plan
@@ -68,7 +69,7 @@ class Resident(WorkerPlugin):
 
     def transition(self, key: object, start: str, finish: str, **details: Any) -> None:
         """Dask would let a task that nobody wants run to its end."""
-        if finish == "cancelled" and key in self._scopes:
+        if finish == "released" and key in self._scopes:
             self._scopes[key].cancel()
 
     async def run(self, worker: Worker, key: object, inputs: bytes) -> dict[str, Any] | bytes:
@@ -80,14 +81,29 @@ class Resident(WorkerPlugin):
                 return await self._plan(**pickle.loads(inputs))
         except Exception as error:
             if self._berth.runner and self._berth.runner.engine.device.fault:
-                # Only a new process clears a fault. A nanny that is not told starts one.
-                worker.loop.add_callback(worker.close, nanny=False, reason="device-fault")
+                _retire(worker)
                 raise
             pickled: bytes = error_message(error)["exception"].data
             return pickled
         finally:
             del self._scopes[key]
         raise Reschedule  # which does nothing, unless the scheduler has asked for it again
+
+
+def _retire(worker: Worker) -> None:
+    """Only a new process clears a fault, so have the nanny start one. With none, just leave."""
+
+    async def leave() -> None:
+        if worker.nanny:
+            with suppress(OSError):  # this process ends before the answer comes
+                await worker.rpc(worker.nanny).restart(reason="device-fault")
+        else:
+            await worker.close(reason="device-fault")
+
+    if worker.status in (Status.running, Status.paused):
+        # The scheduler hears this before it hears of the failed run, so it retries elsewhere.
+        worker.status = Status.closing_gracefully
+        worker.loop.add_callback(leave)
 
 
 async def run_on_worker(name: str, key: str, inputs: bytes) -> dict[str, Any] | bytes:

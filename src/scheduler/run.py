@@ -29,7 +29,7 @@ class Run:
         report: Callable[[Run, str], None],
         inspect: Callable[[], None] | None = None,
     ) -> None:
-        """Queue it. `report` hears when it is "abandoned", and when it is "completed" or "failed".
+        """Queue it. `report` hears "completed" or "failed", or "abandoned" and then "released".
 
         If it completes, `inspect` is called while the instance is still as the run left it.
         """
@@ -171,7 +171,8 @@ class Run:
                 array.storage.origin = None
             if self._inspect:
                 self._inspect()
-        self._report(self, "failed" if self._failures else "completed")
+        ending = "failed" if self._failures else "completed"
+        self._report(self, "released" if self._abandoned else ending)
         self._instance, self._staged = None, _NOTHING
 
 

@@ -30,7 +30,7 @@ def build_streams(
     fork = bindings.event() if len(streams) > 1 else None
     spare = {stream: bindings.event() for stream in streams[1:]}
     started = {0}
-    pieces = []
+    pieces: list[Piece] = []
     for steps in _batches(schedule.steps):
         tape: _Tape = [partial(streams[0].record, fork)] if fork and not pieces else []
         loose: dict[int, Hashable] = {}  # the streams whose last step nothing waits for

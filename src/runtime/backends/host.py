@@ -68,7 +68,7 @@ class HostDevice(Device):
         raise ValueError(f"host memory has no stream {number}")
 
     def event(self, timer: bool) -> HostEvent:
-        return HostEvent()
+        return HostEvent(timer)
 
     def graph(self) -> HostGraph:
         return HostGraph()

@@ -85,7 +85,8 @@ class _Record:
 
 
 class HostEvent(Event):
-    def __init__(self) -> None:
+    def __init__(self, timer: bool) -> None:
+        self.timer = timer
         self.renew().reach()
 
     def renew(self) -> _Record:
@@ -160,7 +161,8 @@ class HostStream(Stream):
 
     def record(self, event: Event) -> None:
         assert isinstance(event, HostEvent)
-        if self.idle:
+        # A timer is stamped by the stream's thread, or the next kernel would seem to start sooner.
+        if self.idle and not event.timer:
             event.renew().reach()
         else:
             self.push(event.renew().reach)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from runtime import Target
 from scheduler.dag import Dag, simplify
-from scheduler.passes.fill import fill_zeros
+from scheduler.passes.fill import fill_zeros, postpone_fills
 from scheduler.passes.fuse import fuse_kernels
 from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
@@ -14,5 +14,5 @@ from scheduler.snapshot import Snapshot
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
     dag = deliver_outputs(snapshot, target)
     if optimize:
-        return fuse_kernels(fill_zeros(prune(dag)))
-    return simplify(fill_zeros(dag))
+        return postpone_fills(fuse_kernels(fill_zeros(prune(dag))))
+    return fill_zeros(simplify(dag))

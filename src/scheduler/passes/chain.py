@@ -17,7 +17,7 @@ def _small(node: Node) -> bool:
     command = node.command
     if not isinstance(command, KernelCommand) or not command.fusable:
         return False
-    return math.prod([resolve(dim) for dim in command.extent]) <= _MAX_ITEMS
+    return math.prod([resolve(dim) for dim in command.shape]) <= _MAX_ITEMS
 
 
 def chained_edges(dag: Dag) -> dict[Hashable, Hashable]:

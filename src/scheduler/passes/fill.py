@@ -6,8 +6,12 @@ import math
 
 from runtime import Buffer, Regions, RunCommand, Storage, covers, fill
 from scheduler.control import Block
-from scheduler.dag import Added, Dag, Node
+from scheduler.dag import Added, Dag, Node, contract, simplify, successors
 from scheduler.storage import Temporary
+
+
+class _Zeroing(Added):
+    __slots__ = ()
 
 
 class _Written:
@@ -62,33 +66,45 @@ def fill_zeros(dag: Dag) -> Dag:
     """Add a fill for each temporary, unless unconditional writes cover all that is read of it."""
     found: dict[Storage, None] = {}
     _read_before_written(dag, [], found)
-    users: dict[Storage, set[int]] = {storage: set() for storage in found}
-    firsts: dict[Storage, list[int]] = {storage: [] for storage in found}
-    needs: dict[int, list[Storage]] = {}
-    for index, (_, command, after, _) in enumerate(dag if found else ()):
-        for buffer in command.reads + command.writes if command else ():
-            if (seen := users.get(buffer.storage)) is not None and index not in seen:
-                if seen.isdisjoint(after):
-                    firsts[buffer.storage].append(index)
-                    needs.setdefault(index, []).append(buffer.storage)
-                seen.add(index)
-    if not needs:
+    if not found:
         return dag
-
     result: list[Node] = []
     moved: list[int] = []
     fills: dict[Storage, int] = {}
-    for index, node in enumerate(dag):
-        for storage in needs.get(index, ()):
+    for node in dag:
+        after = [moved[each] for each in node.after]
+        buffers = node.command.reads + node.command.writes if node.command else ()
+        for storage in {each.storage: None for each in buffers if each.storage in found}:
             if storage not in fills:
-                # Beside the step before its one user: off the critical path, yet late enough for
-                # the storage to take over memory that an earlier step has finished with.
-                sole = len(firsts[storage]) == 1 and len(node.after) == 1
-                after = tuple(moved[each] for each in dag[node.after[0]].after) if sole else ()
                 fills[storage] = len(result)
-                key = Added(f"zero {storage.name}")
-                result.append(Node(key, fill(Buffer(storage), storage.dtype.type(0)), after))
-        after = (*(moved[each] for each in node.after), *(fills[s] for s in needs.get(index, ())))
+                zero = fill(Buffer(storage), storage.dtype.type(0))
+                result.append(Node(_Zeroing(f"zero {storage.name}"), zero, ()))
+            after.append(fills[storage])
         moved.append(len(result))
-        result.append(node._replace(after=after))
-    return result
+        result.append(node._replace(after=tuple(after)))
+    return simplify(result)
+
+
+def postpone_fills(dag: Dag) -> Dag:
+    """Move a fill beside the step before its user.
+
+    There it is still off the critical path, yet late enough for its storage to take over memory
+    that an earlier step has finished with.
+    """
+    following, nodes = successors(dag), list(dag)
+    late = {
+        index
+        for index, node in enumerate(dag)
+        if isinstance(node.key, _Zeroing) and not node.members and len(following[index]) == 1
+    }
+    order = []
+    for index, node in enumerate(dag):
+        others = [each for each in node.after if each not in late]
+        for zeroing in late.intersection(node.after):
+            if len(others) == 1:
+                earlier = tuple(each for each in dag[others[0]].after if each not in late)
+                nodes[zeroing] = dag[zeroing]._replace(after=earlier)
+            order.append([zeroing])
+        if index not in late:
+            order.append([index])
+    return contract(nodes, order, lambda members: members[0]) if late else dag

@@ -18,7 +18,7 @@ from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
 from scheduler.storage import Temporary
 
 MAX_PARTS = 256
-_MAX_WORDS = 400
+_MAX_WORDS = 450  # leaves room for the words that describe the extent
 _MAX_ITEM_COST = 4096  # dearer work gains more by running side by side than by sharing a launch
 _MAX_PROGRAMS = 32  # each distinct fusion costs a compile
 _MAX_CANDIDATES = 64
@@ -104,7 +104,7 @@ def _item_cost(command: RunCommand | None) -> float:
     if cost is None:
         return math.inf
     if isinstance(command, KernelCommand) and command.fusable:
-        return cost / max(math.prod([resolve(dim) for dim in command.extent]), 1)
+        return cost / max(math.prod([resolve(dim) for dim in command.shape]), 1)
     return 0
 
 
@@ -135,7 +135,7 @@ def _form_groups(dag: Dag, users: Mapping[Storage, int]) -> list[_Group]:
 
 
 def _describe(group: _Group, command: KernelCommand, cost: float, stage: object) -> None:
-    group.kind, group.cost, group.words = (command.extent, stage), cost, command.words
+    group.kind, group.cost, group.words = (command.shape, stage), cost, command.words
     group.may_fail = command.may_fail
     group.lasting = any(not isinstance(each.storage, Temporary) for each in command.writes)
     for buffers, written in ((command.reads, False), (command.writes, True)):

@@ -1,4 +1,4 @@
-"""Give each output a storage of its own, which a run can place wherever the result should end up."""
+"""Give each output a storage of its own, which a run can place where the result should end up."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def _retire(worker: Worker) -> None:
     async def leave() -> None:
         if worker.nanny:
             with suppress(OSError):  # this process ends before the answer comes
-                await worker.rpc(worker.nanny).restart(reason="device-fault")
+                await worker.rpc(str(worker.nanny)).restart(reason="device-fault")
         else:
             await worker.close(reason="device-fault")
 

@@ -16,14 +16,13 @@ from benchmarks.harness import run_case
 
 
 async def main(options):
-    rows = []
+    heading, rows = await report.describe_machine(options.policy), []
     for name in options.only:
         print(f"{name} ...", file=sys.stderr, flush=True)
         rows += await run_case(name, CASES[name], options.policy, options.peers, options.quick)
-    heading = await report.describe_machine(options.policy)
+        if options.markdown:  # after each case, so that a run that is cut short leaves its figures
+            options.markdown.write_text(f"{heading}\n\n{report.tables(rows, 'github')}\n")
     print(heading, report.tables(rows, "simple"), sep="\n\n")
-    if options.markdown:
-        options.markdown.write_text(f"{heading}\n\n{report.tables(rows, 'github')}\n")
     report.draw(rows, options.chart)
     if wrong := [row.work for row in rows if row.broken]:
         raise ValueError(f"failed, or answers differ: {'; '.join(wrong)}")

@@ -21,7 +21,7 @@ from runtime import Array, Runner
 from scheduler import Graph
 
 OURS = "anabranch"
-SECONDS = 0.15  # of timing for each entry, unless the fewest samples take longer
+SECONDS = 0.1  # of timing for each entry, unless the fewest samples take longer
 FEWEST_SAMPLES = 5
 COMPARED_VALUES = 1 << 20
 
@@ -88,8 +88,10 @@ class Row:
             return times
 
         with self.attempt(name, role):
-            times = await samples(0, 1)
-            if not self.bench.quick:
+            await samples(0, 1)  # which may compile
+            if self.bench.quick:
+                times = await samples(0, 1)
+            else:
                 slow = (await samples(SECONDS / 3, 1))[-1] > SECONDS
                 times = await samples(SECONDS, 2 if slow else FEWEST_SAMPLES)
             self.record(name, 1e6 * statistics.median(times) / self.per, role)

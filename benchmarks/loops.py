@@ -22,7 +22,7 @@ def total(x):
 
 
 def statistics(x):
-    result, low, high = ZERO, x[0], x[0]
+    result, low, high = 0.0, x[0], x[0]  # not vectorised, so a float32 sum would lose its digits
     for i in prange(len(x)):
         result += x[i]
         low, high = min(low, x[i]), max(high, x[i])

@@ -205,7 +205,8 @@ class _InPlace:
 
     def __call__(self, step, state, limit):
         if self._state is None:
-            self._state = held = [each.clone() for each in state]
+            # On a CPU, torch.compile drops a write to a 0-d float64 tensor.
+            self._state = held = [each.reshape(each.shape or 1).clone() for each in state]
 
             def advance():
                 for old, new in zip(held, step(*held), strict=True):

@@ -1,5 +1,9 @@
 """Solve A x = 1 by conjugate gradient. The loop and its test of convergence stay on the device."""
 
+import fileinput
+import io
+import re
+
 import cli
 import numpy as np
 import scipy.io
@@ -85,7 +89,13 @@ def poisson(side):
 
 def load(path):
     try:
-        matrix = scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False))
+        with fileinput.hook_compressed(path, "rb") as file:
+            text = file.read()
+        # SciPy ends a number at the first character that it does not know, and says nothing.
+        if comma := re.search(rb"^[^%,\n]*,.*", text, re.MULTILINE):
+            raise ValueError(f"write numbers with no comma, unlike {comma[0].decode()!r}")
+        text = re.sub(rb"[dD](?=[-+]?\d)", b"e", text)  # Fortran's exponents
+        matrix = scipy.sparse.csr_array(scipy.io.mmread(io.BytesIO(text), spmatrix=False))
     except (ValueError, OverflowError, EOFError) as error:
         raise ValueError(f"{path}: {error}") from None
     rows, columns = matrix.shape

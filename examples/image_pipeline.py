@@ -102,7 +102,7 @@ def load(file, max_pixels=Image.MAX_IMAGE_PIXELS):
             return _brightness(ImageOps.exif_transpose(image))
     except UnidentifiedImageError:
         raise ValueError("not an image in any format that Pillow reads") from None
-    except (OSError, SyntaxError) as error:  # Pillow reports a damaged file as either
+    except (OSError, SyntaxError, RuntimeError) as error:  # as each decoder reports damage
         raise ValueError(getattr(error, "strerror", None) or f"damaged image: {error}") from None
 
 

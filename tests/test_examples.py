@@ -171,6 +171,15 @@ def test_an_unfit_matrix_is_refused(tmp_path, rows, cause):
         conjugate_gradient.load(tmp_path / "a.mtx")
 
 
+def test_no_number_in_a_matrix_is_cut_short(tmp_path):
+    head = "%%MatrixMarket matrix coordinate real general\n% one, by one\n1 1 1\n"
+    (path := tmp_path / "a.mtx").write_text(head + "1 1 1.5D+03\n")
+    assert conjugate_gradient.load(path)[0, 0] == 1500
+    path.write_text(head + "1 1 1,5\n")
+    with pytest.raises(ValueError, match="no comma, unlike '1 1 1,5'"):
+        conjugate_gradient.load(path)
+
+
 async def test_monte_carlo_agrees_with_black_scholes(runner):
     paths = 400_000 if runner.policy not in SIMULATED else 4_000
     result = await monte_carlo.build(paths).run(runner, seed=1)

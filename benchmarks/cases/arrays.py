@@ -16,7 +16,7 @@ COMPILERS = "torch.compile graph", "jax.jit"
 
 
 def count(n):
-    return f"2^{n.bit_length() - 1}" if n > 2048 and n.bit_count() == 1 else f"{n:,}"
+    return f"2^{n.bit_length() - 1}" if n >= 4096 and n.bit_count() == 1 else f"{n:,}"
 
 
 def lengths(bench):
@@ -93,12 +93,12 @@ def features(xp, x):
 async def service(bench):
     for size, n in bench.sizes(999, small=[1000, 16_384], medium=1_000_003):
         work = Work(features, uploaded=[bench.random(n)], loops="features")
-        row = bench.row(f"Request: {count(n)} host values, 8 maps and sums", size)
+        row = bench.row(f"Request: {n:,} host values, 8 maps and sums", size)
         await row.compare(build_features, work, stages=True)
         if n != 16_384 and not bench.quick:
             continue
         requests = 32 * (1 if bench.quick else 10)
-        crowded = bench.row("The same from 32 clients, a request", size, per=requests)
+        crowded = bench.row(f"Request: {n:,} host values, from 32 clients", size, per=requests)
         await crowded.compare(build_features, work, clients=32)
         if bench.gpu:
             row.target(2, "the fastest awaited peer", role="awaited")

@@ -61,8 +61,11 @@ async def soak(bench):
             except error:
                 return "refused"
             return "wrong"
-        with anyio.move_on_after(rng.random() * latency if ticket % 10 == 0 else None):
-            return "right" if (await plan(places=request))["total"] == answer else "wrong"
+        # Most of a request's time is spent in line, so half of the cancellations come after that.
+        run = await plan.submit(places=request) if ticket % 20 == 0 else plan(places=request)
+        patience = {0: 0, 10: rng.random() * latency}.get(ticket % 20)
+        with anyio.move_on_after(patience):
+            return "right" if (await run)["total"] == answer else "wrong"
         return "cancelled"
 
     async def client():
@@ -75,12 +78,12 @@ async def soak(bench):
             latency = time.perf_counter() - start
 
     row, start = (
-        bench.row(f"Soak: {runs:,} runs from {clients} tasks", unit="runs"),
+        bench.row(f"Soak: {runs:,} runs from {clients} tasks", unit=""),
         time.perf_counter(),
     )
     with anyio.fail_after(600):
         await asyncio.gather(*(client() for _ in range(clients)))
-    row.record("a second", runs / (time.perf_counter() - start))
+    row.record("runs a second", runs / (time.perf_counter() - start))
     measure_memory()
     for outcome in "right", "cancelled", "refused":
         row.record(outcome, outcomes[outcome])
@@ -114,7 +117,7 @@ async def ticker(bench):
         await (await runner.array(large)).numpy()
 
     async def lateness(loads):
-        late, end = [], time.perf_counter() + (0.05 if bench.quick else 4)
+        late, end = [], time.perf_counter() + (0.05 if bench.quick else 3)
 
         async def repeat(load):
             while time.perf_counter() < end:
@@ -133,6 +136,8 @@ async def ticker(bench):
     row = bench.row(work, unit="ms late at p99")
     row.record("with nothing beside it", await lateness([]))
     row.record("with the clients alone", await lateness(clients))
+    row.record("with the compiles alone", await lateness([compile_a_new_kernel]))
+    row.record("with the copies alone", await lateness([copy_both_ways]))
     row.record(
         OURS, late := await lateness([*clients, compile_a_new_kernel, copy_both_ways]), "ours"
     )

@@ -111,7 +111,7 @@ def solution(iterations, xp, b, _):
 @case
 async def solver(bench):
     for size, side in bench.sizes(8, small=100, medium=256, large=2048):
-        iterations = 5 if bench.quick else 20 if size == "large" and not bench.gpu else 200
+        iterations = 5 if bench.quick else 200 if bench.gpu else 20 if size == "large" else 50
         g, b = Graph(), bench.rng.random((side, side))
         x = conjugate_gradient.build(g, b.shape, partial(laplace.command, b.shape))
         g.output("sum", g.sum(x))

@@ -350,7 +350,6 @@ async def test_plans_that_are_closed_or_dropped_leak_nothing(runner, mode, close
         del plan
         await idle()
         assert runner.healthy
-        gc.collect()
         await runner.engine.jobs.ended()
         counts = simulator.live()
         return runner.stats.reserved_bytes, counts.get("graphs", 0), counts.get("streams", 0)

@@ -209,8 +209,10 @@ async def wait_for_push(points: Sequence[Point]) -> None:
     for point in points:
         point._watchers.append(waker.wake)
     try:
-        if not any([point._poll() for point in points]):  # noqa: C419
+        if not any(point._poll() for point in points):
             await waker.sleep()
+            for point in points:
+                point._poll()
     finally:
         for point in points:
             point._watchers.remove(waker.wake)

@@ -11,6 +11,7 @@ import contextvars
 import sys
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from functools import partial
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -113,30 +114,36 @@ class Job(Generic[Result]):
     """A call in a worker thread. It starts now and runs to its end, whoever stops waiting."""
 
     def __init__(self, call: Callable[[], Result]) -> None:
-        self.done = False
+        self._done = False
         self._error: BaseException | None = None
         self._ended = Condition()
-        context = contextvars.copy_context()
-        workers.start(lambda: context.run(self._run, call))
+        workers.start(partial(contextvars.copy_context().run, self._run, call))
 
     def _run(self, call: Callable[[], Result]) -> None:
         try:
             self._result = call()
         except BaseException as error:
             self._error = error
-        self.done = True
+        self._done = True
         self._ended.notify()
+        del self  # a traceback that led back here would keep its frames' arrays until a collection
+
+    def _is_done(self) -> bool:
+        return self._done
 
     async def result(self) -> Result:
-        await self._ended.until(lambda: self.done)
-        if self._error is not None:
+        await self._ended.until(self._is_done)
+        if self._error is None:
+            return self._result
+        try:
             raise self._error
-        return self._result
+        finally:
+            del self
 
     async def finish(self) -> Result:
         """As `result`, but no cancel scope takes the caller away while the call still runs."""
         with anyio.CancelScope(shield=True):
-            await self._ended.until(lambda: self.done)
+            await self._ended.until(self._is_done)
         return await self.result()
 
 

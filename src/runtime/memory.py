@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -106,22 +107,34 @@ class Pool:
         if block := self.take(nbytes, memory):
             return block
         self.check(nbytes, memory)
-        engine = self._engine
-        engine.tidy()
-        if block := self.take(nbytes, memory):
-            return block
-        pinning = memory == "pinned"
+        self._engine.tidy()
+        while not (block := self.take(nbytes, memory)):  # another task may take what this one adds
+            await self._replenish(nbytes, memory)
+        return block
+
+    def allocate_now(self, nbytes: int, memory: Memory = "device") -> Block:
+        """*Blocks* if no block is idle."""
+        while not (block := self.take(nbytes, memory)):
+            with self._engine.device:
+                self._grow(nbytes, memory)
+        return block
+
+    async def _replenish(self, nbytes: int, memory: Memory) -> None:
+        engine, pinning, grow = (
+            self._engine,
+            memory == "pinned",
+            partial(self._grow, nbytes, memory),
+        )
         if self._idle_bytes(memory) > (_IDLE_PINNED_BYTES if pinning else self.capacity // 16):
             await self.trim()
         try:
-            return await engine.offload(lambda: self.grow(nbytes, memory), stalls=pinning).result()
+            return await engine.offload(grow, stalls=pinning).result()
         except OutOfMemory:
             # Work in flight may be all that holds some memory.
             for event in engine.tidy():
                 await engine.wait([event])
-        engine.tidy()
         await self.trim()
-        return await engine.offload(lambda: self.grow(nbytes, memory), stalls=pinning).result()
+        return await engine.offload(grow, stalls=pinning).result()
 
     def check(self, nbytes: int, memory: Memory) -> None:
         if memory not in get_args(Memory):
@@ -130,19 +143,19 @@ class Pool:
             name = self._engine.device.info.name
             raise OutOfMemory(f"{nbytes:,} bytes are needed, and {name} has {self.capacity:,}")
 
-    def grow(self, nbytes: int, memory: Memory) -> Block:
-        """A block from the system. *Blocks.*"""
+    def _grow(self, nbytes: int, memory: Memory) -> None:
         self._engine.check()
         nbytes = _size_class(nbytes)
         address = self._engine.device.allocate(nbytes, memory)
         self._owned[address] = memory, nbytes
         self._engine.stats.allocations += 1
         self._engine.stats.reserved_bytes += nbytes
-        return Block(self, address, nbytes, memory)
+        self._idle[memory, nbytes].append(address)
 
     async def trim(self) -> None:
         """Give idle memory back to the system."""
         with self._engine.lock:
+            self._engine.tidy()
             idle = [each.pop() for each in list(self._idle.values()) for _ in range(len(each))]
         if idle:
             await self._engine.offload(lambda: self._free(idle), stalls=True).result()
@@ -160,7 +173,7 @@ class Pool:
         return sum(abs(size) * len(idle) for size, idle in classes)
 
     def _free(self, addresses: list[int]) -> None:
-        with self._engine.device as _:
+        with self._engine.device:
             for address in addresses:
                 if entry := self._owned.pop(address, None):
                     self._engine.device.free(address, entry[0])

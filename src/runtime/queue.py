@@ -39,7 +39,8 @@ class _Prepared:
 
     queue: RunQueue
     launch: Launch
-    issue: Callable[[Stream], object]
+    issue: Callable[[Stream], object] | None
+    """None if each launch needs a status word of its own."""
     workspace: object
     turn: int = -1
     marks: Sequence[dict[RunQueue, int]] = ()
@@ -73,10 +74,11 @@ class RunQueue(Timeline):
             if prepared.turn != engine.turn:
                 prepared.marks = self._claim(command.reads, command.writes)
                 prepared.turn = engine.turn if engine.last_to_claim else -1
-            if command.may_fail:
-                self._launch_checked(cast(LaunchCommand, command), prepared)
+            self._held.append((command, prepared))
+            if prepared.issue:
+                self._accept(1, prepared.issue)
             else:
-                self.enqueue(prepared.issue, (command, prepared))
+                self._launch_checked(cast(LaunchCommand, command), prepared.launch)
             for marks in prepared.marks:
                 marks[self] = self._accepted
             engine.stats.launches += 1
@@ -100,6 +102,8 @@ class RunQueue(Timeline):
 
     async def _make_room(self) -> None:
         await checkpoint()
+        if self._accepted - self._recorded >= _YIELD_EVERY:
+            self.record()
         while self._accepted - self._finished >= _CAPACITY:
             self._mark()
             await self._engine.wait([self._events[0]])
@@ -118,9 +122,8 @@ class RunQueue(Timeline):
         workspace = await self.reduce_memory.reserve(needed, self) if needed else None
         context = (workspace.address if workspace else 0, 0, 0)
         launch = runner.loader.launch(command, runner.locate, MAXIMA, context)
-        command._prepared = prepared = _Prepared(
-            self, launch, methodcaller("launch", launch), workspace
-        )
+        issue = None if command.may_fail else methodcaller("launch", launch)
+        command._prepared = prepared = _Prepared(self, launch, issue, workspace)
         return prepared
 
     def _arrays_of(self, command: RunCommand) -> tuple[Buffer, ...]:
@@ -128,15 +131,15 @@ class RunQueue(Timeline):
             raise ValueError(f"{command.name} uses a graph's size, so only that graph can run it")
         return command.reads + command.writes
 
-    def _launch_checked(self, command: LaunchCommand, prepared: _Prepared) -> None:
+    def _launch_checked(self, command: LaunchCommand, launch: Launch) -> None:
         assert self._statuses
         (address, statuses), slot = self._statuses, self._accepted % _STATUS_WORDS
-        function, grid, block, shared, words, cost = prepared.launch
+        function, grid, block, shared, words, cost = launch
         workspace, _, guard = CONTEXT.unpack(words[-CONTEXT.size :])
         words = words[: -CONTEXT.size] + CONTEXT.pack(workspace, address + 8 * slot, guard)
         statuses[slot] = 0
         launch = Launch(function, grid, block, shared, words, cost)
-        self.enqueue(methodcaller("launch", launch), (command, prepared))
+        self._accept(1, methodcaller("launch", launch))
         self._expect(lambda: [Failure(command.error(statuses[slot]))] if statuses[slot] else None)
 
     async def _submit_task(self, task: Task) -> None:

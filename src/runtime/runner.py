@@ -257,9 +257,7 @@ class Runner:
         """The address of an array's storage. *Blocks* briefly if that needs a new allocation."""
         assert isinstance(storage, Allocation)
         if storage.address is None:
-            request = storage.nbytes(), storage.memory
-            with self.engine.device:
-                self._zero(storage, self.pool.take(*request) or self.pool.grow(*request))
+            self._zero(storage, self.pool.allocate_now(storage.nbytes(), storage.memory))
         return cast(int, storage.address)
 
     def _allocation(self, buffer: Buffer) -> Allocation:
@@ -285,7 +283,6 @@ class Runner:
     async def trim(self) -> None:
         """Give the pool's idle memory back to the system. On a GPU this waits until it is idle."""
         self.engine.check()
-        self.engine.tidy()
         await self.pool.trim()
 
     def memory_info(self) -> MemoryInfo:

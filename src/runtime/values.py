@@ -50,7 +50,12 @@ def as_host_array(value: object, dtype: np.dtype[Any] | None, what: str) -> NDAr
 def convert(source: NDArray[Any], destination: NDArray[Any], what: str) -> None:
     """Copy values whose kind has been checked, refusing an integer that does not fit."""
     dtype = destination.dtype
-    if dtype.kind in "iu" and source.size and not np.can_cast(source.dtype, dtype):
+    if (
+        source.dtype is not dtype
+        and dtype.kind in "iu"
+        and source.size
+        and not np.can_cast(source.dtype, dtype)
+    ):
         bounds = np.iinfo(dtype)
         for value in (int(source.min()), int(source.max())):
             if not bounds.min <= value <= bounds.max:

@@ -41,8 +41,9 @@ class Admission(Generic[Seat]):
     def join(self) -> Condition:
         """Get in line. The caller must `leave` with this ticket."""
         with self._engine.lock:
-            self._check_open()
-            if self._waiting() >= self._max_waiting:
+            if self._closing.is_set or self._engine.broken:
+                self._check_open()
+            if (self._line or not self.idle) and self._waiting() >= self._max_waiting:
                 self._poll()
                 if self._waiting() >= self._max_waiting:
                     raise Busy(
@@ -54,7 +55,7 @@ class Admission(Generic[Seat]):
             return ticket
 
     def may_sit(self, ticket: Condition) -> bool:
-        return self._is_head(ticket) and bool(self.idle)
+        return (len(self._line) == 1 or self._is_head(ticket)) and bool(self.idle)
 
     async def wait(self, ticket: Condition) -> None:
         """Return when the caller `may_sit`."""
@@ -70,7 +71,8 @@ class Admission(Generic[Seat]):
     def leave(self, ticket: Condition) -> None:
         with self._engine.lock:
             del self._line[ticket]
-            next(iter(self._line), self._emptied).notify()
+            if self._line or self._closing.is_set:
+                next(iter(self._line), self._emptied).notify()
 
     def report(self, run: Run, news: str) -> None:
         self._totals[news] += 1

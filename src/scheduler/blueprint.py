@@ -56,6 +56,7 @@ class Blueprint:
         top = [node.command for node in dag if node.command is not None]
         self.array_reads = _claims([b for command in top for b in command.reads])
         self.array_writes = _claims([b for command in top for b in command.writes])
+        self.written = {array.storage for array in self.array_writes}
         # A failure must stop what follows it if that could change an Array, or loop for ever.
         lasting = self.array_writes or any(isinstance(command, Block) for command in top)
         guarded = lasting and any(command.may_fail for command in top)
@@ -75,6 +76,9 @@ class Blueprint:
         self._place_temporaries()
         self._place_inputs(snapshot)
         self._place_control(guard_links(dag) if guarded else {})
+        ends = [ready.buffer.storage for ready in self.outputs] + list(snapshot.inputs.values())
+        self.pooled = [nbytes for storage in ends if (nbytes := storage.nbytes()) > self.small]
+        """The bytes of each input and result that may need memory from the pool."""
 
     def _reserve(self, nbytes: int) -> int:
         offset, self.device_bytes = self.device_bytes, self.device_bytes + aligned(nbytes)

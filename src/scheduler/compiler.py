@@ -137,7 +137,7 @@ def _check_count(name: str, value: object, least: int, most: int) -> None:
 def _default_instances(workshop: Workshop) -> int:
     runner, blueprint = workshop.runner, workshop.blueprint
     useful = 32 if blueprint.target.gpu else max(4, blueprint.target.processors)
-    passing = sum(storage.nbytes() for storage in _transferred(blueprint))
+    passing = sum(blueprint.pooled)
     affordable = min(
         useful if workshop.mode == "replay" else 4,
         runner.pool.capacity // _SHARE_OF_MEMORY // (blueprint.device_bytes + passing),
@@ -148,13 +148,6 @@ def _default_instances(workshop: Workshop) -> int:
         ),
     )
     return max(affordable, 1)
-
-
-def _transferred(blueprint: Blueprint) -> list[Storage]:
-    """The inputs and results that may need memory from the pool."""
-    storages = [each.buffer.storage for each in blueprint.outputs]
-    storages += [each.storage for each in blueprint.inlets]
-    return [storage for storage in storages if storage.nbytes() > blueprint.small]
 
 
 async def compile_plan(
@@ -194,10 +187,10 @@ async def compile_plan(
         workshop.constants[storage] = await runner.array(storage.values)
     if blueprint.constants:
         await runner.housekeeping
-    if large := _transferred(blueprint):
+    if blueprint.pooled:
         await runner.staging.reserve()
         # Dropped at once, these wait in the pool for the first run.
-        [await runner.pool.allocate(storage.nbytes()) for storage in large]
+        [await runner.pool.allocate(nbytes) for nbytes in blueprint.pooled]
 
     def build_seats() -> list[Seat]:
         seats = []

@@ -25,7 +25,13 @@ class Added(str):
     """The key of a node that a pass adds. It reads as text, but equals no key that a user chose."""
 
     __slots__ = ()
-    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
 
 
 Dag: TypeAlias = Sequence[Node]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runtime import LaunchCommand, Program, Storage
+from runtime import LaunchCommand, Program
 from scheduler import labels
 from scheduler.blueprint import Blueprint
 from scheduler.dag import walk
@@ -56,8 +56,6 @@ class MemoryUse(NamedTuple):
 
 
 def memory_use(blueprint: Blueprint, instances: int) -> MemoryUse:
-    ends: list[Storage] = [inlet.storage for inlet in blueprint.inlets]
-    ends += [ready.buffer.storage for ready in blueprint.outputs]
     return MemoryUse(
         instances,
         blueprint.temporary_bytes,
@@ -65,7 +63,7 @@ def memory_use(blueprint: Blueprint, instances: int) -> MemoryUse:
         blueprint.device_bytes,
         blueprint.pinned_bytes,
         sum(storage.nbytes() for storage in blueprint.constants),
-        sum(storage.nbytes() for storage in ends if storage.nbytes() > blueprint.small),
+        sum(blueprint.pooled),
     )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -38,7 +39,8 @@ class Region(NamedTuple):
     offset: int
 
 
-class Staged(NamedTuple):
+@dataclass(slots=True)
+class Staged:
     """What one run has in place of the instance's own memory."""
 
     inputs: list[Array]
@@ -111,8 +113,6 @@ class Instance:
         """*Blocks.*"""
         self._discard.detach()
         self.runner.engine.disown(self._natives)
-        # Its routines hold it in cycles, and its memory must not wait for the collector.
-        del self._device, self._pinned, self._constants, self.memory, self._statuses, self._views
 
     def context(self, key: Hashable) -> tuple[int, int, int]:
         """The workspace, status and guard addresses of one launch."""
@@ -176,7 +176,7 @@ class Instance:
         storage, runner = inlet.storage, self.runner
         if isinstance(value, Array):
             await runner.reserve([value])
-            written = {array.storage for array in self.blueprint.array_writes}
+            written = self.blueprint.written
             usable = value.contiguous and written.isdisjoint(
                 [value.storage, *value.storage.aliases]
             )
@@ -259,6 +259,22 @@ class Instance:
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
         self.halt(error)
+
+    def stopped(self) -> bool:
+        """Whether the run has gone wrong or been cancelled. If so, the caller drops its work."""
+        if reason := self.failure() or self.halted:
+            self.fail(reason)
+        return reason is not None
+
+    def issue(self, work: Callable[[Stream], object], stream: Stream) -> None:
+        """Issue one step of the run, unless it has been halted. An error fails the run."""
+        if self.halted:
+            return self.fail(self.halted)
+        try:
+            work(stream)
+        except Exception as error:
+            self.fail(error)
+        return None
 
     def conclude(self) -> list[Failure]:
         """The device has finished the run: make ready for the next, and say how this one failed."""

@@ -79,7 +79,7 @@ class Outliner:
         if self.costs and node.key in self.costs:
             return self.costs[node.key]
         if isinstance(command, Segment):
-            return _LAUNCH_SECONDS * len(command.body)
+            return sum(map(self._seconds, command.body))
         if isinstance(command, Task | Nested):
             return _HOST_STEP_SECONDS
         if (cost := command.cost(MAXIMA)) is None:

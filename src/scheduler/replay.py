@@ -82,7 +82,7 @@ class _Builder:
                 return instance.locate(storage)
             if storage not in scratch:
                 nbytes = storage.nbytes()
-                scratch[storage] = runner.pool.take(nbytes) or runner.pool.grow(nbytes, "device")
+                scratch[storage] = runner.pool.allocate_now(nbytes)
                 stream.zero(scratch[storage].address, nbytes)
             return scratch[storage].address, scratch[storage]
 

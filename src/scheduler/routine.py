@@ -36,27 +36,37 @@ class Routine:
         timed: bool = False,
     ) -> None:
         """*Blocks.*"""
-        self._instance, self._replay = instance, outline.replay
-        self._engine = instance.runner.engine
+        self._instance = instance
         self.bindings = Bindings(instance, chained, timed)
         self.milestones: dict[str, RunQueueEvent] = {}
         """The points at which the latest run's outputs are ready."""
         self.origin = self.bindings.event(timer=True) if timed else None
-        self._enqueue = self._build(outline.dag, outline.schedule, ())
+        builder = _Builder(self.bindings, outline.replay, self.milestones)
+        self._enqueue = builder.build(outline.dag, outline.schedule, ())
 
     def enqueue(self, update: Callable[[Stream], None] | None) -> None:
         """Queue one run, after `update` from the bindings. It ends on the instance's main queue."""
         instance = self._instance
         instance.begin()
         if update:
-            instance.main.enqueue(partial(self._issue, update))
+            instance.main.enqueue(partial(instance.issue, update))
         if self.origin:
             self.bindings.timed.clear()
             instance.main.enqueue(methodcaller("record", self.origin))
         self._enqueue()
-        self._engine.stats.launches += self.bindings.launches
+        instance.runner.engine.stats.launches += self.bindings.launches
 
-    def _build(self, dag: Dag, schedule: Schedule, path: _Path) -> _Action:
+
+class _Builder:
+    """Turns each step of a schedule into a function that queues it."""
+
+    def __init__(
+        self, bindings: Bindings, replay: bool, milestones: dict[str, RunQueueEvent]
+    ) -> None:
+        self._bindings, self._replay, self._milestones = bindings, replay, milestones
+        self._instance = bindings.instance
+
+    def build(self, dag: Dag, schedule: Schedule, path: _Path) -> _Action:
         queues = [self._instance.queue((*path, n)) for n in range(max(schedule.streams, 1))]
         actions = [self._action(dag, step, (*path, step.stream)) for step in schedule.steps]
         if len(actions) == 1:
@@ -96,43 +106,43 @@ class Routine:
             )
         else:
             return lambda: None
-        timer = self.bindings.timer(step.node, queue)
+        timer = self._bindings.timer(step.node, queue)
         return partial(self._time, step.node, timer, action) if timer else action
 
     def _segment(self, dag: Dag, schedule: Schedule, path: _Path) -> _Action:
         queue = self._instance.queue(path)
         if self._replay:
-            pieces = build_replay(dag, self.bindings)
+            pieces = build_replay(dag, self._bindings)
         else:
             sides = [self._instance.queue((*path, "side", n)) for n in range(1, schedule.streams)]
-            pieces = build_streams(dag, schedule, [queue, *sides], self.bindings)
-        pieces = [Piece(partial(self._issue, issue), calls) for issue, calls in pieces]
+            pieces = build_streams(dag, schedule, [queue, *sides], self._bindings)
+        pieces = [Piece(partial(self._instance.issue, issue), calls) for issue, calls in pieces]
         outputs = [node.command.name for node in dag if isinstance(node.command, Ready)]
 
         def enqueue() -> None:
             for issue, calls in pieces:
                 queue.enqueue(issue, None, calls)
             for name in outputs:
-                self.milestones[name] = Milestone(queue, self.bindings.marks[name])
+                self._milestones[name] = Milestone(queue, self._bindings.marks[name])
 
         return enqueue
 
     def _loop(self, loop: HostLoop, schedule: Schedule, path: _Path) -> _Action:
         instance, block = self._instance, loop.block
         queue, inner = instance.queue(path), instance.queue((*path, 0))
-        body = self._build(loop.body, schedule, path)
+        body = self.build(loop.body, schedule, path)
         go = instance.blueprint.pinned[block.loop.go]
         test = block.test.launchable(None)
-        launch = self.bindings.launch(block.test, test)
+        launch = self._bindings.launch(block.test, test)
 
         def replace(newer: Launch) -> None:
             nonlocal launch
             launch = newer
 
-        self.bindings.watch(block.test, test, replace)
+        self._bindings.watch(block.test, test, replace)
 
         async def drive() -> None:
-            while instance.memory[go] and not self._stopped():
+            while instance.memory[go] and not instance.stopped():
                 await checkpoint()
                 body()
                 with anyio.CancelScope(shield=True):  # the pass is still using the instance
@@ -141,33 +151,16 @@ class Routine:
                     break
 
         def enqueue() -> None:
-            queue.enqueue(partial(self._issue, lambda stream: stream.launch(launch)))
+            queue.enqueue(partial(self._instance.issue, lambda stream: stream.launch(launch)))
             self._on_host(queue, True, drive)
 
         return enqueue
 
     def _time(self, key: Hashable, timer: Timer, action: _Action) -> None:
-        self.bindings.timed.add(key)
+        self._bindings.timed.add(key)
         timer.queue.enqueue(methodcaller("record", timer.start))
         action()
         timer.queue.enqueue(methodcaller("record", timer.end))
-
-    def _issue(self, issue: Callable[[Stream], object], stream: Stream) -> None:
-        instance = self._instance
-        if instance.halted:
-            instance.fail(instance.halted)
-            return
-        try:
-            issue(stream)
-        except Exception as error:
-            instance.fail(error)
-
-    def _stopped(self) -> bool:
-        """Whether the run has gone wrong or been cancelled. If so, the caller drops its work."""
-        instance = self._instance
-        if reason := instance.failure() or instance.halted:
-            instance.fail(reason)
-        return reason is not None
 
     def _on_host(self, queue: RunQueue, waits: bool, work: Callable[[], Awaitable[None]]) -> None:
         instance, before = self._instance, queue.record()
@@ -178,13 +171,13 @@ class Routine:
             try:
                 with scope:
                     if waits and not instance.halted:
-                        await self._engine.wait([before])
+                        await instance.runner.engine.wait([before])
                     if before.failed:
                         instance.halt(RuntimeError("work that this run depends on has failed"))
-                    if not self._stopped():
+                    if not instance.stopped():
                         await work()
                     return
-                self._stopped()
+                instance.stopped()
             except Exception as error:
                 instance.fail(error)
             except BaseException:

@@ -56,15 +56,24 @@ class Run:
             queue.when_finished(self._finish)
             self.end = queue.record()
             """The event at which the device has finished with it."""
-            self._milestones = routine.milestones
-            if self._milestones:
-                routine.milestones = {}
+            self._milestones = routine.milestones.copy()
             for ready in self._outputs if staged.results else ():
                 if ready.name in staged.results:
                     self._hand_over(ready, staged.results[ready.name], queue.held_back)
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
-        return self._results().__await__()
+        try:
+            yield from self._engine.wait([self.end]).__await__()
+        except BaseException:
+            self.cancel()
+            raise
+        if self._instance:
+            self._engine.check()  # only a fault ends a wait early
+        if self._failures:
+            self._raise_failure()
+        for download in self._downloads.values():
+            yield from download.__await__()
+        return {ready.name: self._values[ready.name] for ready in self._outputs}
 
     def __getitem__(self, name: str) -> Coroutine[Any, Any, Any]:
         """An output on the device is given at once: work that uses it is ordered after this run."""
@@ -84,20 +93,6 @@ class Run:
                 self._abandoned = True
                 self._instance.halt(RuntimeError("the run was cancelled before all of it had run"))
                 self._report(self, "abandoned")
-
-    async def _results(self) -> dict[str, Any]:
-        try:
-            await self._engine.wait([self.end])
-        except BaseException:
-            self.cancel()
-            raise
-        if self._instance:
-            self.end.wait()  # which raises, since only a fault ends a wait early
-        self._raise_failure()
-        for download in self._downloads.values():
-            await download
-        values = self._values
-        return {ready.name: values[ready.name] for ready in self._outputs}
 
     async def _output(self, ready: Ready) -> Any:
         name = ready.name

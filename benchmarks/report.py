@@ -27,6 +27,7 @@ async def describe_machine(policy):
 
 
 def tables(rows, style):
+    columns = ["Work", "Contestant", "Value"]
     sections = {
         "Against the fastest peer": (
             ["Work", "Ours", "Fastest awaited peer", "Ratio", "Fastest inline peer", "Ratio"],
@@ -37,7 +38,8 @@ def tables(rows, style):
             ["Work", "One stream, unfused", "Streams", "Replay", "Fusion and other passes", "Ours"],
             [_gains(row) for row in rows if f"{OURS}, replay" in row.entries],
         ),
-        "Every measurement": (["Work", "Contestant", "Value"], list(_measurements(rows))),
+        "Other figures": (columns, list(_measurements(row for row in rows if not row.size))),
+        "Every contestant": (columns, list(_measurements(row for row in rows if row.size))),
     }
     return "\n\n".join(
         f"### {title}\n\n{tabulate(lines, headers, style, disable_numparse=True)}"

@@ -148,7 +148,7 @@ async def build_and_compile(policy, nodes):
     """Microseconds and kibibytes of peak memory for each node, with the kernels cached."""
     async with Runner(policy) as runner:
         tiny_tasks(g := Graph(), 16)
-        await g.run(runner)
+        await g.compile(runner, optimize=False)  # fusion would make new kernels for each graph
         before, start = psutil.Process().memory_info().rss / 1024, time.perf_counter()
         tiny_tasks(g := Graph(), nodes)
         built = time.perf_counter()
@@ -162,7 +162,11 @@ async def build_and_compile(policy, nodes):
 async def scaling(bench):
     counts = [100, 200] if bench.quick else [1000, 10_000, 100_000]
     figures = [await in_new_process(build_and_compile, bench.runner.policy, n) for n in counts]
-    kinds = {"Build a graph": "µs", "Compile a graph": "µs", "Peak memory of both": "KiB"}
+    kinds = {
+        "Build a graph": "µs",
+        "Compile it without the passes": "µs",
+        "Peak memory of both": "KiB",
+    }
     for (work, unit), values in zip(kinds.items(), zip(*figures, strict=True), strict=True):
         row = bench.row(f"{work}, a node", unit=unit)
         for nodes, value in zip(counts, values, strict=True):

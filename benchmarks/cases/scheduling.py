@@ -165,7 +165,7 @@ async def dags(bench):
 
 def tiny_tasks(g, count):
     """Each task mixes the results of two recent ones. Gives the same DAG as Dask takes it."""
-    rng, cells, tasks = random.Random(0), [g.zeros(1, "int64")], {"t0": 0}
+    rng, cells, tasks = random.Random(0), [g.input("first", 1, "int64")], {"t0": 7}
     for task in range(1, count + 1):
         first, second = max(task - 8, 0), rng.randrange(max(task - 24, 0), task)
         cells.append(g.zeros(1, "int64"))
@@ -181,9 +181,10 @@ def tiny_tasks(g, count):
 async def tasks(bench):
     g, count = Graph(), 16 if bench.quick else 1000
     dask_graph, keys = tiny_tasks(g, count)
-    row = bench.row(f"{count:,} tiny tasks", None if bench.gpu else "small", rtol=0)
-    await row.plan(g)
-    await row.stages(g)
+    # It has no size class: a ratio in the hundreds would flatter the mean of the whole suite.
+    row, inputs = bench.row(f"{count:,} tiny tasks", rtol=0), {"first": np.array([7])}
+    await row.plan(g, inputs)
+    await row.stages(g, inputs)
     if bench.wants("dask"):
         with row.attempt("dask"):
             from dask.threaded import get

@@ -2,12 +2,22 @@
 
 import os
 import zlib
+from pathlib import Path
 
 import pytest
 import simulator
 
 from runtime import Runner
 from runtime.backends import VENDORS, backend
+
+_HERE = Path(__file__).parent
+_inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    map(os.path.abspath, [_HERE, _HERE / "../src", *_inherited])
+)
+# Streams that share a hardware queue with a held one are held too.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("GPU_MAX_HW_QUEUES", "16")
 
 SIMULATED = simulator.install()
 GPUS = [policy for policy in VENDORS if backend(policy).present()]

@@ -134,11 +134,12 @@ async def started(awaitable):
     return task
 
 
-def python(script, directory, *arguments, environment=None):
-    """Run a script in a fresh interpreter, in which the tests' modules can be imported."""
+def python(script, directory, *arguments, environment=None, first=()):
+    """Run a script in a fresh interpreter, which imports from `first` before anywhere else."""
     path = directory / "script.py"
     path.write_text(textwrap.dedent(script))
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (environment or {})
+    variables = os.environ | (environment or {})
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, [*first, os.environ["PYTHONPATH"]]))
     command = [sys.executable, path, *arguments]
     return subprocess.run(
         command, capture_output=True, text=True, env=variables, cwd=directory, timeout=150

@@ -18,9 +18,12 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
 def test_a_pages_code_runs_as_one_script(page, tmp_path):
+    for sign, module in {"distributed": "distributed", ".draw(": "graphviz"}.items():
+        if sign in code_of(page):
+            pytest.importorskip(module)
     if ".draw(" in code_of(page) and not shutil.which("dot"):
         pytest.skip("needs Graphviz's dot program")
-    result = python(code_of(page), tmp_path, environment={"PYTHONPATH": str(ROOT)})
+    result = python(code_of(page), tmp_path, first=[ROOT])
     assert result.returncode == 0, result.stderr
 
 

@@ -138,7 +138,7 @@ async def test_an_import_follows_its_producer_and_holds_its_memory(gpu, protocol
         gc.collect()
         assert alive() and not pending.done
     same((await pending)["y"], np.arange(4) + 12)
-    assert gpu.healthy
+    await gpu.barrier()
     gc.collect()
     assert not alive()
 
@@ -178,6 +178,23 @@ async def test_exported_memory_is_not_reused_and_outlives_the_runner(runner):
     await runner.array(np.zeros(1000, int), memory="pinned")
     await runner.aclose()
     same(view, np.arange(0, 1000, 2) + 1)
+
+
+async def test_exported_memory_is_reused_only_after_the_default_stream(simulated):
+    async def export_and_drop():
+        x = await simulated.empty((1 << 16,), np.dtype("int64"))
+        return dlpack.read(x, None).address
+
+    for _ in range(20):
+        await export_and_drop()
+        await simulated.barrier()
+    assert simulated.stats.allocations <= 3
+    await simulated.trim()
+    async with closed_gate(simulated) as gate:
+        await (queue := simulated.queue()).submit(gate.command(held := simulated.zeros(1, "int64")))
+        held.__dlpack__()  # so that the default stream waits for the gate
+        assert len({await export_and_drop() for _ in range(5)}) == 5
+    await queue
 
 
 async def test_two_imports_of_one_memory_are_ordered_or_refused(runner):

@@ -1,7 +1,6 @@
 """The package as it is installed, and the boundary between its halves."""
 
 import ast
-import os
 import subprocess
 import sys
 
@@ -29,7 +28,7 @@ def test_it_works_installed_outside_the_checkout(source, tmp_path):
         pytest.skip("this is not a git checkout")
     pip("install", package, "--target", site := tmp_path / "site")
     script = code_of(ROOT / "README.md") + "import runtime; print(runtime.__file__)"
-    result = python(script, tmp_path, environment={"PYTHONPATH": os.fspath(site)})
+    result = python(script, tmp_path, first=[site])
     assert result.stdout.split() == [f"{site}/runtime/__init__.py"], result.stderr
     assert (site / "scheduler" / "py.typed").exists()
 

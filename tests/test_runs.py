@@ -348,8 +348,7 @@ async def test_plans_that_are_closed_or_dropped_leak_nothing(runner, mode, close
         if close:
             await plan.aclose()
         del plan
-        await idle()
-        assert runner.healthy
+        await runner.barrier()
         await runner.engine.jobs.ended()
         counts = simulator.live()
         return runner.stats.reserved_bytes, counts.get("graphs", 0), counts.get("streams", 0)

@@ -83,6 +83,18 @@ async def test_sizes_that_cannot_run_are_refused_with_their_numbers(runner, opti
     same((await plan(a=[1, 2, 3], b=np.ones((2, 3), int)))["b"], np.ones((2, 3), "int64"))
 
 
+async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
+    simulated.engine.device.max_updates = 20
+    g = Graph()
+    g.output("total", g.sum(g.input("x", g.size(max=100), "int64")))
+    plan = await g.compile(simulated, instances=1)
+    for length in range(1, 100):
+        assert (await plan(x=np.ones(length, int)))["total"] == length
+    await simulated.engine.jobs.ended()
+    assert sum(n for name, n in simulator.calls().items() if "Instantiate" in name) == 5
+    assert simulator.live()["graphs"] <= 4
+
+
 async def test_a_size_that_no_input_gives_is_refused(runner):
     g = Graph()
     g.output("y", g.zeros(g.size(max=8, name="loose"), "int64"))

@@ -198,6 +198,32 @@ async def test_what_cannot_be_captured_is_refused(gpu):
     assert gpu.healthy
 
 
+async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
+    if gpu.policy != "cuda":
+        pytest.skip("only the CUDA front synchronises a whole device")
+    from cuda.bindings import driver
+
+    calls = []
+
+    def synchronise():
+        with gpu.engine.device:
+            driver.cuCtxSynchronize()
+
+    def task(stream, source, target):
+        calls.append(None)
+        if len(calls) in (2, 3):
+            (thread := threading.Thread(target=synchronise)).start()
+            thread.join()
+        copy_on_stream(stream, source, target)
+
+    g = Graph()
+    out = g.zeros(2, "int64")
+    g.add(stream_task(task, read(g.constant([3, 4])), write(out), capture=True))
+    g.output("out", out)
+    same((await g.run(gpu))["out"], np.array([3, 4]))
+    assert len(calls) == 4
+
+
 async def test_compiles_and_awaits_survive_another_threads_driver_calls(runner):
     device, stop = runner.engine.device, threading.Event()
 

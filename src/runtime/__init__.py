@@ -25,7 +25,7 @@ from runtime.interop import on_device
 from runtime.kernel import Kernel, KernelCommand, WorkGroups, kernel
 from runtime.language.intrinsics import atomic_add, atomic_max, atomic_min, steer
 from runtime.language.random import normal, uniform
-from runtime.loop import Condition, Job, checkpoint
+from runtime.loop import Condition, Job, Scope, as_failure, checkpoint
 from runtime.memory import Block, aligned
 from runtime.opaque import read, write
 from runtime.primitives import copy, fill, reduce
@@ -111,6 +111,7 @@ __all__ += [
     "Outcome",
     "Program",
     "Regions",
+    "Scope",
     "ShapeLike",
     "Sizes",
     "Storage",
@@ -120,6 +121,7 @@ __all__ += [
     "Task",
     "aligned",
     "as_dtype",
+    "as_failure",
     "as_host_array",
     "as_shape",
     "checkpoint",

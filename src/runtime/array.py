@@ -28,7 +28,7 @@ class Allocation(Storage):
     borrowed = False
     """Whether its user orders all access, so that an export need not wait."""
     origin: Outcome | None = None
-    """Set while the run that produces it is in flight, and for good if that run fails."""
+    """How the run that produces it ends, if a run does."""
 
     def __init__(
         self,

@@ -205,14 +205,16 @@ async def wait_for_push(points: Sequence[Point]) -> None:
     for point in points:
         if point._poll():
             return await checkpoint()
-    waker = Waker()
-    for point in points:
-        point._watchers.append(waker.wake)
-    try:
-        if not any(point._poll() for point in points):
-            await waker.sleep()
-            for point in points:
-                point._poll()
-    finally:
+    while True:
+        waker = Waker()
         for point in points:
-            point._watchers.remove(waker.wake)
+            point._watchers.append(waker.wake)
+        try:
+            if not any(point._poll() for point in points):
+                await waker.sleep()
+        finally:
+            for point in points:
+                point._watchers.remove(waker.wake)
+        for point in points:
+            if point._poll():
+                return None

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from runtime.backends.seam import Device, Event, Stream
 from runtime.completion import Point, Poller, wait_for_push
 from runtime.errors import DeviceError
-from runtime.loop import Job, Jobs
+from runtime.loop import Job, Jobs, Loop
 from runtime.workers import workers
 
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ _stalls: defaultdict[object, Jobs] = defaultdict(Jobs)
 class Engine:
     """One device, as a runner's parts see it. Blocking calls reach the device only through here."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, loop: Loop) -> None:
+        """*Blocks*, and needs the device current."""
+        self.device, self.loop = device, loop
         self.gpu = device.target.gpu
         self.stats = Stats()
-        self.profiling = 0
         self.broken: Exception | None = None
         self.closing = self.orphaned = False
         self.lock = threading.RLock()
@@ -77,7 +77,15 @@ class Engine:
         self.wait: Callable[[Sequence[Point]], Coroutine[Any, Any, None]] = (
             Poller().wait if self.gpu else wait_for_push
         )
+        self._probe = self.own(device.event(False))
+        self.own(device.stream(0)).record(self._probe)
         _engines.add(self)
+
+    def probe(self) -> None:
+        """Raise if the device has faulted, which shows only to someone who queries it."""
+        self.check()
+        with self.device:
+            self._probe.done()
 
     def check(self) -> None:
         if self.broken:
@@ -119,6 +127,10 @@ class Engine:
     def stream(self, priority: int) -> Stream:
         spare = self.spare_streams[priority]
         return spare.pop() if spare else self.own(self.device.stream(priority))
+
+    def event(self, timer: bool) -> Event:
+        spare = self.spare_events[timer]
+        return spare.pop() if spare else self.own(self.device.event(timer))
 
     def tidy(self) -> list[RunQueueEvent]:
         """Let go of all that finished work holds. Give each busy queue's latest issued event."""

@@ -25,7 +25,7 @@ class RunQueueEvent(Point):
         self._queue = queue
         self._native: Event | None = None
         self._held: Sequence[object] = ()
-        self._failures: Sequence[Failure] = ()
+        self._failures: Sequence[tuple[int, Failure]] = ()
         self._recorded_at = next(clock)
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -41,7 +41,7 @@ class RunQueueEvent(Point):
     @property
     def failed(self) -> bool:
         """Whether the point has been reached, and awaiting it would raise."""
-        return self._poll() and any(each.reaches(self._recorded_at) for each in self._failures)
+        return self._poll() and any(each.reaches(self._recorded_at) for _, each in self._failures)
 
     def wait(self) -> None:
         """Block this thread until the point is reached. In async code, await the event."""
@@ -68,7 +68,7 @@ class RunQueueEvent(Point):
     def take_error(self) -> BaseException | None:
         """After a wait: the first error of the work before this point, which is then spent."""
         self._poll()
-        failures = [failure for failure in self._failures if failure.reaches(self._recorded_at)]
+        failures = [each for _, each in self._failures if each.reaches(self._recorded_at)]
         for failure in failures:
             failure.spend()
         return failures[0].error if failures else None
@@ -87,6 +87,7 @@ class RunQueueEvent(Point):
         if engine.broken or engine.device.fault:
             engine.check()
         if self._started is None:
+            engine.probe()
             self._queue._keep_draining()
             return False
         assert self._native
@@ -94,9 +95,7 @@ class RunQueueEvent(Point):
             return self._native.done()
 
     def _record(self, stream: Stream) -> None:
-        engine = self._queue._engine
-        spare = engine.spare_events[self.timer]
-        self._native = spare.pop() if spare else engine.own(engine.device.event(self.timer))
+        self._native = self._queue._engine.event(self.timer)
         stream.record(self._native)
         self._start(stream)
 

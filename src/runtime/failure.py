@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 
 clock = itertools.count()
 
@@ -21,6 +22,11 @@ class Failure:
     def reaches(self, recorded_at: int) -> bool:
         return self.raised_at is None or recorded_at < self.raised_at
 
+    def log_if_unraised(self) -> None:
+        if self.raised_at is None:
+            self.spend()
+            logging.getLogger("anabranch").error("an error was never awaited", exc_info=self.error)
+
     def spend(self) -> None:
         if self.raised_at is None:
             self.raised_at = next(clock)
@@ -31,4 +37,8 @@ class Outcome:
 
     def __init__(self, may_fail: bool) -> None:
         self.may_fail = may_fail
+        self.succeeded = False
         self.error: BaseException | None = None
+
+    def failures(self) -> list[Failure]:
+        return [Failure(self.error)] if self.error else []

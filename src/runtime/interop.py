@@ -9,7 +9,7 @@ import runtime.array
 from runtime import dlpack
 from runtime.backends.seam import Memory
 from runtime.buffer import as_dtype, as_shape, packed_strides
-from runtime.memory import Block, host_view
+from runtime.memory import Block, Reuse, host_view
 
 if TYPE_CHECKING:
     from runtime.array import Allocation, Array
@@ -72,7 +72,7 @@ def _hand_over(array: Array, stream: int | None) -> int:
     engine.check()
     address = array.address
     if isinstance(storage.owner, Block):
-        storage.owner.share()
+        storage.owner.share(_reuse(storage, stream))
     if storage.borrowed:
         return address
     _register(storage)
@@ -90,6 +90,13 @@ def _hand_over(array: Array, stream: int | None) -> int:
         with engine.device:
             consumer.wait(native)
     return address
+
+
+def _reuse(storage: Allocation, stream: int | None) -> Reuse:
+    if storage.borrowed or not storage.runner.engine.gpu:
+        return Reuse.AT_ONCE
+    # Any stream but the default one may have been destroyed by the time that the memory is dropped.
+    return Reuse.AFTER_DEFAULT_STREAM if stream in (None, 0, _DEFAULT_STREAM) else Reuse.NEVER
 
 
 def adopt(runner: Runner, value: Any) -> Array:
@@ -157,11 +164,8 @@ def _read_interface(runner: Runner, value: Any, queue: RunQueue) -> tuple[dlpack
             ):
                 raise ValueError(f"memory at {address:#x} is not on {runner!r}")
             memory = found.memory
-        if (number := interface.get("stream")) is not None:
-            event = device.event(False)
-            device.foreign_stream(number).record(event)
-            queue.stream.wait(event)
-            event.close()
+    if (number := interface.get("stream")) is not None:
+        queue.wait_for_stream(number)
     strides = tuple(step // dtype.itemsize for step in steps)
     return dlpack.Tensor(address, shape, strides, dtype, readonly, value), memory
 

@@ -44,20 +44,78 @@ def checkpoint() -> Awaitable[None]:
     return turn
 
 
-def detach(function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Run `function` in a task of its own, which no caller's cancellation reaches."""
-    if loop := _asyncio_loop():
-        task = loop.create_task(function())
-        _detached.add(task)
-        task.add_done_callback(_detached.discard)
-    else:
-        _trio().lowlevel.spawn_system_task(function, context=contextvars.copy_context())
+class Loop:
+    """The running event loop, as any thread can reach it."""
+
+    def __init__(self) -> None:
+        self._thread = get_ident()
+        loop = _asyncio_loop()
+        self._call_soon = (
+            loop.call_soon_threadsafe
+            if loop
+            else _trio().lowlevel.current_trio_token().run_sync_soon
+        )
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Now if this is the loop's thread, and otherwise soon."""
+        if get_ident() == self._thread:
+            function()
+        else:
+            self._call_soon(function)
+
+    def detach(
+        self,
+        function: Callable[[], Coroutine[Any, Any, None]],
+        ended: Callable[[bool], None],
+        context: contextvars.Context,
+    ) -> None:
+        """Run `function` in a task that no caller's cancellation reaches, on the caller's loop if
+        it has one and otherwise on this one. `ended` is told whether it ran to its end."""
+        if loop := _asyncio_loop():
+            task = loop.create_task(function(), context=context)
+            _detached.add(task)
+            task.add_done_callback(_detached.discard)
+            task.add_done_callback(
+                lambda task: ended(not task.cancelled() and not task.exception())
+            )
+        elif "trio" in sys.modules and _trio().lowlevel.in_trio_run():
+            _trio().lowlevel.spawn_system_task(_report_end, function, ended, context=context)
+        else:
+            self._call_soon(partial(self.detach, function, ended, context))
 
 
-def is_stray_cancellation(error: BaseException) -> bool:
-    """Whether this came from awaiting something cancelled, and not from cancelling this task."""
-    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
-    return task is not None and not task.cancelling()
+async def _report_end(
+    function: Callable[[], Awaitable[None]], ended: Callable[[bool], None]
+) -> None:
+    try:
+        await function()
+    except BaseException:
+        ended(False)
+        raise
+    ended(True)
+
+
+class Scope:
+    """A cancel scope that any thread may cancel."""
+
+    def __init__(self) -> None:
+        self._loop, self.inner = Loop(), anyio.CancelScope()
+
+    def cancel(self) -> None:
+        self._loop.call(self.inner.cancel)
+
+
+def as_failure(error: BaseException) -> BaseException | None:
+    """What to report for an exception from a user's task, or None if it is for our own task."""
+    if isinstance(error, GeneratorExit | KeyboardInterrupt):
+        return None
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        stray = task is not None and not task.cancelling()
+        return (
+            RuntimeError("a task awaited something that raised CancelledError") if stray else None
+        )
+    return None if isinstance(error, anyio.get_cancelled_exc_class()) else error
 
 
 class Waker:
@@ -131,8 +189,11 @@ class Job(Generic[Result]):
     def _is_done(self) -> bool:
         return self._done
 
-    async def result(self) -> Result:
+    async def ended(self) -> None:
         await self._ended.until(self._is_done)
+
+    async def result(self) -> Result:
+        await self.ended()
         if self._error is None:
             return self._result
         try:
@@ -143,7 +204,7 @@ class Job(Generic[Result]):
     async def finish(self) -> Result:
         """As `result`, but no cancel scope takes the caller away while the call still runs."""
         with anyio.CancelScope(shield=True):
-            await self._ended.until(self._is_done)
+            await self.ended()
         return await self.result()
 
 

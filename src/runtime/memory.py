@@ -5,8 +5,10 @@ Queues refer to all that their unfinished work uses, so that moment never comes 
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections import defaultdict
+from enum import IntEnum
 from functools import partial
 from typing import Any, get_args
 
@@ -16,6 +18,8 @@ from numpy.typing import NDArray
 from runtime.backends.seam import Memory
 from runtime.engine import Engine
 from runtime.errors import OutOfMemory
+from runtime.loop import Job
+from runtime.timeline import Timeline
 from runtime.workers import workers
 
 ALIGNMENT = 256
@@ -56,10 +60,20 @@ class _Exposed:
         self.owner = owner
 
 
+class Reuse(IntEnum):
+    """When a block can serve again, once nothing refers to it."""
+
+    AT_ONCE = 0
+    AFTER_DEFAULT_STREAM = 1
+    """Another library may still have work on it there."""
+    NEVER = 2
+    """It must be freed, which waits for every stream and forgets any advice."""
+
+
 class Block:
     """The use of one allocation, for as long as this object lives."""
 
-    __slots__ = ("_pool", "address", "memory", "nbytes", "shared")
+    __slots__ = ("_pool", "address", "memory", "nbytes", "reuse", "shared")
 
     def __init__(self, pool: Pool, address: int, nbytes: int, memory: Memory) -> None:
         self._pool = pool
@@ -67,10 +81,11 @@ class Block:
         self.nbytes = nbytes
         self.memory = memory
         self.shared = False
+        self.reuse = Reuse.AT_ONCE
 
-    def share(self) -> None:
+    def share(self, reuse: Reuse = Reuse.AT_ONCE) -> None:
         """Note that it has left our hands, so that it must outlive the runner."""
-        self.shared = True
+        self.shared, self.reuse = True, max(self.reuse, reuse)
         self._pool._shared.add(self.address)
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
@@ -92,6 +107,7 @@ class Pool:
         self._engine = engine
         self._owned: dict[int, tuple[Memory, int]] = {}
         self._idle: defaultdict[tuple[Memory, int], list[int]] = defaultdict(list)
+        self._resting: dict[Reuse, list[int]] = {Reuse.AFTER_DEFAULT_STREAM: [], Reuse.NEVER: []}
         self._shared: set[int] = set()
         self._closed = False
 
@@ -104,6 +120,8 @@ class Pool:
             return None
 
     async def allocate(self, nbytes: int, memory: Memory = "device") -> Block:
+        if self._resting[Reuse.AFTER_DEFAULT_STREAM]:
+            self._await_default_stream()
         if block := self.take(nbytes, memory):
             return block
         self.check(nbytes, memory)
@@ -133,6 +151,7 @@ class Pool:
             # Work in flight may be all that holds some memory.
             for event in engine.tidy():
                 await engine.wait([event])
+        await Job(gc.collect).result()  # and so may cycles, such as those through tracebacks
         await self.trim()
         return await engine.offload(grow, stalls=pinning).result()
 
@@ -156,7 +175,9 @@ class Pool:
         """Give idle memory back to the system."""
         with self._engine.lock:
             self._engine.tidy()
-            idle = [each.pop() for each in list(self._idle.values()) for _ in range(len(each))]
+            idle = [
+                a for each in [*self._idle.values(), *self._resting.values()] for a in _take(each)
+            ]
         if idle:
             await self._engine.offload(lambda: self._free(idle), stalls=True).result()
 
@@ -166,11 +187,19 @@ class Pool:
         self._idle.clear()
         self._free([address for address in list(self._owned) if address not in self._shared])
 
+    def _await_default_stream(self) -> None:
+        """Have a queue hold the blocks that rest there, so that they come back as any others do."""
+        addresses = _take(self._resting[Reuse.AFTER_DEFAULT_STREAM])
+        queue = Timeline(self._engine, 0, transient=True)
+        queue.wait_for_stream(None, [Block(self, a, *self._owned[a][::-1]) for a in addresses])
+        queue.record()
+
     def _idle_bytes(self, memory: Memory) -> int:
-        classes = [
-            (size, idle) for (kind, size), idle in list(self._idle.items()) if kind == memory
+        idle = [
+            size * len(each) for (kind, size), each in list(self._idle.items()) if kind == memory
         ]
-        return sum(abs(size) * len(idle) for size, idle in classes)
+        spent = [self._owned[address] for address in self._resting[Reuse.NEVER][:]]
+        return sum(idle) + sum(size for kind, size in spent if kind == memory)
 
     def _free(self, addresses: list[int]) -> None:
         with self._engine.device:
@@ -181,17 +210,18 @@ class Pool:
 
     def _take_back(self, block: Block) -> None:
         """This runs in finalisers, on any thread: it takes no lock and calls no driver."""
-        address, nbytes = block.address, block.nbytes
-        if block.shared:
-            self._shared.discard(address)
-            if self._engine.gpu:
-                # Another library's stream may still be using it. Freeing waits for that and reuse
-                # would not, so it goes into a class that is only ever trimmed.
-                nbytes = -nbytes
+        self._shared.discard(address := block.address)
         if not self._closed:
-            self._idle[block.memory, nbytes].append(address)
+            home = (
+                self._resting[block.reuse]
+                if block.reuse
+                else self._idle[block.memory, block.nbytes]
+            )
+            home.append(address)
         elif block.shared and not sys.is_finalizing():
-            self._free_later(address)
+            workers.start(self._engine.stalls.counted(partial(self._free, [address])))
 
-    def _free_later(self, address: int) -> None:
-        workers.start(self._engine.stalls.counted(lambda: self._free([address])))
+
+def _take(addresses: list[int]) -> list[int]:
+    """Empty a list that finalisers may be adding to."""
+    return [addresses.pop() for _ in range(len(addresses))]

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,9 +13,8 @@ from runtime.backends.seam import MAX_DEPTH, Launch, Stream
 from runtime.buffer import Buffer
 from runtime.command import CONTEXT, LaunchCommand, RunCommand
 from runtime.engine import log
-from runtime.event import RunQueueEvent
-from runtime.failure import Failure, Outcome
-from runtime.loop import checkpoint
+from runtime.failure import Failure
+from runtime.loop import Job, checkpoint
 from runtime.reduce_memory import ReduceMemory
 from runtime.size import MAXIMA
 from runtime.tasks import Task
@@ -53,6 +51,8 @@ class RunQueue(Timeline):
         super().__init__(runner.engine, priority, transient)
         self.runner = runner
         self.reduce_memory = ReduceMemory(runner.pool)
+        self.host_call: Job[object] | None = None
+        """The latest function that a host task gave to a thread."""
         self._pause_at = _YIELD_EVERY
         self._statuses: tuple[int, Any] | None = None
 
@@ -193,9 +193,8 @@ class RunQueue(Timeline):
         for queue, position in producers.items():
             self._inherit(queue, position, self._follow(queue._event_at(position)))
         for array in cast("Sequence[Array]", reads):
-            if origin := array.storage.origin:
-                followed = [queue._event_at(position) for queue, position in producers.items()]
-                self._expect(partial(_failure_of, origin, followed))
+            if (origin := array.storage.origin) and not origin.succeeded:
+                self._expect(origin.failures)
                 engine.last_to_claim = None  # each use of it must be checked
         return marks
 
@@ -209,10 +208,3 @@ class RunQueue(Timeline):
                 del table[queue]
         storage.history.keep_only(pending)
         storage.claims_until_pruning = 64 + storage.history.size + len(pending)
-
-
-def _failure_of(origin: Outcome, followed: list[RunQueueEvent | None]) -> list[Failure]:
-    for event in followed:
-        if event is not None:
-            event._queue._retire(event._position)
-    return [Failure(origin.error)] if origin.error else []

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import Any, Self, cast, get_args
 
 import anyio
@@ -15,15 +17,17 @@ from runtime import backends, interop, transfer
 from runtime.array import Allocation, Array
 from runtime.backends.seam import Advice, DeviceInfo, Memory, MemoryInfo, PointerAttribute
 from runtime.buffer import Buffer, ShapeLike, Storage, as_dtype, as_shape
-from runtime.engine import Engine, Stats, log
+from runtime.engine import Engine, Stats
 from runtime.errors import DeviceError
 from runtime.loader import Loader
-from runtime.loop import Condition, Job, detach
-from runtime.memory import Block, Pool
+from runtime.loop import Condition, Job, Loop
+from runtime.memory import Block, Pool, Reuse
 from runtime.primitives import copy
 from runtime.queue import RunQueue
 from runtime.size import MAXIMA, Sizes
 from runtime.values import as_host_array, check_kind
+
+_profiling: Counter[tuple[str, int]] = Counter()  # the switch is the device's, not a runner's
 
 
 class Runner:
@@ -64,10 +68,12 @@ class Runner:
             raise RuntimeError("a runner opens once; make a new one")
         self._state = "opening"
 
+        loop = Loop()
+
         def open_device() -> tuple[Engine, int]:
             device = backends.open_device(*self._request)
             with device:
-                return Engine(device), device.memory_info().total
+                return Engine(device, loop), device.memory_info().total
 
         self.engine, capacity = await Job(open_device).result()
         self.pool, self.loader = Pool(self.engine, capacity), Loader(self.engine)
@@ -92,7 +98,7 @@ class Runner:
         finally:
             if self._state == "open":
                 self._state = "closing"
-                detach(self._shut_down)
+                self.engine.loop.detach(self._shut_down, self._closed, copy_context())
             with anyio.CancelScope(shield=True):
                 await self._changed.until(lambda: self._state == "closed")
 
@@ -103,25 +109,24 @@ class Runner:
 
     async def _shut_down(self) -> None:
         engine = self.engine
-        try:
-            engine.closing = True
-            while engine.active and not engine.device.fault:
-                for queue in list(engine.active):
-                    queue._abandon()
-                await self._settle()
-            engine.broken = engine.device.fault or RuntimeError("this runner is closed")
+        engine.closing = True
+        while engine.active and not engine.device.fault:
             for queue in list(engine.active):
                 queue._abandon()
-            for queue in list(self._queues):
-                for _, failure in queue._failures:
-                    if failure.raised_at is None:
-                        log.error("an error was never awaited", exc_info=failure.error)
-                        failure.spend()
-            await engine.jobs.ended()
-            await Job(engine.stalls.counted(self._release)).result()
-        finally:
-            self._state = "closed"
-            self._changed.notify()
+            await self._settle()
+        engine.broken = engine.device.fault or RuntimeError("this runner is closed")
+        for queue in list(engine.active):
+            queue._abandon()
+        for queue in list(self._queues):
+            for failure in queue.take_failures():
+                failure.log_if_unraised()
+        await engine.jobs.ended()
+        await Job(engine.stalls.counted(self._release)).result()
+
+    def _closed(self, completely: bool) -> None:
+        self.engine.broken = self.engine.broken or RuntimeError("this runner is closed")
+        self._state = "closed"
+        self._changed.notify()
 
     def _release(self) -> None:
         engine = self.engine
@@ -149,7 +154,7 @@ class Runner:
         if self._state != "open" or self.engine.broken:
             return False
         with suppress(DeviceError):
-            self.engine.tidy()  # a fault shows only to someone who asks
+            self.engine.probe()
         return self.engine.device.fault is None
 
     def queue(self, priority: int = 0) -> RunQueue:
@@ -211,6 +216,7 @@ class Runner:
             shape = cast("tuple[int, ...]", source.shape)
             array = await self.empty(shape, source.dtype if wanted is None else wanted, memory)
             await self.transient_queue().submit(copy(source, array))
+            array.storage.origin = self._allocation(source).origin
             return array
         host = as_host_array(values, wanted, name)
         return await transfer.upload(self, host, wanted or as_dtype(host.dtype), memory, name)
@@ -313,10 +319,14 @@ class Runner:
         if array.size:
             with self.engine.device:
                 self.engine.device.advise(*array.extent, advice, on)
+            if isinstance(array.storage.owner, Block):
+                array.storage.owner.reuse = Reuse.NEVER
 
     @contextmanager
     def profiler_range(self, name: str, color: int | None = None) -> Iterator[None]:
         """A named range for a GPU profiler, coloured 0xRRGGBB. It may span awaits."""
+        if not (color is None or (isinstance(color, int) and 0 <= color < 1 << 24)):
+            raise ValueError(f"a colour is a number such as 0x3366CC, not {color!r}")
         token = self.engine.device.start_range(name, color)
         try:
             yield
@@ -325,7 +335,7 @@ class Runner:
 
     @property
     def is_profiling(self) -> bool:
-        return self.engine.profiling > 0
+        return _profiling[self.policy, self.device.id] > 0
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
@@ -338,7 +348,7 @@ class Runner:
 
     def _count_profiling(self, change: int) -> None:
         was = self.is_profiling
-        self.engine.profiling += change
+        _profiling[self.policy, self.device.id] += change
         if was != self.is_profiling and not self.engine.broken:
             with self.engine.device:
                 self.engine.device.set_profiling(self.is_profiling)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import inspect
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import anyio
 import numpy as np
 
 from runtime.array import Array
-from runtime.backends.seam import Stream
+from runtime.backends.seam import Event, Stream
 from runtime.buffer import Buffer, Storage
 from runtime.command import Program
 from runtime.loop import Job
 from runtime.opaque import Access, OpaqueCommand
 from runtime.primitives import copy
 from runtime.size import Size, Sizes
+from runtime.timeline import HOST_STEP_CALLS
 
 if TYPE_CHECKING:
     from runtime.queue import RunQueue
     from runtime.runner import Runner
+
+_LAUNCH_SECONDS = 3e-6  # the least that a driver takes
 
 Locate: TypeAlias = Callable[[Storage], tuple[int, object]]
 """Gives a storage's address, and an object that keeps that memory alive."""
@@ -83,8 +88,15 @@ class HostTask(Task):
                 written += [(array, values)] if access.writes else []
         if inspect.iscoroutinefunction(self.function):
             await self.function(*arguments)
-        elif inspect.isawaitable(result := await Job(lambda: self.function(*arguments)).result()):
-            await result
+        else:
+            if queue.host_call:  # a cancelled call runs on, and those must not pile up
+                await queue.host_call.ended()
+            queue.host_call = Job(partial(self.function, *arguments))
+            await queue.host_call.ended()
+            call, queue.host_call = queue.host_call, None
+            result = await call.result()
+            if inspect.isawaitable(result):
+                await result
         with anyio.CancelScope(shield=True):  # the step must outlast its writes
             for array, values in written:
                 await array.assign(values)
@@ -116,8 +128,22 @@ class StreamTask(Task):
         self.function(TaskStream(stream.handle), *self._arguments(runner, locate, sizes))
 
     async def run(self, queue: RunQueue, locate: Locate, sizes: Sizes) -> None:
-        runner = queue.runner
-        await runner.engine.offload(lambda: self.call(runner, queue.stream, locate, sizes)).finish()
+        runner, engine = queue.runner, queue.runner.engine
+
+        def enqueue() -> Event | None:
+            start = time.perf_counter()
+            self.call(runner, queue.stream, locate, sizes)
+            if not engine.gpu or time.perf_counter() - start < HOST_STEP_CALLS * _LAUNCH_SECONDS:
+                return None
+            queue.stream.record(end := engine.event(False))
+            return end
+
+        # In a longer call it may have all but filled the stream, where our next launch would block.
+        if end := await engine.offload(enqueue).finish():
+            follower = runner.transient_queue()
+            follower.enqueue(lambda stream: stream.wait(end))
+            follower.when_finished(partial(engine.spare_events[False].append, end))
+            await follower
 
 
 def host_task(function: Callable[..., object], *args: object) -> HostTask:

@@ -7,24 +7,26 @@ drains. It has *finished* when an event after it is seen to be done.
 
 from __future__ import annotations
 
+import contextvars
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
-
-import anyio
 
 from runtime.backends.seam import MAX_DEPTH, Stream
 from runtime.completion import Pace
 from runtime.engine import Engine
 from runtime.event import RunQueueEvent
-from runtime.failure import Failure
-from runtime.loop import Condition, checkpoint, detach, is_stray_cancellation
+from runtime.failure import Failure, clock
+from runtime.loop import Condition, Scope, as_failure, checkpoint
 
 RECORD_EVERY = 128  # calls between events, so that there is always one to wait on for room
 MAX_CALLS = MAX_DEPTH - 2 * RECORD_EVERY
 """The most driver calls that one step may put on the stream."""
+HOST_STEP_CALLS = 64
+"""The calls that a host step may leave unfinished on the stream."""
 _MAX_FAILURES = 16
 
 
@@ -33,6 +35,16 @@ class _Step(NamedTuple):
     issue: Callable[[Stream], object] | None
     after: RunQueueEvent | None = None
     host: Callable[[], Awaitable[object]] | None = None
+    context: contextvars.Context | None = None
+    """A host step's, from whoever queued it."""
+
+
+class _Check(NamedTuple):
+    """A question for when `position`, and another queue's event if there is one, have finished."""
+
+    position: int
+    ask: Callable[[], Sequence[Failure] | None]
+    after: RunQueueEvent | None
 
 
 class Timeline:
@@ -46,12 +58,12 @@ class Timeline:
         self._accepted = self._issued = self._finished = self._recorded = 0
         self._backlog: deque[_Step] = deque()
         self._draining = False
-        self._host_scope: anyio.CancelScope | None = None
+        self._host_scope: Scope | None = None
         self._progress = Condition()
         self._pace = Pace()
         self._events: deque[RunQueueEvent] = deque()
         self._held: list[object] = []
-        self._checks: deque[tuple[int, Callable[[], Sequence[Failure] | None]]] = deque()
+        self._checks: deque[_Check] = deque()
         self._failures: list[tuple[int, Failure]] = []
 
     def record(self, timer: bool = False) -> RunQueueEvent:
@@ -61,7 +73,7 @@ class Timeline:
             if self._accepted == self._finished and not timer:
                 engine.check()
                 event = RunQueueEvent(self, self._finished)
-                event._failures = self._failures_up_to(self._finished)
+                event._failures = self._failures.copy()
                 return event
             if self._accepted == self._recorded and not (timer or self._failures):
                 return self._events[-1]
@@ -103,16 +115,35 @@ class Timeline:
             self._engine.check()
             self._mark()
             self._held.append(hold)
-            self._defer(_Step(RECORD_EVERY // 2, None, host=work))
+            self._defer(_Step(HOST_STEP_CALLS, None, None, work, contextvars.copy_context()))
+
+    def wait_for_stream(self, number: int | None, hold: object = None) -> None:
+        """Order later work after what another library's stream, numbered as in DLPack, has now."""
+        device = self._engine.device
+        foreign = device.foreign_stream(number)
+
+        def issue(stream: Stream) -> None:
+            with closing(device.event(False)) as event:
+                foreign.record(event)
+                stream.wait(event)
+
+        self.enqueue(issue, hold)
+
+    def warm_up(self) -> None:
+        """Make the stream, and an event, that its first work would need."""
+        engine = self._engine
+        with engine.device:
+            engine.spare_events[False].append(engine.own(engine.device.event(False)))
+            self._stream = self.stream
 
     def when_finished(self, callback: Callable[[], None]) -> None:
         """Call back when the next event is seen to be done, by whoever sees it."""
         self._expect(callback)
 
     def take_failures(self) -> list[Failure]:
-        """Remove the failures that nobody has raised yet, so that the next user starts clean."""
+        """Remove its failures, so that the next user starts clean."""
         failures, self._failures = self._failures, []
-        return [failure for _, failure in failures if failure.raised_at is None]
+        return [failure for _, failure in failures]
 
     @property
     def held_back(self) -> bool:
@@ -149,38 +180,37 @@ class Timeline:
         )
 
     def _defer(self, step: _Step) -> None:
-        self._keep_draining()
         self._backlog.append(step)
         self._accepted += step.calls
         self._engine.active.add(self)
+        self._keep_draining()
 
     def _keep_draining(self) -> None:
-        if not self._draining:
-            detach(self._drain)
-            self._draining = True
+        with self._engine.lock:
+            if self._backlog and not self._draining:
+                context = self._backlog[0].context or contextvars.Context()
+                self._engine.loop.detach(self._drain, self._drained, context.copy())
+                self._draining = True
+
+    def _drained(self, completely: bool) -> None:
+        self._draining = False
+        if completely:
+            return self._keep_draining()
+        # The task was cancelled, as all are at shutdown. Whoever still waits starts another.
+        self._progress.notify()
+        for event in list(self._events):
+            event._alert()
+        return None
 
     async def _drain(self) -> None:
-        try:
-            while step := self._next_step():
-                try:
-                    if step.host:
-                        await self._run_on_host(step.host)
-                    else:
-                        await self._make_way(step)
-                except Exception as error:
-                    self._advance(step, error)
-                except BaseException as error:
-                    if step.host:
-                        self._advance(step, RuntimeError(f"a host step ended with {error!r}"))
-                    if not is_stray_cancellation(error):
-                        raise  # the event loop is shutting down
-                else:
-                    if step.host:
-                        self._advance(step)
-                del step
-        except BaseException:
-            self._draining = False
-            raise
+        """Work through the backlog as far as the next host step, which gets a task of its own."""
+        if self._backlog and self._backlog[0].context:
+            await self._run_on_host(self._backlog[0])
+        while (step := self._next_step()) and step.issue:
+            try:
+                await self._make_way(step)
+            except Exception as error:
+                self._advance(step, error)
 
     def _next_step(self) -> _Step | None:
         """Issue a batch from the backlog, and give the step that it stopped at."""
@@ -190,7 +220,6 @@ class Timeline:
                 if self._must_wait(step.calls, step.after):
                     break
                 self._issue(step)
-            self._draining = bool(backlog)
             return backlog[0] if backlog else None
 
     def _issue(self, step: _Step) -> None:
@@ -204,7 +233,7 @@ class Timeline:
         else:
             self._advance(step)
 
-    def _advance(self, step: _Step, error: Exception | None = None) -> None:
+    def _advance(self, step: _Step, error: BaseException | None = None) -> None:
         with self._engine.lock:
             if self._backlog and self._backlog[0] is step:  # unless `_force` came first
                 self._backlog.popleft()
@@ -215,19 +244,32 @@ class Timeline:
 
     async def _make_way(self, step: _Step) -> None:
         if (after := step.after) is not None:
-            source = after._queue
-            await source._progress.until(lambda: source._issued >= after._position)
+            await after._queue._progress.until(partial(after._queue._has_issued, after._position))
         if self._issued - self._finished + step.calls > MAX_DEPTH:
             await self._engine.wait([self._events[0]])
         await checkpoint()
         await self._engine.stalls.ended()
 
-    async def _run_on_host(self, work: Callable[[], Awaitable[object]]) -> None:
-        with anyio.CancelScope() as self._host_scope:
-            if not self._engine.closing:
-                await work()
-                return
-        raise RuntimeError("the runner was closed before this work could finish")
+    def _has_issued(self, position: int) -> bool:
+        self._keep_draining()
+        return self._issued >= position
+
+    async def _run_on_host(self, step: _Step) -> None:
+        assert step.host
+        error: BaseException | None = RuntimeError("this work was cancelled by a shutdown")
+        self._host_scope = Scope()
+        try:
+            with self._host_scope.inner:
+                if not self._engine.closing:
+                    await step.host()
+                    error = None
+        except BaseException as raised:
+            if (failure := as_failure(raised)) is None:
+                raise
+            error = failure
+        finally:
+            self._host_scope = None
+            self._advance(step, error)
 
     def _abandon(self) -> None:
         if self._host_scope:
@@ -268,42 +310,58 @@ class Timeline:
         return event
 
     def _inherit(self, source: Timeline, position: int, followed: RunQueueEvent | None) -> None:
-        """Fail from here on if `source` has failed by `position`."""
+        """Fail from here on if `source` has failed by `position`, with an error not yet raised."""
         if source._checks or source._failures or source._backlog:
-            self._expect(partial(source._bequeath, position, followed))
+            known, now = source._failures.copy(), next(clock)
 
-    def _expect(self, check: Callable[[], Sequence[Failure] | None]) -> None:
-        """Call `check` when the next event is seen to be done, and fail with what it returns."""
+            def inherited() -> list[Failure]:
+                failures = known if followed is None else followed._failures
+                return [each for at, each in failures if at <= position and each.reaches(now)]
+
+            self._expect(inherited, followed)
+
+    def _expect(
+        self, ask: Callable[[], Sequence[Failure] | None], after: RunQueueEvent | None = None
+    ) -> None:
+        """Call `ask` when the next event is seen to be done, and fail with what it returns."""
         if self._accepted == self._recorded:
             self._accept(1, _nothing)  # so that there is a next event
-        self._checks.append((self._accepted, check))
-
-    def _bequeath(self, position: int, event: RunQueueEvent | None) -> list[Failure]:
-        if event is not None:
-            self._retire(event._position)
-        return self._failures_up_to(position)
-
-    def _failures_up_to(self, position: int) -> list[Failure]:
-        return [failure for at, failure in self._failures if at <= position]
+        self._checks.append(_Check(self._accepted, ask, after))
 
     def _retire(self, position: int) -> None:
         """Everything up to the event at `position` is known to have finished."""
         with self._engine.lock:
-            events, checks = self._events, self._checks
-            while events and events[0]._position <= position:
-                event = events.popleft()
-                while checks and checks[0][0] < event._position:
-                    at, check = checks.popleft()
-                    if failures := check():
-                        self._failures += [(at, failure) for failure in failures]
-                if self._failures:
-                    self._sift_failures(event)
-                event._held = ()
-                self._finished = event._position
-            if self._finished == self._accepted:
-                self._engine.active.discard(self)
-                if self._transient:
-                    self._release_stream()
+            # So has all that it waited for, which must be retired first. That chain may be long.
+            stack = [(self, position)]
+            while stack:
+                queue, position = stack[-1]
+                if earlier := queue._retire_own(position):
+                    stack.append((earlier._queue, earlier._position))
+                else:
+                    stack.pop()
+
+    def _retire_own(self, position: int) -> RunQueueEvent | None:
+        """Stop at, and give, any event of another queue that must be retired first."""
+        events, checks = self._events, self._checks
+        while events and (event := events[0])._position <= position:
+            if checks and checks[0].position < event._position:
+                at, ask, after = checks[0]
+                if after is not None and after._position > after._queue._finished:
+                    return after
+                checks.popleft()
+                if failures := ask():
+                    self._failures += [(at, failure) for failure in failures]
+                continue
+            events.popleft()
+            if self._failures:
+                self._sift_failures(event)
+            event._held = ()
+            self._finished = event._position
+        if self._finished == self._accepted:
+            self._engine.active.discard(self)
+            if self._transient:
+                self._release_stream()
+        return None
 
     def _sift_failures(self, event: RunQueueEvent) -> None:
         first: dict[Failure, int] = {}
@@ -311,7 +369,7 @@ class Timeline:
             if failure.reaches(event._recorded_at) and len(first) < _MAX_FAILURES:
                 first.setdefault(failure, at)
         self._failures = [(at, failure) for failure, at in first.items()]
-        event._failures = self._failures_up_to(event._position)
+        event._failures = [entry for entry in self._failures if entry[0] <= event._position]
 
     def _catch_up(self) -> RunQueueEvent | None:
         """Retire what has finished, and give the latest event that the device has been given."""

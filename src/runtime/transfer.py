@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from runtime.backends.seam import Event, Memory, Stream
 from runtime.buffer import as_shape
+from runtime.loop import Condition
 from runtime.memory import Block, host_view
 from runtime.primitives import copy
 from runtime.values import as_host_array, convert
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 1 << 20
 """The most that the event loop's thread copies itself."""
+_TINY_BYTES = 16 << 10
 _CHUNK_BYTES = 4 << 20
 _THREADS = min(max(CORES, 2), 8)
 
@@ -58,20 +60,32 @@ class Staging:
     def __init__(self, runner: Runner) -> None:
         self._engine, self._pool = runner.engine, runner.pool
         self._lanes: SimpleQueue[_Lane] = SimpleQueue()
-        self._reserved = not self._engine.gpu
+        self._reserved, self._reserving = not self._engine.gpu, False
+        self._changed = Condition()
 
     async def reserve(self) -> None:
-        if not self._reserved:
+        await self._changed.until(lambda: not self._reserving)
+        if self._reserved:
+            return
+        self._reserving = True
+        try:
             block = await self._pool.allocate(_THREADS * _CHUNK_BYTES, "pinned")
-            await self._engine.offload(partial(self._open_lanes, block)).result()
+            for lane in await self._engine.offload(partial(self._open_lanes, block)).result():
+                self._lanes.put(lane)
+            self._reserved = True
+        finally:
+            self._reserving = False
+            self._changed.notify()
 
-    def _open_lanes(self, block: Block) -> None:
-        engine = self._engine
-        for offset in range(0, _THREADS * _CHUNK_BYTES, _CHUNK_BYTES):
-            if not self._reserved:
-                event = engine.own(engine.device.event(False))
-                self._lanes.put(_Lane(block, offset, engine.stream(0), event))
-        self._reserved = True
+    async def bounce(self, nbytes: int) -> Block:
+        """A pinned block for a small transfer. Few sizes serve, since pinning stalls the device."""
+        return await self._pool.allocate(
+            _TINY_BYTES if nbytes <= _TINY_BYTES else SMALL_BYTES, "pinned"
+        )
+
+    def _open_lanes(self, block: Block) -> list[_Lane]:
+        engine, offsets = self._engine, range(0, _THREADS * _CHUNK_BYTES, _CHUNK_BYTES)
+        return [_Lane(block, offset, engine.stream(0), engine.event(False)) for offset in offsets]
 
     async def upload(self, values: NDArray[Any], array: Array, what: str) -> None:
         def move(piece: NDArray[Any], address: int) -> None:
@@ -144,7 +158,7 @@ async def upload(
     elif not runner.engine.gpu or memory == "pinned":
         convert(values, host_view(address, values.shape, dtype, array), what)
     elif nbytes:
-        staged = await runner.pool.allocate(nbytes, "pinned")
+        staged = await runner.staging.bounce(nbytes)
         convert(values, staged.view(values.shape, dtype), what)
         queue = runner.housekeeping
         with queue.claiming([], [array]):
@@ -174,7 +188,7 @@ async def download(array: Array) -> NDArray[Any]:
             queue.enqueue_host(stage, array)
         await queue
     else:
-        staged = await runner.pool.allocate(nbytes, "pinned")
+        staged = await runner.staging.bounce(nbytes)
         staged_view = staged.view(array.shape, array.dtype)
         with queue.claiming([array], []):
             if nbytes:

@@ -42,7 +42,7 @@ class Admission(Generic[Seat]):
         """Get in line. The caller must `leave` with this ticket."""
         with self._engine.lock:
             if self._closing.is_set or self._engine.broken:
-                self._check_open()
+                self.check_open()
             if (self._line or not self.idle) and self._waiting() >= self._max_waiting:
                 self._poll()
                 if self._waiting() >= self._max_waiting:
@@ -66,7 +66,7 @@ class Admission(Generic[Seat]):
             if ends:
                 await self._engine.wait([*ends, self._closing])
             self._engine.check()
-        self._check_open()
+        self.check_open()
 
     def leave(self, ticket: Condition) -> None:
         with self._engine.lock:
@@ -74,9 +74,11 @@ class Admission(Generic[Seat]):
             if self._line or self._closing.is_set:
                 next(iter(self._line), self._emptied).notify()
 
-    def report(self, run: Run, news: str) -> None:
+    def report(self, seat: Seat, run: Run, news: str) -> None:
         self._totals[news] += 1
-        if news != "abandoned":
+        if news == "queued":
+            self.running[run] = seat
+        elif news != "abandoned":
             self.idle.append(self.running.pop(run))
 
     async def close(self, wait: bool) -> list[Seat]:
@@ -127,7 +129,7 @@ class Admission(Generic[Seat]):
         for run in list(self.running):
             _ = run.done
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         self._engine.check()
         if self._closing.is_set:
             raise RuntimeError("this plan is closed")

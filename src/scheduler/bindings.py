@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from runtime import Event, Launch, LaunchCommand, RunQueue, Storage, Stream
+from runtime import Closable, Event, Launch, LaunchCommand, RunQueue, Storage, Stream
 from scheduler.instance import Instance
+
+Native = TypeVar("Native", bound=Closable)
 
 
 @dataclass(eq=False)
@@ -47,7 +50,12 @@ class Bindings:
         self.timers: dict[Hashable, Timer] | None = {} if timed else None
         self.timed: set[Hashable] = set()
         """The nodes whose timers the latest run has recorded."""
-        self.launches = 0
+        self.launched: list[str] = []
+        """The name of each kernel."""
+        self.updates = 0
+        self._natives: list[Closable] = []
+        self._discard = weakref.finalize(self, instance.runner.engine.discard, self._natives)
+        self._discard.atexit = False
         # A copy, since the instance may be serving a run while this is built in another thread.
         self._version, self._sizes = -1, instance.sizes
         self._addresses = instance.addresses.copy()
@@ -55,8 +63,18 @@ class Bindings:
         self._sized: list[_Site] = []
         self._stale: dict[_Site, None] = {}  # until an update has gone through
 
+    def own(self, native: Native) -> Native:
+        """Keep an event or a graph open until this is closed or dropped."""
+        self._natives.append(self.instance.runner.engine.own(native))
+        return native
+
+    def close(self) -> None:
+        """*Blocks.*"""
+        self._discard.detach()
+        self.instance.runner.engine.disown(self._natives)
+
     def event(self, timer: bool = False) -> Event:
-        return self.instance.own(self.instance.runner.engine.device.event(timer))
+        return self.own(self.instance.runner.engine.device.event(timer))
 
     def timer(self, key: Hashable, queue: RunQueue) -> Timer | None:
         if self.timers is None:
@@ -78,7 +96,7 @@ class Bindings:
         self, key: Hashable, command: LaunchCommand, replace: Callable[[Launch], None]
     ) -> None:
         """Have `replace` called with a new launch whenever this one is out of date."""
-        self.launches += 1
+        self.launched.append(command.name)
         site = _Site(key, command, replace)
         for buffer in command.reads + command.writes:
             if buffer.storage in self._users:
@@ -99,6 +117,7 @@ class Bindings:
                 self._addresses[storage] = instance.addresses[storage]
                 self._stale.update(dict.fromkeys(sites))
         updates = [(site.replace, self.launch(site.key, site.command)) for site in self._stale]
+        self.updates += len(updates)
 
         def update(stream: Stream) -> None:
             for replace, launch in updates:

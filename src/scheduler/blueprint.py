@@ -128,6 +128,7 @@ class Blueprint:
         for _, command, _, _ in self.dag:
             for buffer in command.reads if command else ():
                 once = isinstance(command, KernelCommand) and command.pointwise(buffer)
+                once = once and buffer.unit_stride
                 reads[buffer.storage] += 1 if once and self.optimize else 2
         for command in self.commands.values():
             if isinstance(command, StreamTask) and command.capture and self.target.gpu:

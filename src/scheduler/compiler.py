@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from runtime import (
@@ -14,6 +14,7 @@ from runtime import (
     Runner,
     Storage,
     Task,
+    resolve,
 )
 from scheduler.admission import Admission
 from scheduler.blueprint import Blueprint
@@ -43,11 +44,19 @@ class Seat:
     """An instance with the routines that have been built for it."""
 
     instance: Instance
-    routines: dict[Variant, Routine] = field(default_factory=dict)
+    routines: dict[Variant, Routine]
+
+    def routine(self, variant: Variant) -> Routine | None:
+        """None if it is yet to be built, or has had all the updates that its graph should."""
+        routine = self.routines.get(variant)
+        return (
+            None if routine is None or routine.bindings.updates > routine.max_updates else routine
+        )
 
     def close(self) -> None:
-        self.routines.clear()
-        self.instance.close()
+        """*Blocks.*"""
+        while self.routines:
+            self.routines.popitem()[1].bindings.close()
 
 
 class Workshop:
@@ -107,13 +116,13 @@ class Workshop:
                 lambda: self._outline(variant, self._dag(variant))
             ).result()
         await self.runner.loader.load(self.programs(variant))
-        await self.runner.engine.offload(lambda: self.equip(seat, variant)).result()
+        job = self.runner.engine.offload(lambda: self.routine(seat.instance, variant))
+        seat.routines[variant] = await job.result()
         return seat.routines[variant]
 
-    def equip(self, seat: Seat, variant: Variant) -> None:
+    def routine(self, instance: Instance, variant: Variant) -> Routine:
         """*Blocks.*"""
-        outline = self.outlines[variant]
-        seat.routines[variant] = Routine(seat.instance, outline, self._chained, variant == "timed")
+        return Routine(instance, self.outlines[variant], self._chained, variant == "timed")
 
 
 def _has_early_output(dag: Dag) -> bool:
@@ -148,6 +157,19 @@ def _default_instances(workshop: Workshop) -> int:
         ),
     )
     return max(affordable, 1)
+
+
+async def _stock_pool(runner: Runner, blueprint: Blueprint) -> None:
+    """Leave in the pool what the first run will take from it."""
+    stock = [await runner.pool.allocate(nbytes) for nbytes in blueprint.pooled]
+    tasks = [each for each in blueprint.commands.values() if isinstance(each, Task)]
+    copied = [
+        resolve(b.nbytes) for task in tasks if task.waits(runner) for b in task.reads + task.writes
+    ]
+    if copied and blueprint.target.gpu:
+        stock += [await runner.staging.bounce(nbytes) for nbytes in (0, max(copied))]
+    if blueprint.pooled or max(copied, default=0) > blueprint.small:
+        await runner.staging.reserve()
 
 
 async def compile_plan(
@@ -187,10 +209,7 @@ async def compile_plan(
         workshop.constants[storage] = await runner.array(storage.values)
     if blueprint.constants:
         await runner.housekeeping
-    if blueprint.pooled:
-        await runner.staging.reserve()
-        # Dropped at once, these wait in the pool for the first run.
-        [await runner.pool.allocate(nbytes) for nbytes in blueprint.pooled]
+    await _stock_pool(runner, blueprint)
 
     def build_seats() -> list[Seat]:
         seats = []
@@ -199,8 +218,10 @@ async def compile_plan(
                 Region(device, number * blueprint.device_bytes),
                 Region(pinned, number * blueprint.pinned_bytes),
             )
-            seats.append(Seat(Instance(runner, blueprint, workshop.constants, *regions)))
-            workshop.equip(seats[-1], "plain")
+            instance = Instance(runner, blueprint, workshop.constants, *regions)
+            seats.append(Seat(instance, {"plain": workshop.routine(instance, "plain")}))
+            for queue in instance.queues.values():
+                queue.warm_up()
         return seats
 
     seats = await engine.offload(build_seats).result()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import anyio
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,10 +13,10 @@ from runtime import (
     Allocation,
     Array,
     Block,
-    Closable,
     Failure,
     Runner,
     RunQueue,
+    Scope,
     Sizes,
     Storage,
     Stream,
@@ -28,7 +26,6 @@ from runtime import (
 from scheduler.blueprint import Blueprint, Inlet
 from scheduler.signature import Value
 
-Native = TypeVar("Native", bound=Closable)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -85,9 +82,6 @@ class Instance:
 
         self.queues: dict[tuple[Hashable, ...], RunQueue] = {}
         self.main = self.queue((0,))
-        self._natives: list[Closable] = []
-        self._discard = weakref.finalize(self, runner.engine.discard, self._natives)
-        self._discard.atexit = False
 
         self._statuses = self._words(blueprint.status_offset, len(blueprint.risky))
         self._statuses[:] = 0
@@ -97,22 +91,13 @@ class Instance:
         self.halted: BaseException | None = None
         """Why the steps of this run that are not yet issued must be dropped."""
         self.error: BaseException | None = None
-        self.scopes: set[anyio.CancelScope] = set()
+        self.scopes: set[Scope] = set()
         """Those of the host steps that are running."""
 
     def queue(self, path: tuple[Hashable, ...]) -> RunQueue:
         if path not in self.queues:
             self.queues[path] = RunQueue(self.runner)
         return self.queues[path]
-
-    def own(self, native: Native) -> Native:
-        self._natives.append(self.runner.engine.own(native))
-        return native
-
-    def close(self) -> None:
-        """*Blocks.*"""
-        self._discard.detach()
-        self.runner.engine.disown(self._natives)
 
     def context(self, key: Hashable) -> tuple[int, int, int]:
         """The workspace, status and guard addresses of one launch."""
@@ -268,6 +253,8 @@ class Instance:
 
     def issue(self, work: Callable[[Stream], object], stream: Stream) -> None:
         """Issue one step of the run, unless it has been halted. An error fails the run."""
+        if self.runner.engine.closing:
+            self.halt(RuntimeError("the runner was closed before all of this run had run"))
         if self.halted:
             return self.fail(self.halted)
         try:

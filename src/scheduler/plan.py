@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self
+
+import anyio
 
 from runtime import Array, Runner
 from scheduler.admission import Admission, Statistics
@@ -14,7 +16,7 @@ from scheduler.inspection import MemoryUse, memory_use, source
 from scheduler.placement import place
 from scheduler.run import Run
 from scheduler.schedule import Schedule
-from scheduler.signature import Signature
+from scheduler.signature import Signature, Value
 from scheduler.tracing import Trace, read_timers
 
 if TYPE_CHECKING:
@@ -36,9 +38,10 @@ class Plan:
         """"streams" or "replay"."""
         self._workshop, self._signature, self._admission = workshop, signature, admission
         self._blueprint = blueprint = workshop.blueprint
+        self._lasting = bool(blueprint.array_writes or blueprint.opaque)
         # While its caller waits, a run on the host may read the caller's own memory. After a
         # cancellation that memory may change, so nothing that lasts may depend on it.
-        self._may_borrow = not (blueprint.target.gpu or blueprint.array_writes or blueprint.opaque)
+        self._may_borrow = not (blueprint.target.gpu or self._lasting)
 
     async def __call__(self, /, **inputs: object) -> dict[str, Any]:
         """Run once, and give the outputs by name."""
@@ -108,6 +111,8 @@ class Plan:
         spans: list[Any] | None = None,
     ) -> Run:
         admission, engine = self._admission, self.runner.engine
+        if self._lasting:
+            await anyio.lowlevel.checkpoint_if_cancelled()
         ticket = admission.join()
         try:
             if engine.stalls.running:
@@ -117,26 +122,25 @@ class Plan:
                 await admission.wait(ticket)
             seat = admission.idle.pop()
             try:
-                routine = seat.routines.get(variant) or await self._workshop.build(seat, variant)
+                routine = seat.routine(variant) or await self._workshop.build(seat, variant)
+                if self._lasting:
+                    await self._vouch_for([*self._blueprint.array_reads, *values])
                 staged = await seat.instance.stage(values, sizes, may_borrow)
-                if self._blueprint.array_writes or self._blueprint.opaque:
-                    await self._vouch_for(self._blueprint.array_reads + staged.inputs)
-                with engine.lock:
-                    watch = None if spans is None else lambda: spans.extend(read_timers(routine))
-                    run = Run(seat.instance, routine, staged, admission.report, watch)
-                    admission.running[run] = seat
-                    return run
+                admission.check_open()
+                watch = None if spans is None else lambda: spans.extend(read_timers(routine))
+                return Run(seat.instance, routine, staged, partial(admission.report, seat), watch)
             except BaseException:
                 admission.idle.append(seat)
                 raise
         finally:
             admission.leave(ticket)
 
-    async def _vouch_for(self, arrays: list[Array]) -> None:
+    async def _vouch_for(self, values: list[Value]) -> None:
         """Nothing that lasts may come of the output of a run that fails, so wait if one might."""
-        for array in arrays:
-            if (origin := array.storage.origin) and (origin.may_fail or origin.error):
+        for array in values:
+            if isinstance(array, Array) and array.storage.origin and array.storage.origin.may_fail:
+                await self.runner.reserve([array])
                 queue = self.runner.transient_queue()
                 with queue.claiming([array], []):
-                    pass
-                await queue
+                    ready = queue.record()
+                await ready

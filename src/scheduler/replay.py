@@ -17,7 +17,7 @@ def build_replay(dag: Dag, bindings: Bindings) -> list[Piece]:
     """*Blocks.*"""
     if not dag:
         return []
-    graph = bindings.instance.own(bindings.instance.runner.engine.device.graph())
+    graph = bindings.own(bindings.instance.runner.engine.device.graph())
     _Builder(graph, bindings).add(graph, dag, None)
     graph.instantiate()
     return [Piece(graph.launch, 1)]
@@ -45,7 +45,7 @@ class _Builder:
                 event = self._bindings.marks[command.name] = self._bindings.event()
                 native = graph.add_record(event, after)
             elif isinstance(command, StreamTask):
-                native = self._capture(graph, command, after)
+                native = self._capture(graph, key, command, after)
             else:
                 native = graph.add_join(after)
             natives.append(native)
@@ -70,10 +70,12 @@ class _Builder:
         self.add(body, block.body, handle)
         return native
 
-    def _capture(self, graph: NativeGraph, task: StreamTask, after: Sequence[object]) -> object:
+    def _capture(
+        self, graph: NativeGraph, key: Hashable, task: StreamTask, after: Sequence[object]
+    ) -> object:
         instance, runner = self._instance, self._instance.runner
         # Libraries keep a workspace for each stream, so recordings that may overlap need their own.
-        stream = instance.queue(("capture", len(instance.queues))).stream
+        stream = instance.queue(("capture", key)).stream
         scratch: dict[Storage, MemoryBlock] = {}
         written = {buffer.storage for buffer in task.writes}
 

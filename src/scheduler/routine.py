@@ -6,13 +6,25 @@ follows a host step, so the device never waits for the host, and other branches 
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from operator import methodcaller
 
 import anyio
 
-from runtime import Launch, Milestone, RunQueue, RunQueueEvent, Stream, Task, checkpoint
+from runtime import (
+    Launch,
+    Milestone,
+    RunQueue,
+    RunQueueEvent,
+    Scope,
+    Stream,
+    Task,
+    as_failure,
+    checkpoint,
+)
 from scheduler.bindings import Bindings, Piece, Timer
 from scheduler.dag import Dag
 from scheduler.instance import Instance
@@ -22,6 +34,8 @@ from scheduler.schedule import Schedule, Step
 from scheduler.segments import Segment
 from scheduler.storage import Ready
 from scheduler.streams import build_streams
+
+log = logging.getLogger("anabranch")
 
 _Path = tuple[Hashable, ...]
 _Action = Callable[[], None]
@@ -41,8 +55,12 @@ class Routine:
         self.milestones: dict[str, RunQueueEvent] = {}
         """The points at which the latest run's outputs are ready."""
         self.origin = self.bindings.event(timer=True) if timed else None
+        limit = instance.runner.engine.device.max_updates if outline.replay else None
         builder = _Builder(self.bindings, outline.replay, self.milestones)
         self._enqueue = builder.build(outline.dag, outline.schedule, ())
+        self.max_updates = (
+            math.inf if limit is None else max(limit, 16 * len(self.bindings.launched))
+        )
 
     def enqueue(self, update: Callable[[Stream], None] | None) -> None:
         """Queue one run, after `update` from the bindings. It ends on the instance's main queue."""
@@ -54,7 +72,9 @@ class Routine:
             self.bindings.timed.clear()
             instance.main.enqueue(methodcaller("record", self.origin))
         self._enqueue()
-        instance.runner.engine.stats.launches += self.bindings.launches
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("launch %s", ", ".join(self.bindings.launched))
+        instance.runner.engine.stats.launches += len(self.bindings.launched)
 
 
 class _Builder:
@@ -166,10 +186,10 @@ class _Builder:
         instance, before = self._instance, queue.record()
 
         async def step() -> None:
-            scope = anyio.CancelScope()
+            scope = Scope()
             instance.scopes.add(scope)
             try:
-                with scope:
+                with scope.inner:
                     if waits and not instance.halted:
                         await instance.runner.engine.wait([before])
                     if before.failed:
@@ -178,11 +198,11 @@ class _Builder:
                         await work()
                     return
                 instance.stopped()
-            except Exception as error:
-                instance.fail(error)
-            except BaseException:
-                instance.halt(RuntimeError("a host step was cancelled"))
-                raise
+            except BaseException as error:
+                failure = as_failure(error)
+                instance.fail(failure or RuntimeError("this run was cancelled by a shutdown"))
+                if failure is None:
+                    raise
             finally:
                 instance.scopes.remove(scope)
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime import Array, Block, Failure, Outcome, RunQueueEvent
 from scheduler.instance import Instance, Staged
@@ -29,16 +30,18 @@ class Run:
         report: Callable[[Run, str], None],
         inspect: Callable[[], None] | None = None,
     ) -> None:
-        """Queue it. `report` hears "completed" or "failed", or "abandoned" and then "released".
+        """Queue it.
 
-        If it completes, `inspect` is called while the instance is still as the run left it.
+        `report` hears "queued", and then "completed", "failed", or "abandoned" and "released". If
+        it completes, `inspect` is called while the instance is still as the run left it.
         """
         blueprint, queue = instance.blueprint, instance.main
+        self._failures: list[Failure] = []
         self._instance: Instance | None = instance
         self._engine, self._outputs = instance.runner.engine, blueprint.outputs
+        self._reads = blueprint.array_reads
         self._staged, self._report, self._inspect = staged, report, inspect
         self._values: dict[str, Any] = {}
-        self._failures: list[Failure] = []
         self._downloads: dict[str, RunQueueEvent] = {}
         self._abandoned = False
         self._admitted: RunQueueEvent | None = None
@@ -53,13 +56,18 @@ class Run:
                     routine.enqueue(update)
             else:
                 routine.enqueue(update)
-            queue.when_finished(self._finish)
-            self.end = queue.record()
-            """The event at which the device has finished with it."""
             self._milestones = routine.milestones.copy()
             for ready in self._outputs if staged.results else ():
                 if ready.name in staged.results:
                     self._hand_over(ready, staged.results[ready.name], queue.held_back)
+            report(self, "queued")  # from here on, any poll may find it finished
+            queue.when_finished(self._finish)
+            self.end = queue.record()
+            """The event at which the device has finished with it."""
+
+    def __del__(self) -> None:
+        if self._failures and not (self._abandoned or self._engine.closing):
+            self._failures[0].log_if_unraised()
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
         try:
@@ -109,6 +117,7 @@ class Run:
         self._raise_failure()
         if name in self._downloads:
             await self._downloads[name]
+            self._raise_failure()
         return self._values[name]
 
     def _points(self, name: str) -> list[RunQueueEvent]:
@@ -124,16 +133,15 @@ class Run:
         """Arrange for a result that has memory of its own to reach the caller."""
         runner, name = array.runner, ready.name
         if ready.on_device:
-            self._outcome.may_fail |= held_back or any(
-                a.storage.origin for a in self._staged.inputs
-            )
+            sources = [each.storage.origin for each in self._staged.inputs + self._reads]
+            self._outcome.may_fail |= held_back or any(each and each.may_fail for each in sources)
             array.storage.origin = self._outcome
             array.storage.name = f"output {name!r}"
             self._values[name] = array
         elif self._engine.gpu:
-            self._values[name] = np.empty(array.shape, array.dtype)
+            values = self._values[name] = np.empty(array.shape, array.dtype)
             queue = runner.transient_queue()
-            queue.enqueue_host(partial(self._download, name, array))
+            queue.enqueue_host(partial(self._download, name, array, values))
             self._downloads[name] = queue.record()
         else:
             block = array.storage.owner
@@ -141,10 +149,10 @@ class Run:
             block.share()
             self._values[name] = block.view(array.shape, array.dtype)
 
-    async def _download(self, name: str, array: Array) -> None:
+    async def _download(self, name: str, array: Array, values: NDArray[Any]) -> None:
         await self._engine.wait(self._points(name))
         if not self._failures:
-            await array.runner.staging.download(array, self._values[name])
+            await array.runner.staging.download(array, values)
 
     def _collect(self, instance: Instance, ready: Ready) -> None:
         if ready.name not in self._values:
@@ -158,12 +166,12 @@ class Run:
         assert instance
         self._failures = instance.conclude()
         if self._failures:
-            self._outcome.error = self._failures[0].error
+            self._outcome.error, self._outcome.may_fail = self._failures[0].error, True
+            self._values.clear()  # the error's traceback may keep this run alive for long
         else:
             for ready in self._outputs:
                 self._collect(instance, ready)
-            for array in self._staged.results.values():
-                array.storage.origin = None
+            self._outcome.succeeded, self._outcome.may_fail = True, False
             if self._inspect:
                 self._inspect()
         ending = "failed" if self._failures else "completed"

@@ -120,6 +120,7 @@ CALL(cuCtxPopCurrent, (Gpu** gpu), *gpu = &context(); contexts.pop_back())
 CALL(cuCtxSetCurrent, (Gpu* gpu), if (top()) contexts.pop_back(); if (gpu) contexts.push_back(gpu))
 CALL(cuCtxGetStreamPriorityRange, (int* least, int* greatest),
      current(); *least = 0; *greatest = -5)
+CALL(cuCtxSynchronize, (), synchronize_device())
 CALL(cuProfilerStart, (), current())
 CALL(cuProfilerStop, (), current())
 

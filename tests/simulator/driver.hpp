@@ -35,6 +35,18 @@ inline void monopolise(Gpu& gpu, bool until_idle, Word ns, const char* why) {
   pthread_cond_broadcast(&progress);
 }
 
+// It cannot wait for a stream that is being captured, so it spoils the capture of any thread.
+inline void synchronize_device() {
+  Gpu& gpu = current();
+  blocks("until the device is idle");
+  bool captures = false;
+  for (auto& [handle, object] : objects)
+    if (auto stream = std::dynamic_pointer_cast<Stream>(object); stream && stream->capture)
+      captures = stream->spoiled = true;
+  require(!captures, CAPTURE_UNSUPPORTED);
+  wait_until([&] { return !gpu.unfinished || gpu.fault; });
+}
+
 // Memory
 
 inline Word allocate(Memory memory, size_t size) {

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from runtime.backends.arguments import Arguments
-from runtime.backends.driver import INVALID_VALUE, Call
+from runtime.backends.driver import CAPTURE_INVALIDATED, INVALID_VALUE, Call
 from runtime.backends.seam import Launch, NativeGraph
 from runtime.errors import KernelError
 
@@ -23,6 +24,7 @@ UNSAFE = {
     ALLOCATION: "allocates memory",
     FREE: "frees memory",
 }
+_CAPTURE_ATTEMPTS = 16
 
 
 class GpuNode:
@@ -73,27 +75,37 @@ class GpuGraph(NativeGraph):
         work: Callable[[], None],
         after: Sequence[GpuNode],
     ) -> GpuNode:
-        device, driver = self._device, self._driver
-        device.call("starting a capture", driver.begin_capture, stream.native)
-        child = None
+        child = self._capture(stream, work)
         try:
-            try:
-                work()
-            finally:
-                status, *captured = driver.end_capture(stream.native)
-                if status:
-                    doing = "capturing work (which must not allocate, free or synchronise)"
-                    error = device.error(doing, status, KernelError)
-                else:
-                    (child,) = captured
-            if child is None:
-                raise error
             if not self._count_safe_nodes(child):
                 return self.add_join(after)
-            return self._add(driver.add_child, after, child)
+            return self._add(self._driver.add_child, after, child)
         finally:
-            if child is not None:
-                device.release(driver.destroy_graph, child)
+            self._device.release(self._driver.destroy_graph, child)
+
+    def _capture(self, stream: GpuStream, work: Callable[[], None]) -> Any:
+        """Another thread spoils a capture by synchronising the whole device, so this retries."""
+        device, driver = self._device, self._driver
+        for attempt in range(_CAPTURE_ATTEMPTS):
+            time.sleep(attempt / 1000)
+            device.call("starting a capture", driver.begin_capture, stream.native)
+            failure = None
+            try:
+                work()
+            except BaseException as error:
+                failure = error
+            status, *captured = driver.end_capture(stream.native)
+            if status != CAPTURE_INVALIDATED:
+                break
+        if status:
+            doing = "capturing work (which must not allocate, free or synchronise)"
+            refusal = device.error(doing, status, KernelError)
+            refusal.add_note("Another thread that keeps synchronising the device has this effect.")
+            raise failure or refusal
+        if failure:
+            device.release(driver.destroy_graph, captured[0])
+            raise failure
+        return captured[0]
 
     def condition(self, word: int) -> int:
         raise NotImplementedError(f"{self._device} has no conditional nodes")

@@ -222,6 +222,7 @@ class HipDevice(GpuDevice):
     default_streams = 4
     has_loops = False
     has_chaining = False
+    max_updates = 4096  # each takes a new slot for arguments, which only closing the graph frees
     default_stream_numbers: ClassVar = {None: 0, 0: 0}
     compiler_for = staticmethod(compiler)
 

@@ -204,6 +204,8 @@ class Device(ABC):
     default_streams: int
     has_loops: bool
     has_chaining: bool
+    max_updates: int | None = None
+    """Set if each `NativeGraph.update` takes memory until the graph closes: how many to allow."""
     dlpack_types: dict[Memory, int]
     fault: DeviceError | None = None
 

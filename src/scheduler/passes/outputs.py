@@ -53,6 +53,10 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
     return all(
         isinstance(command, KernelCommand)
         and all(each.storage is not storage for each in command.reads)
-        and all(not b.ndim or command.pointwise(b) for b in command.writes if b.storage is storage)
+        and all(_streams_out(command, each) for each in command.writes if each.storage is storage)
         for command in users
     )
+
+
+def _streams_out(command: KernelCommand, buffer: Buffer) -> bool:
+    return not buffer.ndim or (command.pointwise(buffer) and buffer.unit_stride)

@@ -138,7 +138,7 @@ async def test_threads_do_not_change_a_bit():
         assert_same(*pair)
 
 
-SHAPES = [(1, 1), (3, 5), (2, 40_000), (40_000, 3), (700, 32), (33, 700), (300, 300), (0, 4)]
+SHAPES = [(1, 1), (3, 5), (2, 40_000), (40_000, 3), (700, 32), (33, 701), (300, 300), (0, 4)]
 
 
 @pytest.mark.parametrize("kind", [Sum, ArgMax])

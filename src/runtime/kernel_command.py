@@ -137,6 +137,9 @@ class KernelCommand(LaunchCommand):
         if not items and self.if_empty:
             raise ValueError(self.if_empty)
         layouts = [buffer.layout(sizes) for buffer in self.buffers]
+        values = extent + scalars
+        for layout in layouts:
+            values += layout.shape
         if program.flat and _packed(layouts, tuple(extent)):
             # As one long row, the items vectorise and unroll however short the last axis is.
             extent = [1] * (len(extent) - 1) + [items]
@@ -144,12 +147,9 @@ class KernelCommand(LaunchCommand):
             layouts = [Layout(each.offset, row, steps) if each.shape else each for each in layouts]
             box, settled = [0] * len(extent) + extent, True
         else:
-            values = extent + scalars
-            for layout in layouts:
-                values += layout.shape
             box = program.interior(values)
             if program.edges:
-                settled = target.gpu and holds(program.settled, tuple(values), ())
+                settled = holds(program.settled, tuple(values), ())
             else:
                 settled = box == [0] * len(extent) + extent
 
@@ -171,7 +171,10 @@ class KernelCommand(LaunchCommand):
             blocks, threads, share = geometry.for_groups(target, items, program.group_size, reduces)
         else:
             blocks, threads, share = geometry.for_items(target, items, reduces, program.light)
-        cover = settled + (settled and items <= blocks * threads)
+        if target.gpu:
+            cover = settled + (settled and items <= blocks * threads)
+        else:
+            cover = settled + 2 * program.runs_strips(values)
         space = (*extent, *geometry.inverses(extent), *box, share, cover)
         packed = program.layout.pack(*space, *words)
         return Bound((blocks, 1, 1), (threads, 1, 1), packed)

@@ -10,10 +10,16 @@
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define AB_HAS_FMA
 #endif
+// Before a loop. No pass of an INDEPENDENT one depends on another. A VECTOR one is also kept from
+// being unrolled before it is vectorised. A SCALAR one would only be slowed by scatters.
 #ifdef __clang__
 #define AB_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define AB_VECTOR AB_INDEPENDENT
+#define AB_SCALAR _Pragma("clang loop vectorize(disable)")
 #else
 #define AB_INDEPENDENT _Pragma("GCC ivdep")
+#define AB_VECTOR AB_INDEPENDENT _Pragma("GCC unroll 1")
+#define AB_SCALAR
 #endif
 
 namespace anabranch {

@@ -3,11 +3,13 @@
 namespace anabranch {
 
 constexpr i64 AXIS_WIDTH = 1024;
-constexpr i64 ROW_LANES = 64;
+constexpr i64 ROW_LANES = 32, ROWS = 64;
+constexpr i64 AHEAD = 2048;  // bytes; the processor's own prefetching stops at each page
 
 // Calls `line(first, offset, count)` for each piece of a range that lies along the last axis.
 template <int Rank, class Line>
 AB_INLINE void for_lines(const Axes<Rank>& axes, i64 begin, i64 end, Line line) {
+  if constexpr (Rank == 1) return line(begin, begin * axes.strides[0], end - begin);
   for (i64 count; begin < end; begin += count) {
     Index<Rank> index = axes.grid.unravel(begin);
     count = lesser(end - begin, axes.grid.lengths[Rank - 1] - index.along[Rank - 1]);
@@ -15,17 +17,60 @@ AB_INLINE void for_lines(const Axes<Rank>& axes, i64 begin, i64 end, Line line) 
   }
 }
 
-// Folds `count` contributions, `step` apart in memory and `pace` apart in number, a lane each.
-template <class Work, class L>
-AB_INLINE void fold_into(L& lanes, i64 lane, const Work& work, i64 offset, i64 step, i64 at,
-                         i64 pace, i64 count) {
-  auto run = [&](i64 stride) AB_LAMBDA {
-    for (i64 k = 0; k < count; ++k) {
-      auto state = work.read(offset + k * stride, at + k * pace);
-      lanes.set(lane + k, Work::Reducer::fold(lanes.get(lane + k), state));
+// Folds 1 or 4 contributions, `pace` apart, into each of `width` results that lie `step` apart.
+template <int Depth, class Work, class L>
+AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, i64 offset, i64 step,
+                           i64 pace, i64 at) {
+  using Reducer = typename Work::Reducer;
+  for (i64 k = 0; k < width; ++k) {
+    auto read = [&](i64 row) AB_LAMBDA {
+      return work.read(offset + k * step + row * pace, at + row);
+    };
+    if constexpr (Depth == 1) {
+      tile.set(slot + k, Reducer::fold(tile.get(slot + k), read(0)));
+    } else {
+      auto four = Reducer::fold(Reducer::fold(read(0), read(1)), Reducer::fold(read(2), read(3)));
+      tile.set(slot + k, Reducer::fold(tile.get(slot + k), four));
     }
+  }
+}
+
+// Folds `count` contributions, `step` apart, into the lanes of one result.
+template <class Work, class L>
+AB_INLINE void fold_along(L& lanes, const Work& work, i64 offset, i64 step, i64 at, i64 count) {
+  using Reducer = typename Work::Reducer;
+  auto fold = [&](i64 lane, i64 k, i64 stride) AB_LAMBDA {
+    return Reducer::fold(lanes.get(lane), work.read(offset + k * stride, at + k));
   };
-  step == 1 ? run(1) : run(step);
+  if (step != 1 || count < ROW_LANES) {
+    for (i64 k = 0; k < count; k += ROW_LANES)
+      for (i64 lane = 0; lane < lesser(count - k, ROW_LANES); ++lane)
+        lanes.set(lane, fold(lane, k + lane, step));
+    return;
+  }
+  i64 k = 0;
+  for (; k + ROW_LANES <= count; k += ROW_LANES) {
+    for (u64 byte = 0; byte < ROW_LANES * sizeof *work.source; byte += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(work.source + offset + k) + AHEAD + byte);
+    AB_VECTOR
+    for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
+  }
+  // The rest are the end of a full vector.
+  if (const i32 seen = k + ROW_LANES - count; seen < ROW_LANES) {
+    AB_VECTOR
+    for (i32 lane = 0; lane < ROW_LANES; ++lane) {
+      auto state = fold(lane, count - ROW_LANES + lane, 1);
+      if (lane >= seen) lanes.set(lane, state);
+    }
+  }
+}
+
+// Folds neighbours in pairs. Doing so for many results at once keeps vectors full to the end.
+template <class Reducer, class From, class To>
+AB_INLINE void fold_pairs(const From& from, To& to, i64 slot, i64 count) {
+  AB_VECTOR
+  for (i64 k = 0; k < count; ++k)
+    to.set(slot + k, Reducer::fold(from.get(2 * k), from.get(2 * k + 1)));
 }
 
 template <class Work, int Kept, int Folded>
@@ -47,31 +92,51 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
     const i64 last = lesser(results, first + tiling.width), begin = split * tiling.span;
     const i64 end = lesser(folded.grid.count(), begin + tiling.span);
     Lanes<State, AXIS_WIDTH> tile;
-    for (i64 slot = 0; slot < last - first; ++slot) tile.set(slot, Reducer::identity());
-    for_lines(kept, first, last, [&](i64 result, i64 base, i64 width) AB_LAMBDA {
-      if (tiling.across) {
-        for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
-          for (i64 k = 0; k < count; ++k)
-            fold_into(tile, result - first, work, base + offset + k * folded_step, kept_step,
-                      at + k, 0, width);
-        });
-        return;
+    auto across = [&](i64 result, i64 base, i64 width) AB_LAMBDA {
+      const i64 slot = result - first;
+      for (i64 k = 0; k < width; ++k) tile.set(slot + k, Reducer::identity());
+      for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
+        i64 k = 0;
+        offset += base;
+        // Four rows at once keep more loads in flight. Pairs, folded twice over, do not vectorise.
+        for (; sizeof(State) <= 8 && kept_step == 1 && k + 4 <= count; k += 4)
+          fold_across<4>(tile, slot, width, work, offset + k * folded_step, 1, folded_step, at + k);
+        for (; k < count; ++k)
+          fold_across<1>(tile, slot, width, work, offset + k * folded_step, kept_step, 0, at + k);
+      });
+    };
+    auto along = [&](i64 result, i64 base, i64 width) AB_LAMBDA {
+      for (i64 done = 0; done < width; done += ROWS) {
+        const i64 rows = lesser(width - done, ROWS);
+        Lanes<State, 8 * ROWS> eights;
+        Lanes<State, 4 * ROWS> fours;
+        for (i64 row = 0; row < rows; ++row) {
+          Lanes<State, ROW_LANES> lanes;
+          AB_VECTOR
+          for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, Reducer::identity());
+          for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
+            offset += base + (done + row) * kept_step;
+            fold_along(lanes, work, offset, folded_step, at, count);
+          });
+          AB_VECTOR
+          for (i64 lane = 0; lane < 16; ++lane)
+            lanes.set(lane, Reducer::fold(lanes.get(lane), lanes.get(lane + 16)));
+          AB_VECTOR
+          for (i64 lane = 0; lane < 8; ++lane)
+            eights.set(row * 8 + lane, Reducer::fold(lanes.get(lane), lanes.get(lane + 8)));
+        }
+        fold_pairs<Reducer>(eights, fours, 0, 4 * rows);
+        fold_pairs<Reducer>(fours, eights, 0, 2 * rows);
+        fold_pairs<Reducer>(eights, tile, result - first + done, rows);
       }
-      for (i64 row = 0; row < width; ++row) {
-        Lanes<State, ROW_LANES> lanes;
-        for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, Reducer::identity());
-        for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
-          for (i64 k = 0; k < count; k += ROW_LANES) {
-            i64 place = base + row * kept_step + offset + k * folded_step;
-            fold_into(lanes, 0, work, place, folded_step, at + k, 1, lesser(count - k, ROW_LANES));
-          }
-        });
-        tile.set(result - first + row, fold_lanes<Reducer>(lanes, ROW_LANES));
-      }
-    });
-    for (i64 result = first; result < last; ++result) {
-      if (splits > 1) partials[split * results + result] = tile.get(result - first);
-      else write(result, tile.get(result - first));
+    };
+    tiling.across ? for_lines(kept, first, last, across) : for_lines(kept, first, last, along);
+    if (splits > 1) {
+      for (i64 result = first; result < last; ++result)
+        partials[split * results + result] = tile.get(result - first);
+    } else {
+      AB_SCALAR
+      for (i64 result = first; result < last; ++result) write(result, tile.get(result - first));
     }
   };
 

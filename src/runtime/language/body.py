@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from runtime.language.interior import interior
 from runtime.language.linear import Linear
+from runtime.language.lockstep import Lockstep, lockstep
 from runtime.language.proof import Proof, prove, weight
 from runtime.language.tree import (
     Access,
@@ -58,6 +60,17 @@ class Body:
     """The simple operations in its text, or a large number if it has loops."""
     flat: bool
     """Whether it means the same when the extent and its buffers are all flattened."""
+
+    @cached_property
+    def lockstep(self) -> Lockstep:
+        """`interior`, for a strip of items."""
+        return lockstep(self.interior, self.tree.rank)
+
+    @cached_property
+    def rim_lockstep(self) -> Lockstep:
+        """`proof.unchecked`, for a strip in the interior's columns but in any row."""
+        block, limits = interior(self.proof.unchecked, self.tree.rank - 1)
+        return lockstep(block if limits <= self.limits else self.proof.unchecked, self.tree.rank)
 
 
 _SIZE_OF_A_LOOP = 1000

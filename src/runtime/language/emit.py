@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 
 from runtime.language.body import Body
+from runtime.language.lockstep import Lockstep, Steps, Together
 from runtime.language.scalars import FLOAT16, FLOAT32, FLOAT64, INT64, Type
 from runtime.language.tree import (
     Access,
@@ -33,6 +34,7 @@ from runtime.language.tree import (
     Steer,
     Variable,
     assigned,
+    mentioned,
     statements,
     stem,
     synchronises,
@@ -148,6 +150,38 @@ class _Writer:
         variables = [f"{value_type(each.type)} {each.name}{{}};" for each in assigned(block)]
         return indented(variables) + self._block(block)
 
+    def strip(self, steps: Steps, counters: tuple[Variable, ...] = ()) -> list[str]:
+        lines = []
+        for step in steps:
+            if isinstance(step, Together):
+                inside = self.strip(step.steps, (*counters, step.loop.counter))
+                lines += [f"i64 {step.loop.counter.name};", self._range(step.loop), *inside, "}"]
+            else:
+                head = "strip.each([&](auto index, i64 item, u32& fault, i64 lane) AB_LAMBDA {"
+                lines += [head, *self._step(step, counters), "});"]
+        return indented(lines)
+
+    def _step(self, block: Block, counters: tuple[Variable, ...]) -> list[str]:
+        """Between steps an item's variables wait in arrays. The compiler drops those never read."""
+        inside = list(statements(block))
+        buffers = dict.fromkeys(_memory(each.memory) for each in inside if isinstance(each, Access))
+        states = dict.fromkeys(f"state_r{e.position}" for e in inside if isinstance(e, Combine))
+        before = [
+            "const bool live = !fault;",
+            *(f"auto& {name} = own(all_{name}, lane);" for name in buffers),
+            *(
+                f"auto {e.name} = all_{e.name}[lane];"
+                for e in mentioned(block)
+                if e not in counters
+            ),
+            *(f"auto {name} = strip.get(all_{name}, lane, live);" for name in states),
+        ]
+        after = [
+            *(f"all_{each.name}[lane] = {each.name};" for each in assigned(block)),
+            *(f"if (live) strip.set(all_{name}, lane, {name});" for name in states),
+        ]
+        return indented(before) + self._block(block) + indented(after)
+
     def _block(self, block: Block) -> list[str]:
         return indented([line for statement in block for line in self._statement(statement)])
 
@@ -206,7 +240,7 @@ class _Writer:
             effect = f"{old} = {access.action}<{local}>({memory}.data + i64(place.offset), {value})"
         else:
             effect = f"store({memory}, place, {value})"
-        return f"if (Place place = {place}; !fault) {effect};"
+        return f"if (Place place = {place}; !fault || unseen({memory})) {effect};"
 
     def _range(self, loop: For) -> str:
         k, start, stop, step = map(expression, (loop.counter, loop.start, loop.stop, loop.step))
@@ -275,6 +309,28 @@ def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
     blocks = (tree.body, body.proof.unchecked, body.interior)
     named = dict(zip(variants(body, name).values(), blocks, strict=True))
     return [line for each, block in named.items() for line in function(each, first, [], block)]
+
+
+def strip_function(body: Body, form: Lockstep, name: str, reducers: list[str]) -> list[str]:
+    """`name`, which runs a form of the body for each item of a `Strip`."""
+    states = dict(zip([fold.position for fold in body.tree.folds], reducers, strict=True))
+    parameters = [
+        *(f"B{number}& all_{_memory(use.memory)}" for number, use in enumerate(body.uses)),
+        *(f"{value_type(each.type)} {expression(each)}" for each in body.scalars),
+        *(f"L{position}& all_state_r{position}" for position in states),
+    ]
+    classes = ["S", *(f"B{n}" for n in range(len(body.uses))), *(f"L{n}" for n in states)]
+    variables = [
+        f"{value_type(each.type)} all_{each.name}[S::WIDTH]{{}};" for each in mentioned(form.block)
+    ]
+    return [
+        f"template <{', '.join(f'class {each}' for each in classes)}>",
+        f"AB_INLINE void {name}({', '.join(['S& strip, u32 sites', *parameters])}) {{",
+        *indented(["const auto index = strip.first;", "constexpr u32 fault = 0;", *variables]),
+        *_Writer(states, body.proof.sure).strip(form.steps),
+        "}",
+        "",
+    ]
 
 
 def variants(body: Body, name: str) -> dict[str, str]:

@@ -19,9 +19,12 @@ from runtime.limits import MAX_RANK
 _RIM = 16  # a constant up to this marks the near edge, and a greater one the far edge
 
 
-def interior(body: Block) -> tuple[Block, frozenset[Linear]]:
-    """The simpler body, and the forms that must not be negative; each has at most one axis."""
-    walker = _Interior()
+def interior(body: Block, axis: int | None = None) -> tuple[Block, frozenset[Linear]]:
+    """The simpler body, and the forms that must not be negative; each has at most one axis.
+
+    Given an `axis`, it assumes nothing about the others.
+    """
+    walker = _Interior(axis)
     simplified, _ = walker.block(body, Path())
     return simplified, frozenset(walker.limits | walker.exact)
 
@@ -31,8 +34,9 @@ def _axes(form: Linear) -> list[Varying]:
 
 
 class _Interior(Walker):
-    def __init__(self) -> None:
+    def __init__(self, axis: int | None) -> None:
         super().__init__()
+        self._axis = axis
         self.limits: set[Linear] = set()
 
     def _assume(self, *forms: Linear) -> bool:
@@ -41,6 +45,8 @@ class _Interior(Walker):
         for form in forms:
             limit = self.lowest(form)
             if limit is None or len(limit.varying) > 1:
+                return False
+            if self._axis is not None and limit.varying not in ([], [Varying(self._axis)]):
                 return False
             if len(limit.terms) == len(limit.varying):
                 slope = sum(weight for _, weight in limit.terms)

@@ -147,13 +147,76 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
   return worst;
 }
 
+// One item's share of what a strip's function is given: an element of an array, or a whole buffer.
+template <class T, int Width> AB_INLINE T& own(T (&all)[Width], i64 lane) { return all[lane]; }
+template <class V> AB_INLINE V& own(V& view, i64) { return view; }
+
+// Neighbours in a row of the interior, which run in lockstep. It is always full, so its loops have
+// no tails: items that are not wanted start with a fault, and so have no effect.
+template <int Rank, int Width> struct Strip {
+  static constexpr int WIDTH = Width;
+  static constexpr u32 UNWANTED = ~0u;
+  Index<Rank> first;
+  i64 flat, first_lane;
+  u32 (&faults)[Width];
+
+  template <class Step> AB_INLINE void each(Step step) const {
+    auto run = [&](i64 lane) AB_LAMBDA {
+      Index<Rank> index = first;
+      index.along[Rank - 1] += lane;
+      step(index, flat + lane, faults[lane], lane);
+    };
+    if constexpr (Width > 8) {  // fewer are better unrolled
+      AB_INDEPENDENT
+      for (i64 lane = 0; lane < Width; ++lane) run(lane);
+    } else {
+      for (i64 lane = 0; lane < Width; ++lane) run(lane);
+    }
+  }
+
+  // Only a `live` item is sure to have one of the reducer's lanes.
+  template <class L> AB_INLINE auto get(const L& lanes, i64 lane, bool live) const {
+    return live ? lanes.get(first_lane + lane) : decltype(lanes.get(0)){};
+  }
+
+  template <class L, class State> AB_INLINE void set(L& lanes, i64 lane, State state) const {
+    lanes.set(first_lane + lane, state);
+  }
+};
+
+// As `run_line`, along a row whose interior ends at `high` and is at least a strip wide.
+template <Variant Which, class Work, int Rank, class L>
+AB_INLINE u32 run_strips(const Work& work, Index<Rank> index, i64 flat, i64 count, i64 high,
+                         L& lanes, i64 lane) {
+  constexpr int WIDTH = Work::STRIP;
+  using S = Strip<Rank, WIDTH>;
+  const i64 column = index.along[Rank - 1];
+  u32 seen[WIDTH] = {};  // each is a fault plus one, which takes UNWANTED round to 0
+  for (i64 done = 0; done < count; done += WIDTH) {
+    const i64 at = lesser(done, high - WIDTH - column);
+    const i32 from = done - at, to = lesser<i64>(count - at, WIDTH);
+    u32 faults[WIDTH];
+    for (i32 k = 0; k < WIDTH; ++k) faults[k] = (k >= from) & (k < to) ? 0 : S::UNWANTED;
+    index.along[Rank - 1] = column + at;
+    S strip = {index, flat + at, lane + at, faults};
+    work.template strip<Which>(strip, lanes);
+    for (i32 k = 0; k < WIDTH; ++k) seen[k] = greater(seen[k], faults[k] + 1);
+  }
+  u32 worst = 1;
+  for (i32 k = 0; k < WIDTH; ++k) worst = greater(worst, seen[k]);
+  return worst - 1;
+}
+
 template <class Work, int Rank>
 AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& work,
                            const Context& context) {
   using Reducer = typename Work::Reducer;
   constexpr int LAST = Rank - 1, ROWS = Rank > 1 ? Rank - 2 : 0;
   const i64 width = space.grid.lengths[LAST], low = space.low[LAST], high = space.high[LAST];
+  const bool settled = Work::EDGES && space.cover & 1;
+  const bool strips = space.cover & 2 && high - low >= Work::STRIP;
   auto sweep = [&](i64 begin, i64 end, u32& fault) AB_LAMBDA {
+    auto note = [&](u32 found) AB_LAMBDA { fault = greater(fault, found); };
     Lanes<typename Reducer::State, LANES> lanes;
     i64 used = reduces<Reducer> ? lesser(end - begin, LANES) : 0;
     for (i64 lane = 0; lane < used; ++lane) lanes.set(lane, Reducer::identity());
@@ -162,19 +225,27 @@ AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& wo
       i64 room = reduces<Reducer> ? lesser(end - flat, LANES - lane) : end - flat;
       Index<Rank> index = space.grid.unravel(flat);
       i64 column = index.along[LAST];
-      if (!space.holds(index)) {
-        count = lesser((column < low ? low : width) - column, room);
-        fault = greater(fault, run_line<CHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
+      const bool inside = space.holds(index), between = column >= low && column < high;
+      count = lesser((column < low ? low : between ? high : width) - column, room);
+      if constexpr (Work::STRIP > 0) {
+        if (strips && between && (inside || (Rank > 1 && settled))) {
+          if (inside) note(run_strips<INSIDE>(work, index, flat, count, high, lanes, lane));
+          else if constexpr (Rank > 1 && Work::EDGES)
+            note(run_strips<UNCHECKED>(work, index, flat, count, high, lanes, lane));
+          continue;
+        }
+      }
+      if (!inside) {
+        if (settled) note(run_line<UNCHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
+        else note(run_line<CHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
       } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.holds(index, width)) {
         // Rows too short to fill a vector are run down their columns.
         i64 rows = lesser(lesser(room / width, LANES), space.high[ROWS] - index.along[ROWS]);
         for (i64& at = index.along[LAST]; at < width; ++at)
-          fault = greater(
-              fault, run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
+          note(run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
-        count = lesser(high - column, room);
-        fault = greater(fault, run_line<INSIDE, LAST>(work, index, flat, count, 1, lanes, lane));
+        note(run_line<INSIDE, LAST>(work, index, flat, count, 1, lanes, lane));
       }
     }
     return fold_lanes<Reducer>(lanes, used);

@@ -79,6 +79,10 @@ template <class V, class T> AB_INLINE void store(const V& view, Place place, T v
 template <class T> AB_INLINE T load(const Register<T>& held, Place) { return held.value; }
 template <class T> AB_INLINE void store(Register<T>& held, Place, T value) { held.value = value; }
 
+// A register is written whatever the fault, since only the faulty item itself could tell.
+template <class V> AB_INLINE bool unseen(const V&) { return false; }
+template <class T> AB_INLINE bool unseen(const Register<T>&) { return true; }
+
 template <int Rank> struct Index {
   i64 along[Rank];
 };
@@ -126,8 +130,8 @@ template <int Rank> struct Grid {
 enum Variant { CHECKED, UNCHECKED, INSIDE };
 
 // The items of a launch. The interior runs from `low` up to `high`. `share` is the items of a
-// chunk, or of a thread at a time. `cover` is 1 if all items may run unchecked, and 2 if there is
-// also a thread for each.
+// chunk, or of a thread at a time. `cover` is 1 if all items may run unchecked. On a GPU it is 2 if
+// there is also a thread for each; on the host 2 is added if strips are worth running.
 template <int Rank> struct Space {
   Grid<Rank> grid;
   i64 low[Rank], high[Rank];

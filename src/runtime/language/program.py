@@ -17,6 +17,7 @@ from runtime.language import emit, geometry
 from runtime.language.body import Body
 from runtime.language.entry import Entry, braced
 from runtime.language.linear import Claim, Linear, Unsettled, junction, numbered
+from runtime.language.lockstep import NARROW, WIDE, Lockstep, vectorises
 from runtime.language.proof import Trips
 from runtime.language.scalars import UINT64, Type
 from runtime.language.tree import Scalar, Site, stem
@@ -26,6 +27,7 @@ from runtime.limits import MAX_WORDS
 WORDS_PER_REDUCER = 8
 """What a reducer counts for. It takes one word, but its share of a block's memory is scarcer."""
 _LIGHT = 200  # up to this many operations, running several items side by side pays
+_WORTH_A_LOOP, _LONG_ROW = 16, 200  # operations
 
 
 class Slot(NamedTuple):
@@ -253,9 +255,32 @@ class KernelProgram:
         launch = f"launch_groups<{self.group_size}>" if self.group_size else "launch_items"
         threads = self.group_size or geometry.most_threads(self.reducers > 0)
         work = "Work" + braced(*members.values())
-        return entry.source(self.entry, threads, self._work(list(members)), launch, space, work)
+        definitions = self._work(list(members), 0 if target.gpu else self.strip)
+        return entry.source(self.entry, threads, definitions, launch, space, work)
 
-    def _work(self, members: list[str]) -> list[str]:
+    @cached_property
+    def strip(self) -> int:
+        """How many items the host runs in lockstep, or 0."""
+        if self.group_size:
+            return 0
+        bodies = [body for body, _ in self.parts]
+        if widths := {body.lockstep.width for body in bodies} - {0}:
+            transposed = any(slot.ndim > 1 and not slot.unit_stride for slot in self.slots)
+            return NARROW if transposed else min(widths)
+        # In a strip each part has a loop of its own, so one that stays scalar holds back no other.
+        vector = [body.size for body in bodies if vectorises(body.interior)]
+        return WIDE if len(vector) < len(bodies) and sum(vector) > _WORTH_A_LOOP else 0
+
+    def runs_strips(self, values: Sequence[Any]) -> bool:
+        """Short rows overlap in the processor anyway, and do not repay a narrow strip."""
+        return self.strip != NARROW or (self.item_cost(values) or math.inf) > _LONG_ROW
+
+    def _forms(self, body: Body) -> dict[str, Lockstep]:
+        """What a strip runs for each `Variant`."""
+        rim = {"UNCHECKED": body.rim_lockstep} if self.edges and self.rank > 1 else {}
+        return {"INSIDE": body.lockstep, **rim}
+
+    def _work(self, members: list[str], strip: int) -> list[str]:
         """Each distinct body's functions, and the `Work` that calls them in order."""
         lines: list[str] = []
         defined: dict[str, tuple[str, list[str]]] = {}
@@ -270,6 +295,9 @@ class KernelProgram:
                 defined[body.key] = name, [type for type, _ in written]
                 lines += [line for _, definition in written for line in definition]
                 lines += emit.functions(body, *defined[body.key])
+                for variant, form in self._forms(body).items() if strip else ():
+                    types = defined[body.key][1]
+                    lines += emit.strip_function(body, form, f"{name}_{variant}", types)
             name, types = defined[body.key]
             arguments = [str(sites), *(f"buffer{slot}" for slot in slots)]
             arguments += [f"scalar{scalars + number}" for number in range(len(body.scalars))]
@@ -288,24 +316,38 @@ class KernelProgram:
             f"using Reducer = {reducer};",
             f"static constexpr bool LIGHT = {str(self.light).lower()};",
             f"static constexpr bool EDGES = {str(self.edges).lower()};",
+            f"static constexpr int STRIP = {strip};",
             *(f"{member};" for member in members),
             *self._runner(calls),
+            *(self._strip_runner(calls) if strip else []),
             "AB_INLINE void finish(Reducer::State state) const {",
             *emit.indented(finish),
             "}",
         ]
         return [*lines, "struct Work {", *emit.indented(work), "};"]
 
+    def _registers(self, dimension: str) -> list[str]:
+        return [
+            f"Register<{emit.value_type(slot.type)}> buffer{number}{dimension}{{}};"
+            for number, slot in enumerate(self.slots)
+            if slot.private
+        ]
+
+    def _strip_runner(self, calls: list[tuple[dict[str, str], str]]) -> list[str]:
+        lines = self._registers("[STRIP]")
+        for variant in self._forms(self.parts[0].body):
+            lines.append(f"if constexpr (Which == {variant}) {{")
+            lines += [f"  {names['CHECKED']}_{variant}(strip, {rest});" for names, rest in calls]
+            lines.append("}")
+        head = "AB_INLINE void strip(S& strip, L& state) const {"
+        return ["template <Variant Which, class S, class L>", head, *emit.indented(lines), "}"]
+
     def _runner(self, calls: list[tuple[dict[str, str], str]]) -> list[str]:
         state = "Reducer::State& state"
         if self.group_size:
             head = f"AB_INLINE void group(Group<{self.group_size}> group, {state}) const {{"
             return [head, *(f"  {names['CHECKED']}(group, {rest});" for names, rest in calls), "}"]
-        lines = [
-            f"Register<{emit.value_type(slot.type)}> buffer{number}{{}};"
-            for number, slot in enumerate(self.slots)
-            if slot.private
-        ]
+        lines = self._registers("")
         for variant in calls[0][0]:
             lines.append(f"if constexpr (Which == {variant}) {{")
             lines += [f"  {names[variant]}(index, item, fault, {rest});" for names, rest in calls]

@@ -64,12 +64,16 @@ def prove(tree: Tree) -> Proof:
     return Proof(safe, sure, settled, unchecked, prover.cost if prover.bounded else None)
 
 
+def costly(operation: str) -> bool:
+    return operation in _COSTLY or operation.startswith("math_")
+
+
 def weight(statement: Statement) -> int:
     """The simple operations in the statement itself."""
     applied = [each for each in expressions(*operands(statement)) if isinstance(each, Apply)]
     names = [each.operation for each in applied]
-    costly = sum(name in _COSTLY or name.startswith("math_") for name in names)
-    return len(names) + costly * (_COST_OF_COSTLY - 1) + isinstance(statement, Access)
+    extra = sum(map(costly, names)) * (_COST_OF_COSTLY - 1)
+    return len(names) + extra + isinstance(statement, Access)
 
 
 def _literal(expression: Expression, value: Constant) -> bool:

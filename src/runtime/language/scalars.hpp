@@ -181,8 +181,15 @@ template <class T> AB_INLINE T np_power(T base, T exponent) {
   return result;
 }
 
-template <class T> AB_INLINE T np_minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
-template <class T> AB_INLINE T np_maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+// `a` if it `wins` or is NaN. GCC cannot vectorise one of these within another in the shorter form.
+template <class T> AB_INLINE T unless_beaten(T a, T b, bool wins) {
+  if (AB_ON_DEVICE) return wins | (a != a) ? a : b;
+  T winner = wins ? a : b;
+  return a != a ? a : winner;
+}
+
+template <class T> AB_INLINE T np_minimum(T a, T b) { return unless_beaten(a, b, a < b); }
+template <class T> AB_INLINE T np_maximum(T a, T b) { return unless_beaten(a, b, a > b); }
 template <class T> AB_INLINE T np_fmin(T a, T b) { return (a < b) | (b != b) ? a : b; }
 template <class T> AB_INLINE T np_fmax(T a, T b) { return (a > b) | (b != b) ? a : b; }
 template <class T> AB_INLINE bool np_isnan(T a) { return a != a; }

@@ -252,5 +252,10 @@ def assigned(block: Block) -> list[Variable]:
     return list(dict.fromkeys(filter(None, map(target, statements(block)))))
 
 
+def mentioned(block: Block) -> list[Variable]:
+    read = expressions(*(operand for each in statements(block) for operand in operands(each)))
+    return list(dict.fromkeys([*assigned(block), *(e for e in read if isinstance(e, Variable))]))
+
+
 def synchronises(block: Block) -> bool:
     return any(isinstance(statement, Barrier) for statement in statements(block))

@@ -14,5 +14,5 @@ from scheduler.snapshot import Snapshot
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
     dag = deliver_outputs(snapshot, target)
     if optimize:
-        return postpone_fills(fuse_kernels(fill_zeros(prune(dag))))
+        return postpone_fills(fuse_kernels(fill_zeros(prune(dag)), target))
     return fill_zeros(simplify(dag))

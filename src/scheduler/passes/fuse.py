@@ -12,7 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime import MAXIMA, Buffer, KernelCommand, RunCommand, Storage, fuse, overlap, resolve
+from runtime import (
+    MAXIMA,
+    Buffer,
+    KernelCommand,
+    RunCommand,
+    Storage,
+    Target,
+    fuse,
+    overlap,
+    resolve,
+)
 from scheduler.control import Block
 from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
 from scheduler.storage import Temporary
@@ -30,6 +40,26 @@ class _Use(NamedTuple):
     written: bool
 
 
+class _Loops(NamedTuple):
+    """What shapes the host's loops over a launch's items. A GPU has none."""
+
+    strip: int = 0
+    edges: bool = False
+    reduces: bool = False
+
+    def hinders(self, other: _Loops, saves_memory: bool) -> bool:
+        """Fused kernels all take the narrowest strip, and the widest rim.
+
+        A rim runs an item at a time, and cuts a reduction's rows into odd pieces.
+        """
+        suffers = other.strip > 0 or (other.reduces and not other.edges)
+        return 0 < self.strip < other.strip or (self.edges and suffers and not saves_memory)
+
+    def beside(self, other: _Loops) -> _Loops:
+        strip = self.strip or other.strip
+        return _Loops(strip, self.edges or other.edges, self.reduces or other.reduces)
+
+
 @dataclass(eq=False)
 class _Group:
     members: list[int]
@@ -45,6 +75,7 @@ class _Group:
     lasting: bool = False
     """Whether it writes an Array, which a failure before it must be able to prevent."""
     followed: bool = False
+    loops: _Loops = field(default_factory=_Loops)
     merged_into: _Group | None = None
 
     def current(self) -> _Group:
@@ -54,22 +85,22 @@ class _Group:
         return group
 
 
-def fuse_kernels(dag: Dag) -> Dag:
+def fuse_kernels(dag: Dag, target: Target) -> Dag:
     users: Counter[Storage] = Counter()
     for _, command, _, _ in walk(dag):
         if command := command.test if isinstance(command, Block) else command:
             users.update({buffer.storage for buffer in command.reads + command.writes})
-    return _fuse(dag, users)
+    return _fuse(dag, users, target)
 
 
-def _fuse(dag: Dag, users: Mapping[Storage, int]) -> Dag:
+def _fuse(dag: Dag, users: Mapping[Storage, int], target: Target) -> Dag:
     dag = [
-        node._replace(command=node.command.with_body(_fuse(node.command.body, users)))
+        node._replace(command=node.command.with_body(_fuse(node.command.body, users, target)))
         if isinstance(node.command, Block)
         else node
         for node in dag
     ]
-    groups = _form_groups(dag, users)
+    groups = _form_groups(dag, users, target)
     fused: defaultdict[object, list[tuple[_Group, KernelCommand]]] = defaultdict(list)
     for group in groups:
         if len(group.members) > 1:
@@ -108,7 +139,7 @@ def _item_cost(command: RunCommand | None) -> float:
     return 0
 
 
-def _form_groups(dag: Dag, users: Mapping[Storage, int]) -> list[_Group]:
+def _form_groups(dag: Dag, users: Mapping[Storage, int], target: Target) -> list[_Group]:
     costs = [_item_cost(node.command) for node in dag]
     slow = [cost > _MAX_ITEM_COST for cost in costs]
     # Fusing must not make work wait for a slow node that it did not depend on.
@@ -121,6 +152,9 @@ def _form_groups(dag: Dag, users: Mapping[Storage, int]) -> list[_Group]:
         group.level = 1 + max([each.level for each in before], default=-1)
         if isinstance(command, KernelCommand) and command.fusable and not slow[index]:
             _describe(group, command, costs[index], stages[index])
+            if not target.gpu:
+                program = command.program
+                group.loops = _Loops(program.strip, program.edges, program.reducers > 0)
             group = _join_predecessors(group, before, users)
             for buffer in command.reads:
                 if buffer.ndim:
@@ -201,6 +235,9 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
     words = first.words + second.words
     if words + sum([1 + 2 * u.buffer.ndim for each in uses.values() for u in each]) > _MAX_WORDS:
         return None
+    saves = len(private) > len(first.private) + len(second.private)
+    if first.loops.hinders(second.loops, saves) or second.loops.hinders(first.loops, saves):
+        return None
     return _Group(
         first.members + second.members,
         first.level,
@@ -213,6 +250,7 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
         first.may_fail or second.may_fail,
         first.lasting or second.lasting,
         first.followed or second.followed,
+        first.loops.beside(second.loops),
     )
 
 

@@ -1,11 +1,13 @@
 """Items that the host runs in lockstep compute what they would one at a time."""
 
+import math
+
 import numpy as np
 import pytest
 from oracle import assert_agrees, assert_same, in_python, run
 from samples import axpy, buffer
 
-from runtime import ArgMax, Sum, Target, atomic_add, fuse, kernel, reduce, reducer
+from runtime import ArgMax, Sum, Target, atomic_add, fuse, kernel, normal, reduce, reducer
 from runtime.language.lockstep import NARROW, WIDE
 from scheduler import Graph
 from scheduler.passes import prepare
@@ -70,6 +72,17 @@ async def test_rows_of_their_own(runner):
         await assert_agrees(
             runner, product, rows, floats(rows, columns), floats(columns), floats(rows)
         )
+
+
+@kernel
+def drawn(i, seed, out):
+    """The call into the library is a step of its own, between two that are vectors."""
+    whole = math.fmod(100 * normal(seed, i), 7.0)
+    out[i] = whole + normal(seed, i, int(whole))
+
+
+async def test_values_cross_a_library_call(runner):
+    await assert_agrees(runner, drawn, 75, 3, np.zeros(75))
 
 
 @kernel

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 from runtime.language.linear import Computed, Linear, Varying
 from runtime.language.operations import cast
-from runtime.language.proof import costly
+from runtime.language.proof import costly, weight
 from runtime.language.scalars import FLOAT32, INT, INT64
 from runtime.language.tree import (
     Access,
@@ -42,6 +43,8 @@ from runtime.language.walker import Known, Path, Walker
 WIDE = 32
 NARROW = 8
 """Items that each walk a row of their own are few, or the rows would evict each other."""
+WORTH_A_LOOP = 16
+"""Operations; fewer do not repay a loop over the strip of their own."""
 _UNROLLED = 8  # trips; compilers flatten such a loop by themselves
 _INLINED = ("exp", "log", "tanh")  # in float32; see functions.hpp
 _DEEPEST = 3  # operations within operations; spelling out more could take exponential room
@@ -85,15 +88,16 @@ def vectorises(block: Block) -> bool:
                 return False
             case For() if not _unrolls(statement):
                 return False
-        if any(map(_calls_out, expressions(*operands(statement)))):
-            return False
-    return True
+    return not any(map(_calls_out, block))
 
 
-def _calls_out(expression: Expression) -> bool:
-    if not isinstance(expression, Apply) or not costly(expression.operation):
-        return False
-    return expression.type != FLOAT32 or expression.operation not in _INLINED
+def _calls_out(statement: Statement) -> bool:
+    evaluated = [each for inner in statements((statement,)) for each in operands(inner)]
+    return any(
+        costly(each.operation) and not (each.type == FLOAT32 and each.operation in _INLINED)
+        for each in expressions(*evaluated)
+        if isinstance(each, Apply)
+    )
 
 
 def _unrolls(loop: For) -> bool:
@@ -176,11 +180,23 @@ class _Planner(Walker):
         plain: list[Statement] = []
         for statement in _flattened(block):
             if isinstance(statement, For) and (together := self._together(statement)):
-                steps += *self._restated(tuple(plain)), together
+                steps += *self._apart(plain), together
                 plain = []
             else:
                 plain.append(statement)
-        return (*steps, *self._restated(tuple(plain)))
+        return (*steps, *self._apart(plain))
+
+    def _apart(self, plain: list[Statement]) -> Iterator[Block]:
+        """A call into a library keeps its step scalar, so enough other work gets its own."""
+        step: list[Statement] = []
+        for calls, run in groupby(plain, _calls_out):
+            block = tuple(run)
+            if calls or sum(map(weight, statements(block))) <= WORTH_A_LOOP:
+                step += block
+            else:
+                yield from (*self._restated(tuple(step)), *self._restated(block))
+                step = []
+        yield from self._restated(tuple(step))
 
     def _together(self, loop: For) -> Together | None:
         bounds = [self._form(each, loop) for each in (loop.start, loop.stop, loop.step)]
@@ -211,7 +227,7 @@ class _Planner(Walker):
         slopes = [abs(f.weight(self._lane)) for f in forms if f and not self.from_data(f)]
         return len(slopes) == len(forms) and not any(slopes[:-1]) and sum(slopes) <= 1
 
-    def _restated(self, block: Block) -> Steps:
+    def _restated(self, block: Block) -> tuple[Block, ...]:
         """It first works out again what integers it can: read back, they would hide strides."""
         if not block:
             return ()
@@ -229,7 +245,7 @@ class _Planner(Walker):
         if depth > _DEEPEST:
             return None
         terms = []
-        for symbol, weight in form.terms:
+        for symbol, factor in form.terms:
             term = symbol if isinstance(symbol, Scalar) else self._shared.get(symbol)
             if isinstance(symbol, Computed):
                 left, right = (
@@ -245,7 +261,7 @@ class _Planner(Walker):
                 term = None if None in values else replace(apply, operands=tuple(typed))
             if term is None:
                 return None
-            terms.append(Apply("multiply", (cast(term, INT), Constant(weight, INT)), INT))
+            terms.append(Apply("multiply", (cast(term, INT), Constant(factor, INT)), INT))
         total: Expression = Constant(form.constant, INT)
         for term in sorted(terms, key=repr):  # the same source in every process
             total = Apply("add", (total, term), INT)

@@ -37,7 +37,8 @@ template <bool Checked, int Axis = 0, class V> AB_INLINE Place locate(const V&) 
 template <bool Checked, int Axis = 0, class V, class... Rest>
 AB_INLINE Place locate(const V& view, i64 index, Rest... rest) {
   Place place = locate<Checked, Axis + 1>(view, rest...);
-  if (Checked) {
+  // The host does better with one branch that is seldom taken, and a GPU with none.
+  if (Checked && (AB_ON_DEVICE || __builtin_expect(u64(index) >= u64(view.shape[Axis]), 0))) {
     index += index < 0 ? view.shape[Axis] : 0;
     place.inside &= u64(index) < u64(view.shape[Axis]);
   }

@@ -17,7 +17,7 @@ from runtime.language import emit, geometry
 from runtime.language.body import Body
 from runtime.language.entry import Entry, braced
 from runtime.language.linear import Claim, Linear, Unsettled, junction, numbered
-from runtime.language.lockstep import NARROW, WIDE, Lockstep, vectorises
+from runtime.language.lockstep import NARROW, WIDE, WORTH_A_LOOP, Lockstep, vectorises
 from runtime.language.proof import Trips
 from runtime.language.scalars import UINT64, Type
 from runtime.language.tree import Scalar, Site, stem
@@ -27,7 +27,7 @@ from runtime.limits import MAX_WORDS
 WORDS_PER_REDUCER = 8
 """What a reducer counts for. It takes one word, but its share of a block's memory is scarcer."""
 _LIGHT = 200  # up to this many operations, running several items side by side pays
-_WORTH_A_LOOP, _LONG_ROW = 16, 200  # operations
+_LONG_ROW = 200  # operations
 
 
 class Slot(NamedTuple):
@@ -269,7 +269,7 @@ class KernelProgram:
             return NARROW if transposed else min(widths)
         # In a strip each part has a loop of its own, so one that stays scalar holds back no other.
         vector = [body.size for body in bodies if vectorises(body.interior)]
-        return WIDE if len(vector) < len(bodies) and sum(vector) > _WORTH_A_LOOP else 0
+        return WIDE if len(vector) < len(bodies) and sum(vector) > WORTH_A_LOOP else 0
 
     def runs_strips(self, values: Sequence[Any]) -> bool:
         """Short rows overlap in the processor anyway, and do not repay a narrow strip."""

@@ -211,6 +211,7 @@ AB_INLINE bool before(i64 at, i64 stop, i64 step) {
 }
 
 AB_INLINE i64 advance(i64 at, i64 stop, i64 step) {
+  if (!AB_ON_DEVICE && step == 1) return at + 1;  // so that the host can count the passes
   u64 left = step > 0 ? u64(stop) - u64(at) : u64(at) - u64(stop);
   return left > u64(np_absolute(step)) ? at + step : stop;
 }

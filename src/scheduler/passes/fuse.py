@@ -48,12 +48,15 @@ class _Loops(NamedTuple):
     reduces: bool = False
 
     def hinders(self, other: _Loops, saves_memory: bool) -> bool:
-        """Fused kernels all take the narrowest strip, and the widest rim.
+        """Whether `other` stands to lose more than it gains by sharing a launch.
 
-        A rim runs an item at a time, and cuts a reduction's rows into odd pieces.
+        All parts take the narrowest strip and the widest rim, which runs an item at a time and
+        cuts a reduction's rows into odd pieces. Two strips share no work, and compile slowly.
         """
-        suffers = other.strip > 0 or (other.reduces and not other.edges)
-        return 0 < self.strip < other.strip or (self.edges and suffers and not saves_memory)
+        if 0 < self.strip < other.strip:
+            return True
+        ragged = self.edges and other.reduces and not other.edges
+        return not saves_memory and bool(ragged or (other.strip and (self.edges or self.strip)))
 
     def beside(self, other: _Loops) -> _Loops:
         strip = self.strip or other.strip

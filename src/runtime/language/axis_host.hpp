@@ -4,7 +4,12 @@ namespace anabranch {
 
 constexpr i64 AXIS_WIDTH = 1024;
 constexpr i64 ROW_LANES = 32, ROWS = 64;
-constexpr i64 AHEAD = 2048;  // bytes; the processor's own prefetching stops at each page
+constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
+
+template <class T> AB_INLINE void prefetch_ahead(const T* first, i64 count) {
+  for (u64 byte = 0; byte < count * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(first) + AHEAD + byte);
+}
 
 // Calls `line(first, offset, count)` for each piece of a range that lies along the last axis.
 template <int Rank, class Line>
@@ -22,6 +27,7 @@ template <int Depth, class Work, class L>
 AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, i64 offset, i64 step,
                            i64 pace, i64 at) {
   using Reducer = typename Work::Reducer;
+  if (pace == width) prefetch_ahead(work.source + offset, Depth * width);
   for (i64 k = 0; k < width; ++k) {
     auto read = [&](i64 row) AB_LAMBDA {
       return work.read(offset + k * step + row * pace, at + row);
@@ -50,8 +56,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, i64 offset, i64 step, i64 
   }
   i64 k = 0;
   for (; k + ROW_LANES <= count; k += ROW_LANES) {
-    for (u64 byte = 0; byte < ROW_LANES * sizeof *work.source; byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(work.source + offset + k) + AHEAD + byte);
+    prefetch_ahead(work.source + offset + k, ROW_LANES);
     AB_VECTOR
     for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
   }

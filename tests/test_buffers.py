@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import Buffer, HazardTracker, Size, Storage, covers, overlap, resolve
+from runtime.size import least, minimum
 
 
 def buffer(*shape):
@@ -75,6 +76,35 @@ def test_equal_lengths_of_a_varying_size_compare_equal():
     assert x[1:].shape == x[:-1].shape == (n - 1,)
     assert x[1:][:-1].shape == (n - 2,)
     assert buffer(n + 1)[1:].shape == buffer(100)[:n].shape == (n,)
+    m = Size(7, "m")
+    assert (
+        buffer(n + 1)[:n].shape
+        == buffer(n + 2)[1 : n + 1].shape
+        == buffer(2 * n)[::2].shape
+        == (n,)
+    )
+    assert x[: n - 1].shape == (n - 1,) and buffer(n, m).size == n * m == m * n
+    assert (buffer(n + m)[:n].shape, buffer(n + m)[n:].shape) == ((n,), (m,))
+    assert np.array_equal(elements(buffer(n + m)[n:], {n: 3, m: 2}), [3, 4])
+    with pytest.raises(IndexError, match="bound"):
+        buffer(200)[n:]
+
+
+def test_arithmetic_on_sizes_agrees_with_integers_and_its_bounds_hold():
+    rng, n, m = random.Random(3), Size(6), Size(4, "m")
+    grid = [{n: a, m: b} for a in range(7) for b in range(5)]
+    pool = [(size, [each[size] for each in grid]) for size in (n, m)]
+    for _ in range(600):
+        (a, x), (b, y), k = rng.choice(pool[:40]), rng.choice(pool[:12]), rng.randint(1, 4)
+        x, y = np.array(x, object), np.array(y, object)
+        steps = [(a + b, x + y), (a * b, x * y), (a + k, x + k), (a * k, x * k), (a // k, x // k)]
+        steps += [(a - k, np.maximum(x - k, 0)), (minimum(a, b), np.minimum(x, y))]
+        dim, want = rng.choice([*steps, (minimum(k, a), np.minimum(x, k))])
+        assert [resolve(dim, each) for each in grid] == list(want)
+        assert least(1, [(dim, 2), (b, -1)]) <= min(1 + 2 * want - y)
+        assert least(0, [(a, 1), (dim, -1)], [dim]) <= min((x - want)[want > 0], default=10**99)
+        if isinstance(dim, Size):
+            pool.append((dim, want))
 
 
 @pytest.mark.parametrize("key", [7, -8, (0, 0, 0), [1, 2], 1.0, True, (..., ...)])

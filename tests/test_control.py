@@ -125,17 +125,38 @@ async def test_a_failure_ends_a_loop_that_has_no_cap(runner, mode):
         await (await g.compile(runner, mode=mode))()
 
 
-async def test_a_loop_that_the_host_drives_can_be_cancelled(runner):
-    g, state = Graph(), runner.zeros(1, "int64")
-    with g.loop(while_=g.constant(True)):
+async def test_a_loop_that_would_never_end_can_be_cancelled(runner, mode):
+    g, state, after = Graph(), runner.zeros(1, "int64"), runner.zeros(1, "int64")
+    with g.loop(max_iterations=g.input("passes", (), "int64")):
         g.add(bump.command(1, state))
-    plan = await g.compile(runner, mode="streams")
-    caller = await started(plan())
-    await until(lambda: runner.engine.active)
+    g.add(copy(state, after))
+    plan = await g.compile(runner, mode=mode, instances=1)
+    caller = await started(plan(passes=2**62))
+    await until(lambda: plan.statistics().running)
     caller.cancel()
-    passes = await state.numpy()
-    await until(lambda: plan.statistics().running == 0)
-    same(await state.numpy(), passes)
+    (passes,) = await state.numpy()
+    assert (await after.numpy())[0] == 0
+    await plan(passes=40)
+    assert (await after.numpy())[0] == passes + 40
+    await plan.submit(passes=2**62)
+    await runner.aclose(wait=False)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+async def test_a_body_that_cannot_run_at_a_size_fails_only_if_it_is_entered(runner, mode, optimize):
+    g, state = Graph(), runner.zeros((), "int64")
+    x, top = g.input("x", g.size(max=8), "int64"), g.zeros((), "int64")
+    with g.when(g.input("enter", (), bool)) as taken:
+        g.add(copy(g.max(x), top))
+    g.add(copy(top, state))
+    g.output("taken", taken.iterations)
+    plan = await g.compile(runner, mode=mode, optimize=optimize, instances=1)
+    for _ in range(2):
+        assert await plan(x=[], enter=False) == {"taken": 0}
+        assert await plan(x=[4, 9, 2], enter=True) == {"taken": 1}
+        with pytest.raises(ValueError, match="empty"):
+            await plan(x=[], enter=True)
+        assert await state.numpy() == 9
 
 
 async def test_mistakes_with_loops_are_named(runner):

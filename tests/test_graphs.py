@@ -166,7 +166,14 @@ def test_a_bad_networkx_dag_is_named_and_leaves_the_graph_alone():
     dag.add_node("r", command="text")
     with pytest.raises(TypeError, match="'r'"):
         g.add_networkx(dag)
+    dag = nx.DiGraph()
+    dag.add_node("misspelt", cmd=bump.command(4, a))
+    with pytest.raises(ValueError, match=r"'misspelt'.*'command'"):
+        g.add_networkx(dag)
     assert not g.dag
+    dag.add_node("misspelt", command=bump.command(4, a), total=g.sum(a))
+    with pytest.raises(ValueError, match="already taken its zeros"):
+        g.add_networkx(dag)
 
 
 async def test_edits_to_the_dag_are_checked_at_compile(runner):
@@ -208,7 +215,14 @@ def test_mistakes_in_building_are_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"streams": 0}, {"mode": "fast"}, {"instances": 0}, {"max_waiting": -1}]
+    "options",
+    [
+        {"streams": 0},
+        {"mode": "fast"},
+        {"instances": 0},
+        {"max_waiting": -1},
+        {"costs": {0: np.nan}},
+    ],
 )
 async def test_a_bad_option_is_named(runner, options):
     with pytest.raises(ValueError, match=next(iter(options))):

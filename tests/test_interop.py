@@ -56,7 +56,7 @@ async def test_host_values_in_any_form_give_one_result(runner, rows):
         ([1.5, 2], TypeError, "lose their kind"),
         ([1, 300], ValueError, "cannot hold 300"),
         ([-1, 0], ValueError, "cannot hold -1"),
-        ([1, 2**70], TypeError, "64 bits"),
+        ([1, 2**70], ValueError, "64 bits"),
         (["1", "2"], TypeError, "numbers"),
         ([[1], [2, 3]], ValueError, "rectangular"),
         (None, TypeError, "numbers"),

@@ -8,11 +8,9 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 
-import httpx
 import numpy as np
 import pytest
 import simulator
-import uvicorn
 from conftest import SIMULATED
 from PIL import Image
 from support import ROOT, until
@@ -22,7 +20,8 @@ from runtime import host_task
 
 sys.path.insert(0, str(ROOT / "examples"))
 
-import service
+httpx, uvicorn = pytest.importorskip("httpx"), pytest.importorskip("uvicorn")
+service = pytest.importorskip("service")
 
 PHOTO = encoded(Image.fromarray(GREY), "PNG")
 

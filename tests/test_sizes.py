@@ -83,6 +83,17 @@ async def test_sizes_that_cannot_run_are_refused_with_their_numbers(runner, opti
     same((await plan(a=[1, 2, 3], b=np.ones((2, 3), int)))["b"], np.ones((2, 3), "int64"))
 
 
+async def test_runs_of_many_large_sizes_reuse_the_same_memory(gpu):
+    g = Graph()
+    g.output("y", g.input("x", g.size(max=SMALL_BYTES // 2), "int64"))
+    plan = await g.compile(gpu, instances=1)
+    allocations = gpu.stats.allocations
+    for length in range(SMALL_BYTES // 7, SMALL_BYTES // 2, SMALL_BYTES // 11):
+        assert (await plan(x=np.arange(length)))["y"][-1] == length - 1
+        await gpu.barrier()
+    assert gpu.stats.allocations <= allocations + 2
+
+
 async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
     simulated.engine.device.max_updates = 20
     g = Graph()

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -83,7 +83,7 @@ def packed_strides(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(strides[-2::-1])
 
 
-_Key: TypeAlias = "int | tuple[int | None, Dim | None, int]"
+_Key: TypeAlias = "int | tuple[Dim | None, Dim | None, int]"
 
 
 @dataclass(frozen=True)
@@ -100,14 +100,18 @@ class _SizedRange:
             if isinstance(key, int):
                 span = _pick(span, key)
             else:
-                start, stop, step = key
-                span = span[start : None if stop is None else resolve(stop, sizes) : step]
+                span = span[
+                    slice(*[None if each is None else resolve(each, sizes) for each in key])
+                ]
         return span
 
     @property
     def bounds(self) -> range:
         """A range that holds this one at every size."""
-        if any(k < 0 if isinstance(k, int) else (k[0] or 0) < 0 or k[2] < 0 for k in self.keys):
+        starts = [
+            key if isinstance(key, int) else -1 if key[2] < 0 else key[0] for key in self.keys
+        ]
+        if any(isinstance(start, Size) or (start or 0) < 0 for start in starts):
             return self.base if isinstance(self.base, range) else range(self.base.max)
         return self.at(MAXIMA)
 
@@ -129,27 +133,40 @@ def _narrow(span: Span, key: int | slice) -> Span:
     if isinstance(span, range):
         if isinstance(key, int):
             return _pick(span, key)
-        if not isinstance(key.stop, Size):
+        if not variables([key.start, key.stop]):
             return span[key]
         span = _SizedRange(span, (), len(span))
     if isinstance(key, int):
         _pick(span.at(MAXIMA), key)
         return _SizedRange(span.base, (*span.keys, key), 1)
-    start, stop, step = key.start, key.stop, 1 if key.step is None else operator.index(key.step)
-    start = None if start is None else operator.index(start)
-    stop = stop if stop is None or isinstance(stop, Size) else operator.index(stop)
+    start, stop = (
+        e if e is None or isinstance(e, Size) else operator.index(e) for e in (key.start, key.stop)
+    )
+    step = 1 if key.step is None else operator.index(key.step)
     if not start and step == 1 and (stop is None or stop == span.count):
         return span
+    count = _slice_length(span.count, start, stop, step)
+    if count is None:
+        raise IndexError(f"the length of {key} along an axis of {span.count} has no simple bound")
+    return _SizedRange(span.base, (*span.keys, (start, stop, step)), count)
+
+
+def _slice_length(count: Dim, start: Dim | None, stop: Dim | None, step: int) -> Dim | None:
+    """None if it could fall as a size grows."""
     from_end = stop is None or (isinstance(stop, int) and stop < 0)
-    skipped = start or 0
-    if not step or (step < 0 and (start, stop) != (None, None)) or (skipped < 0 and not from_end):
-        raise IndexError(f"the length of {key} along an axis of varying size has no simple bound")
-    count = minimum(span.count, -skipped) if skipped < 0 else span.count
+    if not step or (step < 0 and (start, stop) != (None, None)):
+        return None
+    if isinstance(start, int) and start < 0:
+        if not from_end:
+            return None
+        count, start = minimum(count, -start), None
     if stop is not None:
         count = count + stop if from_end else minimum(count, stop)
-    count = (count - max(skipped, 0) + (abs(step) - 1)) // abs(step)
-    count = max(count, 0) if isinstance(count, int) else count
-    return _SizedRange(span.base, (*span.keys, (start, stop, step)), count)
+    try:
+        count = cast(Size, count) - (start or 0)
+    except (TypeError, ValueError):
+        return None
+    return ((max(count, 0) if isinstance(count, int) else count) + (abs(step) - 1)) // abs(step)
 
 
 class Buffer:
@@ -199,7 +216,9 @@ class Buffer:
         if self.fixed:
             return frozenset()
         keys = [key for span in self.spans if not isinstance(span, range) for key in span.keys]
-        return variables([*self.storage.shape, *(k[1] for k in keys if isinstance(k, tuple))])
+        return variables(
+            [*self.storage.shape, *(end for k in keys if isinstance(k, tuple) for end in k)]
+        )
 
     @property
     def bounds(self) -> tuple[range, ...]:
@@ -243,7 +262,11 @@ class Buffer:
     def _lay_out(self, sizes: Sizes) -> Layout:
         storage = self.storage
         steps = storage.strides or packed_strides([resolve(dim, sizes) for dim in storage.shape])
-        spans = [span if isinstance(span, range) else span.at(sizes) for span in self.spans]
+        try:
+            spans = [span if isinstance(span, range) else span.at(sizes) for span in self.spans]
+        except IndexError as error:
+            values = {size: size.at(sizes) for size in self.variables}
+            raise IndexError(f"a view of {storage.name} at the sizes {values}: {error}") from None
         return Layout(
             sum(map(operator.mul, [span.start for span in spans], steps)) if all(spans) else 0,
             tuple([1 if axis is None else len(spans[axis]) for axis in self.axes]),

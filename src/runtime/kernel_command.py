@@ -12,10 +12,10 @@ from runtime.backends.seam import Target
 from runtime.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
 from runtime.command import COUNTER_BYTES, Bound, LaunchCommand
 from runtime.language import geometry
-from runtime.language.linear import holds, least
+from runtime.language.linear import holds
 from runtime.language.program import KernelProgram
 from runtime.limits import MAX_GROUP_SIZE
-from runtime.size import MAXIMA, Dim, Size, Sizes, resolve, variables
+from runtime.size import MAXIMA, Dim, Size, Sizes, least, resolve, variables
 
 
 @dataclass(frozen=True)

@@ -202,8 +202,12 @@ class Runner:
         memory: Memory = "device",
         *,
         name: str = "the array",
+        room: int = 0,
     ) -> Array:
-        """A copy of anything array-like, in `dtype` if its values keep their kind and fit."""
+        """A copy of anything array-like, in `dtype` if its values keep their kind and fit.
+
+        Errors call it `name`. `room` is as for `empty`.
+        """
         self.engine.check()
         wanted = None if dtype is None else as_dtype(dtype)
         if isinstance(values, Buffer) or interop.on_device(values):
@@ -214,23 +218,28 @@ class Runner:
                 if wanted.kind in "iu":
                     raise TypeError(f"{name} is {wanted}, which not every {source.dtype} fits")
             shape = cast("tuple[int, ...]", source.shape)
-            array = await self.empty(shape, source.dtype if wanted is None else wanted, memory)
+            array = await self.empty(
+                shape, source.dtype if wanted is None else wanted, memory, room
+            )
             await self.transient_queue().submit(copy(source, array))
             array.storage.origin = self._allocation(source).origin
             return array
         host = as_host_array(values, wanted, name)
-        return await transfer.upload(self, host, wanted or as_dtype(host.dtype), memory, name)
+        return await transfer.upload(self, host, wanted or as_dtype(host.dtype), memory, name, room)
 
     def from_dlpack(self, value: object) -> Array:
         """An Array over the memory of anything with DLPack or `__cuda_array_interface__`."""
         return value if isinstance(value, Array) else interop.adopt(self, value)
 
     async def empty(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory = "device"
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory = "device", room: int = 0
     ) -> Array:
-        """An array of junk, for a caller that will overwrite it all."""
+        """An array of junk, for a caller that will overwrite it all.
+
+        It takes at least `room` bytes, so that arrays of many sizes can reuse one block.
+        """
         storage = Allocation(self, shape, dtype, memory)
-        storage.owner = block = await self.pool.allocate(storage.nbytes(), memory)
+        storage.owner = block = await self.pool.allocate(max(storage.nbytes(), room), memory)
         storage.address = block.address
         return Array(storage)
 

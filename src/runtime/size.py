@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,10 +15,11 @@ Sizes: TypeAlias = "Mapping[Size, int]"
 
 MAXIMA: Sizes = {}
 
+_Product: TypeAlias = "frozenset[tuple[Size, int]]"  # factors, each with its power
+_Terms: TypeAlias = "Mapping[_Product, int]"
+_ONE: _Product = frozenset()
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
     "-": lambda left, right: max(left - right, 0),
-    "*": operator.mul,
     "//": operator.floordiv,
     "min": min,
 }
@@ -26,7 +29,8 @@ class Size:
     """A length between 0 and `max`, made by `Graph.size`.
 
     Sizes add and multiply, and a constant may be subtracted (stopping at 0) or divided by. None of
-    these falls when a size grows, so memory reserved at the maxima serves every run.
+    these falls when a size grows, so memory reserved at the maxima serves every run. The results
+    are kept as polynomials, so that lengths which are written differently still compare equal.
     """
 
     def __init__(self, max: int, name: str = "n") -> None:
@@ -42,22 +46,39 @@ class Size:
         return frozenset([self])
 
     def __add__(self, other: Dim) -> Dim:
-        if isinstance(other, Size):
-            return _Derived("+", self, other)
-        return _Derived("+", self, int(other)) if operator.index(other) > 0 else self - (-other)
+        if not isinstance(other, Size) and operator.index(other) < 0:
+            return self - (-other)
+        return _dim(_combined([(self, 1), (as_dim(other), 1)]))
 
-    def __sub__(self, other: int) -> Dim:
-        if operator.index(other) <= 0:
-            return self + (-other) if other else self
-        return _Derived("-", self, int(other))
+    def __sub__(self, other: Dim) -> Dim:
+        difference = _combined([(self, 1), (other, -1)])
+        constant = difference.pop(_ONE, 0)
+        if any(weight < 0 for weight in difference.values()):
+            raise ValueError(
+                f"{self} - {other} would fall as a size grows; give it a size of its own"
+            )
+        rest = _dim(difference)
+        if constant >= 0 or isinstance(rest, int):
+            return rest + max(constant, 0)
+        if isinstance(rest, _Operation) and rest.symbol == "-":
+            return rest.left - (rest.right + -constant)
+        return _Operation("-", rest, -constant)
 
     def __mul__(self, other: Dim) -> Dim:
-        return self if other == 1 else _Derived("*", self, as_dim(other))
+        product: Counter[_Product] = Counter()
+        for first, weight in _terms(self).items():
+            for second, other_weight in _terms(as_dim(other)).items():
+                factors = Counter(dict(first)) + Counter(dict(second))
+                product[frozenset(factors.items())] += weight * other_weight
+        return _dim(product)
 
     def __floordiv__(self, other: int) -> Dim:
-        if operator.index(other) < 1:
+        if isinstance(other, Size) or operator.index(other) < 1:
             raise ValueError(f"a size can only be divided by a positive integer, not {other}")
-        return self if other == 1 else _Derived("//", self, int(other))
+        terms = _terms(self)
+        if any(weight % other for product, weight in terms.items() if product):
+            return _Operation("//", self, int(other))
+        return _dim({product: weight // int(other) for product, weight in terms.items()})
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -67,7 +88,29 @@ class Size:
 
 
 @dataclass(unsafe_hash=True, repr=False)
-class _Derived(Size):
+class _Polynomial(Size):
+    terms: frozenset[tuple[_Product, int]]
+
+    def __post_init__(self) -> None:
+        def name(product: _Product, weight: int) -> str:
+            factors = sorted(str(size) for size, power in product for _ in range(power))
+            return " * ".join([str(weight)] * (weight != 1 or not product) + factors)
+
+        names = sorted((name(*term) for term in self.terms), key=lambda s: (s.isdigit(), s))
+        super().__init__(self.at(MAXIMA), f"({' + '.join(names)})")
+
+    def at(self, sizes: Sizes) -> int:
+        return sum([weight * _value(product, sizes) for product, weight in self.terms])
+
+    @property
+    def variables(self) -> frozenset[Size]:
+        return variables(size for product, _ in self.terms for size, _ in product)
+
+
+@dataclass(unsafe_hash=True, repr=False)
+class _Operation(Size):
+    """What is not a polynomial."""
+
     symbol: str
     left: Size
     right: Dim
@@ -84,14 +127,56 @@ class _Derived(Size):
     def variables(self) -> frozenset[Size]:
         return variables([self.left, self.right])
 
-    def __sub__(self, other: int) -> Dim:
-        # Folding constants lets `x[1:][:-1]`, `x[2:]` and `n - 2` compare equal.
-        if isinstance(self.right, int) and operator.index(other) > 0:
-            if self.symbol == "-":
-                return self.left - (self.right + other)
-            if self.symbol == "+":
-                return self.left + (self.right - other)
-        return super().__sub__(other)
+
+def _value(product: _Product, sizes: Sizes) -> int:
+    value: int = math.prod([size.at(sizes) ** power for size, power in product])
+    return value
+
+
+def _terms(dim: Dim) -> _Terms:
+    if isinstance(dim, _Polynomial):
+        return dict(dim.terms)
+    return {frozenset([(dim, 1)]): 1} if isinstance(dim, Size) else {_ONE: operator.index(dim)}
+
+
+def _combined(parts: Iterable[tuple[Dim, int]]) -> dict[_Product, int]:
+    total: dict[_Product, int] = {}
+    for dim, factor in parts:
+        for product, weight in _terms(dim).items():
+            total[product] = total.get(product, 0) + weight * factor
+    return total
+
+
+def _dim(terms: _Terms) -> Dim:
+    kept = {product: weight for product, weight in terms.items() if weight}
+    if kept.keys() <= {_ONE}:
+        return kept.get(_ONE, 0)
+    (product, weight), *others = kept.items()
+    if not others and weight == 1 and sum(power for _, power in product) == 1:
+        return next(iter(product))[0]
+    return _Polynomial(frozenset(kept.items()))
+
+
+def least(constant: int, parts: Iterable[tuple[Dim, int]], positive: Collection[Dim] = ()) -> int:
+    """A lower bound on `constant` plus these dims times their weights, if `positive` are not 0."""
+    terms = _combined([(constant, 1), *parts])
+    weights = {_dim({product: 1}): weight for product, weight in terms.items() if weight}
+    for size, weight in weights.items():
+        if not isinstance(size, _Operation):
+            continue
+        ways: list[list[tuple[Dim, int]]] = []
+        if size.symbol == "-" and (weight > 0 or size in positive):  # it stops at 0
+            ways = [[(size.left, weight), (size.right, -weight)]]
+        elif weight < 0:  # it is at most this
+            bounds = (size.left, size.right) if size.symbol == "min" else (size.left,)
+            ways = [[(bound, weight)] for bound in bounds] + [[(size.max, weight)]]
+        if ways:
+            rest = [(each, factor) for each, factor in weights.items() if each is not size]
+            return max(least(0, rest + way, positive) for way in ways)
+    return sum(
+        weight * (resolve(dim) if weight < 0 else isinstance(dim, int) or dim in positive)
+        for dim, weight in weights.items()
+    )
 
 
 def resolve(dim: Dim, sizes: Sizes = MAXIMA) -> int:
@@ -103,11 +188,13 @@ def variables(dims: Iterable[object]) -> frozenset[Size]:
 
 
 def minimum(first: Dim, second: Dim) -> Dim:
+    for small, large in ((first, second), (second, first)):
+        if least(0, [(large, 1), (small, -1)]) >= 0:
+            return small
     if isinstance(first, int):
-        return min(first, second) if isinstance(second, int) else minimum(second, first)
-    if first == second or (isinstance(second, int) and second >= first.max):
-        return first
-    return _Derived("min", first, second)
+        first, second = second, first
+    assert isinstance(first, Size)
+    return _Operation("min", first, second)
 
 
 def as_dim(value: object) -> Dim:

@@ -53,6 +53,8 @@ class Timeline:
     def __init__(self, engine: Engine, priority: int, transient: bool) -> None:
         self.priority = priority
         self._transient = transient  # it gives its stream back whenever it is idle
+        self.interrupt: Callable[[], None] | None = None
+        """Called if the runner closes without waiting, to end work that could run for long."""
         self._engine = engine
         self._stream: Stream | None = None
         self._accepted = self._issued = self._finished = self._recorded = 0
@@ -272,6 +274,8 @@ class Timeline:
             self._advance(step, error)
 
     def _abandon(self) -> None:
+        if self.interrupt:
+            self.interrupt()
         if self._host_scope:
             self._host_scope.cancel()
 

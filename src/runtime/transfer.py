@@ -146,11 +146,16 @@ def _copy(lane: _Lane, source: int, destination: int, nbytes: int) -> None:
 
 
 async def upload(
-    runner: Runner, values: NDArray[Any], dtype: np.dtype[Any], memory: Memory, what: str
+    runner: Runner,
+    values: NDArray[Any],
+    dtype: np.dtype[Any],
+    memory: Memory,
+    what: str,
+    room: int = 0,
 ) -> Array:
     """A new array. `values` is not read again once this has returned."""
     as_shape(values.shape)
-    array = await runner.empty(values.shape, dtype, memory)
+    array = await runner.empty(values.shape, dtype, memory, room)
     address, nbytes = array.address, array.storage.nbytes()
     if max(nbytes, values.nbytes) > SMALL_BYTES:
         await runner.staging.reserve()

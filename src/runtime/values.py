@@ -42,6 +42,12 @@ def as_host_array(value: object, dtype: np.dtype[Any] | None, what: str) -> NDAr
             array = np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{what} is not rectangular: {error}") from None
+    if array.dtype == object and array.size and all(type(each) is int for each in array.flat):
+        if dtype is None or dtype.kind not in "fc":
+            raise ValueError(
+                f"{what} cannot hold {max(array.ravel().tolist(), key=abs)}, which exceeds 64 bits"
+            )
+        array = array.astype(float)
     if dtype is not None and array.dtype != dtype and array.size:
         check_kind(array.dtype, dtype, what)
     return array

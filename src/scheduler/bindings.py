@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from runtime import Closable, Event, Launch, LaunchCommand, RunQueue, Storage, Stream
+from runtime import MAXIMA, Closable, Event, Launch, LaunchCommand, RunQueue, Storage, Stream
+from scheduler.control import Loop
 from scheduler.instance import Instance
 
 Native = TypeVar("Native", bound=Closable)
@@ -56,9 +57,10 @@ class Bindings:
         self._natives: list[Closable] = []
         self._discard = weakref.finalize(self, instance.runner.engine.discard, self._natives)
         self._discard.atexit = False
-        # A copy, since the instance may be serving a run while this is built in another thread.
-        self._version, self._sizes = -1, instance.sizes
-        self._addresses = instance.addresses.copy()
+        self._addresses = instance.addresses | dict.fromkeys(instance.movable, 0)
+        self._version, self._sizes = -1, MAXIMA
+        self.refusals: dict[Loop, Exception] = {}
+        """The loops whose bodies cannot run at these sizes, which is an error only if they try."""
         self._users: dict[Storage, list[_Site]] = {storage: [] for storage in instance.movable}
         self._sized: list[_Site] = []
         self._stale: dict[_Site, None] = {}  # until an update has gone through
@@ -116,13 +118,20 @@ class Bindings:
             if self._addresses[storage] != instance.addresses[storage]:
                 self._addresses[storage] = instance.addresses[storage]
                 self._stale.update(dict.fromkeys(sites))
-        updates = [(site.replace, self.launch(site.key, site.command)) for site in self._stale]
+        updates, self.refusals = [], {}
+        for site in self._stale:
+            try:
+                updates.append((site, self.launch(site.key, site.command)))
+            except (ValueError, IndexError) as error:
+                if (loop := instance.blueprint.holders.get(site.key)) is None:
+                    raise
+                self.refusals.setdefault(loop, error)
         self.updates += len(updates)
 
         def update(stream: Stream) -> None:
-            for replace, launch in updates:
-                replace(launch)
-            self._stale.clear()
-            self._version = instance.version
+            for site, launch in updates:
+                site.replace(launch)
+                del self._stale[site]
+            self._version = -1 if self._stale else instance.version
 
         return update

@@ -20,7 +20,7 @@ from runtime import (
     Task,
     aligned,
 )
-from scheduler.control import Block
+from scheduler.control import Block, Test
 from scheduler.dag import Ancestry, walk
 from scheduler.guards import guard_links, test_last
 from scheduler.passes import prepare
@@ -57,11 +57,15 @@ class Blueprint:
         self.array_reads = _claims([b for command in top for b in command.reads])
         self.array_writes = _claims([b for command in top for b in command.writes])
         self.written = {array.storage for array in self.array_writes}
-        # A failure must stop what follows it if that could change an Array, or loop for ever.
-        lasting = self.array_writes or any(isinstance(command, Block) for command in top)
-        guarded = lasting and any(command.may_fail for command in top)
-        self.dag = dag = test_last(dag) if guarded and self.array_writes else dag
+        # A failure must stop what follows it if that could change an Array, or go on looping.
+        looping = any(isinstance(command, Block) for command in top)
+        guarded = looping or (self.array_writes and any(command.may_fail for command in top))
+        self.dag = dag = test_last(dag) if looping and self.array_writes else dag
         self.commands = {node.key: node.command for node in walk(dag) if node.command}
+        blocks = [command for command in self.commands.values() if isinstance(command, Block)]
+        self.loops = [block.loop for block in blocks]
+        self.holders = {node.key: block.loop for block in blocks for node in block.body}
+        """The innermost loop around each node that is in one."""
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
         ready = {command.name: command for command in top if isinstance(command, Ready)}
         self.outputs = [ready[each.name] for each in snapshot.outputs]
@@ -148,26 +152,27 @@ class Blueprint:
                 )
 
     def _place_control(self, links: dict[Hashable, list[Hashable]]) -> None:
-        self.risky = [
-            (key, command)
-            for key, command in self.commands.items()
-            if isinstance(command, LaunchCommand) and command.may_fail
-        ]
+        self.risky: list[tuple[Hashable, LaunchCommand | Test]] = []
+        for key, command in self.commands.items():
+            if isinstance(command, Block):
+                self.risky.append((command.test, command.test))
+            elif isinstance(command, Test) or (
+                isinstance(command, LaunchCommand) and command.may_fail
+            ):
+                self.risky.append((key, command))
         first = self._pin(8 * len(self.risky))
         self.status_offset = first
         self.statuses = {key: first + 8 * place for place, (key, _) in enumerate(self.risky)}
 
-        # The guard table starts with one word that stays zero, for loops that nothing can stop.
-        self.links, self.table_words, entries = links, 1, {}
+        self.links, self.table_words, entries = links, 0, {}
         for key, later in links.items():
             entries[key], self.table_words = 8 * self.table_words, self.table_words + 2 + len(later)
-        self.table = self._reserve(8 * self.table_words)
-        self.pinned_table = self._pin(8 * self.table_words)
+        self.table = self._reserve(8 * self.table_words or 1)
+        self.pinned_table = self._pin(8 * self.table_words or 1)
         self.guards = {key: self.table + offset for key, offset in entries.items()}
-        for key, command in self.commands.items():
-            if isinstance(command, Block):
-                self.offsets[command.loop.stop] = self.guards.get(key, self.table)
-                self.pinned[command.loop.go] = self._pin(1)
+        for loop in self.loops:
+            self.offsets[loop.stop] = self.guards[loop.key]
+            self.pinned[loop.go], self.pinned[loop.brake] = self._pin(1), self._pin(1)
 
 
 def _claims(buffers: list[Buffer]) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -192,6 +193,9 @@ async def compile_plan(
     _check_count("streams", streams, 1, MAX_STREAMS)
     _check_count("instances", 1 if instances is None else instances, 1, MAX_INSTANCES)
     _check_count("max_waiting", max_waiting, 0, 2**31)
+    for key, seconds in costs.items():
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"costs are finite seconds, and that of {key!r} is {seconds}")
 
     def design() -> tuple[Workshop, Signature, list[tuple[Program, bool]]]:
         blueprint = Blueprint(snapshot, engine.device.target, optimize)

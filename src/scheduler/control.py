@@ -11,45 +11,57 @@ from scheduler.dag import Dag, Nested
 from scheduler.storage import Temporary
 
 UNBOUNDED = 2**63 - 1
+_PASSES_BETWEEN_LOOKS = 16
 
 
-def _another_pass(first: Any, flag: Any, limit: Any, stop: Any, count: Any, exhausted: Any) -> Any:
+@kernel
+def loop_test(
+    i: Any,
+    first: Any,
+    repeat: Any,
+    flag: Any,
+    limit: Any,
+    stop: Any,
+    brake: Any,
+    count: Any,
+    exhausted: Any,
+    answer: Any,
+) -> None:
+    """`answer` is a word for the host to read, or the handle of a conditional node."""
     done = 0 if first else count[()] + 1
     wanted = flag != 0 and stop == 0
-    count[()] = done
+    go = wanted and done < limit
+    count[()] = done + (go and not repeat)
     exhausted[()] = wanted and done >= limit
-    return wanted and done < limit
-
-
-@kernel
-def test_for_host(
-    i: Any, first: Any, flag: Any, limit: Any, stop: Any, count: Any, exhausted: Any, go: Any
-) -> None:
-    go[()] = _another_pass(first, flag, limit, stop, count, exhausted)
-
-
-@kernel
-def test_for_device(
-    i: Any, first: Any, flag: Any, limit: Any, stop: Any, count: Any, exhausted: Any, handle: Any
-) -> None:
-    steer(handle, _another_pass(first, flag, limit, stop, count, exhausted))
+    # The brake is across the bus, so most passes do not look.
+    braked = go and done % _PASSES_BETWEEN_LOOKS == 0 and brake[0] != 0
+    if answer.ndim:
+        answer[0] = go and not braked
+    else:
+        steer(answer, go and not braked)
+    if braked:
+        brake[1] = 1  # out of range: that is how a kernel fails, and stops what depends on it
 
 
 class Loop:
     """What `with g.loop(...) as loop` gives."""
 
-    def __init__(self, key: str, flag: Buffer, limit: int | Size | Buffer, repeat: bool) -> None:
+    def __init__(
+        self, key: str, flag: Buffer | bool, limit: int | Size | Buffer, repeat: bool
+    ) -> None:
         self.key = key
         """The node that stands for the whole loop."""
         self.iterations = Buffer(Temporary((), np.dtype(np.int64), f"{key}.iterations"))
-        """The passes that have been completed."""
+        """The passes that have been completed. For a condition: 1 if its body runs."""
         self.exhausted = Buffer(Temporary((), np.dtype(np.bool_), f"{key}.exhausted"))
         """Whether it stopped at `max_iterations` with the flag still set."""
         self.flag, self.limit, self.repeat = flag, limit, repeat
-        self.go = Storage((), np.dtype(np.bool_), f"{key}.go")
+        self.go = Storage((1,), np.dtype(np.bool_), f"{key}.go")
         """In host-visible memory: whether to make another pass."""
         self.stop = Storage((), np.dtype(np.uint64), f"{key}.stop")
         """Set once a command that the loop holds or follows has failed."""
+        self.brake = Storage((1,), np.dtype(np.uint8), f"{key}.brake")
+        """In host-visible memory: set to make a test fail where it would have made a pass."""
 
 
 class Test(RunCommand):
@@ -69,17 +81,16 @@ class Test(RunCommand):
     def launchable(self, handle: int | None) -> LaunchCommand:
         """The kernel that tells the device through `handle`, or with None tells the host."""
         loop = self.loop
-        state = (
+        given = (
             self.first,
+            loop.repeat,
             loop.flag,
             loop.limit,
             Buffer(loop.stop),
-            loop.iterations,
-            loop.exhausted,
+            Buffer(loop.brake),
         )
-        if handle is None:
-            return test_for_host.command(1, *state, Buffer(loop.go))
-        return test_for_device.command(1, *state, np.uint64(handle))
+        answer = Buffer(loop.go) if handle is None else np.uint64(handle)
+        return loop_test.command(1, *given, loop.iterations, loop.exhausted, answer)
 
 
 class Block(Nested):
@@ -92,7 +103,9 @@ class Block(Nested):
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))
         self.writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))
         self.opaque = any(each.opaque and not isinstance(each, Test) for each in commands)
-        self.may_fail = any(command.may_fail for command in commands)
+        # Whether its body can run at a run's sizes matters only if it is entered.
+        sized = any(command.variables for command in commands[1:])
+        self.may_fail = sized or any(command.may_fail for command in commands)
 
     @property
     def variables(self) -> frozenset[Size]:

@@ -129,7 +129,9 @@ def _look(node: Node, place: Place | None) -> dict[str, str]:
         notes.append(f"{kind} {buffer.dtype}{list(buffer.shape)}")
     elif isinstance(command, Block | Test):
         look |= {"style": "filled", "shape": "hexagon", "margin": "0,0"}
-        notes.append(f"{'while' if command.loop.repeat else 'if'} {command.loop.flag.storage.name}")
+        flag = command.loop.flag
+        name = flag if isinstance(flag, bool) else flag.storage.name
+        notes.append(f"{'while' if command.loop.repeat else 'if'} {name}")
     elif isinstance(command, Task):
         look["style"] = "filled"
         notes.append("stream task" if isinstance(command, StreamTask) else "host task")

@@ -67,6 +67,7 @@ class Graph:
         self._outputs: dict[str, Ready] = {}
         self._storages: set[Storage] = set()
         self._written: set[Storage] = set()
+        self._reduced_unwritten: set[Storage] = set()
         self._sizes = 0
 
     @property
@@ -120,7 +121,8 @@ class Graph:
     ) -> Hashable:
         """Add a fresh node, after earlier ones that it conflicts with and those in `after`."""
         self._check(name or "the node", command)
-        earlier = [self._reach(key) for key in ([after] if isinstance(after, str) else after)]
+        keys = after if isinstance(after, Iterable) and not isinstance(after, str) else [after]
+        earlier = [self._reach(key) for key in keys]
         self._check_room(1)
         key = name if name and not self._taken(name) else self._fresh(name or command.name)
         self._insert(key, command, earlier)
@@ -135,12 +137,18 @@ class Graph:
         if not isinstance(dag, nx.DiGraph):
             raise TypeError(f"add_networkx takes a networkx.DiGraph, not a {type(dag).__name__}")
         self._check_room(len(dag))
+        for key, data in dag.nodes(data=True):
+            if "command" not in data and any(
+                isinstance(e, RunCommand) for e in (key, *data.values())
+            ):
+                raise ValueError(f"node {key!r} must carry its command as the attribute 'command'")
         nodes = flatten(dag)
         for key, command, after, _ in nodes:
             if self._taken(key) and (command is not None or after):
                 raise ValueError(f"the graph already has a node {key!r}; see nx.relabel_nodes")
             if command is not None:
                 self._check(f"node {key!r}", command)
+                self._check_not_read_too_soon(key, command)
         places = [self._reach(node.key) if self._taken(node.key) else None for node in nodes]
         check_conflicts(nodes)
         scope, own = self._scopes[-1], {n.key for n, p in zip(nodes, places, strict=True) if not p}
@@ -166,7 +174,7 @@ class Graph:
 
     def loop(
         self,
-        while_: Buffer,
+        while_: Buffer | bool = True,
         max_iterations: int | Size | Buffer = UNBOUNDED,
         name: str | None = None,
     ) -> AbstractContextManager[Loop]:
@@ -221,16 +229,21 @@ class Graph:
         """The graph as plain data, which later changes leave alone."""
         if len(self._scopes) > 1:
             raise RuntimeError(f"the graph is still inside {self._scopes[-1].key!r}")
-        return Snapshot(flatten(self.dag), dict(self._inputs), tuple(self._outputs.values()))
+        nodes = flatten(self.dag)
+        for key, command, _, _ in nodes:  # which may have been put straight into `dag`
+            if command is not None and key not in self._holder:
+                self._check(f"node {key!r}", command)
+        return Snapshot(nodes, dict(self._inputs), tuple(self._outputs.values()))
 
     @contextmanager
     def _nest(
-        self, flag: Buffer, limit: int | Size | Buffer, repeat: bool, name: str | None
+        self, flag: Buffer | bool, limit: int | Size | Buffer, repeat: bool, name: str | None
     ) -> Iterator[Loop]:
-        if not isinstance(flag, Buffer) or flag.ndim or flag.dtype.kind not in "biuf":
-            raise TypeError(f"a flag is a 0-d buffer of a real type, not {flag!r}")
-        if isinstance(flag.storage, Temporary) and flag.storage not in self._written:
-            raise ValueError(f"nothing has written the flag {flag!r}, so it would always be false")
+        if flag is not True:
+            if not isinstance(flag, Buffer) or flag.ndim or flag.dtype.kind not in "biuf":
+                raise TypeError(f"a flag is a 0-d buffer of a real type, not {flag!r}")
+            if isinstance(flag.storage, Temporary) and flag.storage not in self._written:
+                raise ValueError(f"nothing has written the flag {flag!r}, so it is always false")
         if len(self._scopes) > MAX_NESTING:
             raise ValueError(f"loops and conditions exceed the nesting limit of {MAX_NESTING}")
         kind = "loop" if repeat else "when"
@@ -255,6 +268,8 @@ class Graph:
             raise TypeError(f"a reduction takes a buffer, not a {type(buffer).__name__}")
         axes = range(buffer.ndim) if axis is None else normalize_axis_tuple(axis, buffer.ndim)
         shape = [dim for place, dim in enumerate(buffer.shape) if place not in axes]
+        if isinstance(buffer.storage, Temporary) and buffer.storage not in self._written:
+            self._reduced_unwritten.add(buffer.storage)
         result = self.zeros(shape, reducer.result_dtype(buffer.dtype))
         self.add(
             reduce(buffer, reducer(result), axis=axis), name=self._fresh(reducer.__name__.lower())
@@ -271,6 +286,14 @@ class Graph:
         for buffer in command.reads + command.writes:
             if buffer.storage not in self._storages and not isinstance(buffer.storage, Allocation):
                 raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
+
+    def _check_not_read_too_soon(self, key: Hashable, command: RunCommand) -> None:
+        for buffer in command.writes:
+            if buffer.storage in self._reduced_unwritten:
+                raise ValueError(
+                    f"node {key!r} writes {buffer!r}, but g.sum or its like has already taken its "
+                    "zeros; call that afterwards, or give the DAG a node reduce(x, Sum(result))"
+                )
 
     def _check_room(self, count: int) -> None:
         if len(self._holder) + count > MAX_NODES:

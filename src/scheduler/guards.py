@@ -25,7 +25,11 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
     """`exits` are the flags to set for a failure that reaches the end of `dag`."""
     risky: list[bool] = []
     for _, command, after, _ in dag:
-        risky.append(bool(command and command.may_fail) or any(risky[e] for e in after))
+        risky.append(
+            isinstance(command, Block | Test)
+            or bool(command and command.may_fail)
+            or any(risky[e] for e in after)
+        )
     following = successors(dag)
     flags: list[list[Hashable]] = [[] for _ in dag]  # to set for a failure before each node
     for index in reversed(range(len(dag))):
@@ -36,12 +40,14 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
         later = list(dict.fromkeys(later)) if following[index] else exits
         if isinstance(command, Block):
             links[key] = []
-            flags[index] = [key, *later]
+            flags[index] = links[command.test] = [key, *later]
             _link(command.body, flags[index], links)
         elif isinstance(command, LaunchCommand) and not command.opaque:
             links[key], flags[index] = later, [key]
         else:
             flags[index] = later
+            if isinstance(command, Test):  # it may fail, but is never skipped: it must answer
+                links[key] = later
 
 
 def test_last(dag: Dag) -> Dag:

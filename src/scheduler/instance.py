@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,11 @@ from runtime import (
     resolve,
 )
 from scheduler.blueprint import Blueprint, Inlet
+from scheduler.control import Loop, Test
 from scheduler.signature import Value
+from scheduler.storage import Ready
 
+_CLOSED = "the runner was closed before all of this run had run"
 _BYTE = np.dtype(np.uint8)
 
 
@@ -70,9 +74,7 @@ class Instance:
         """The storages whose addresses may change from run to run."""
         self.addresses |= {inlet.storage: self._home(inlet) for inlet in blueprint.inlets}
         for storage in self.movable:
-            # Launches are first built at the maxima, which no pinned place may be large enough for.
-            if storage not in self.addresses or storage.nbytes() > blueprint.small:
-                self.addresses[storage] = 0
+            self.addresses.setdefault(storage, 0)
         self.sizes: Sizes = {}
         self.version = 0
         """Changes with `addresses` and `sizes`."""
@@ -88,6 +90,7 @@ class Instance:
         self._clean = self._statuses.tobytes()
         self._write_guard_table()
         self._dirty = True
+        self._refusals: Mapping[Loop, Exception] = {}
         self.halted: BaseException | None = None
         """Why the steps of this run that are not yet issued must be dropped."""
         self.error: BaseException | None = None
@@ -149,12 +152,18 @@ class Instance:
             storage = ready.buffer.storage
             offset = blueprint.pinned.get(storage)
             if offset is None or (sizes and storage.nbytes(sizes) > blueprint.small):
-                shape = tuple([resolve(dim, sizes) for dim in storage.shape])
-                array = staged.results[ready.name] = await self.runner.empty(shape, storage.dtype)
+                array = staged.results[ready.name] = await self._result(ready)
                 self._move(storage, array.address, array.storage)
             elif sizes:
                 self._move(storage, self.pinned_base + offset)
         return staged
+
+    async def _result(self, ready: Ready) -> Array:
+        storage, room = ready.buffer.storage, ready.buffer.storage.nbytes()
+        if ready.on_device or not self.blueprint.target.gpu:  # the caller keeps this very memory
+            room = min(room, 1 << (storage.nbytes(self.sizes) - 1).bit_length())
+        shape = tuple([resolve(dim, self.sizes) for dim in storage.shape])
+        return await self.runner.empty(shape, storage.dtype, room=room)
 
     async def _place(self, inlet: Inlet, value: Value, may_borrow: bool) -> Array:
         """Use an input where it is if that is safe, and otherwise a copy."""
@@ -168,7 +177,9 @@ class Instance:
         else:
             usable = may_borrow and value.flags.c_contiguous and value.flags.aligned
         if not usable or value.dtype != storage.dtype:
-            value = await runner.array(value, storage.dtype, name=storage.name)
+            value = await runner.array(
+                value, storage.dtype, name=storage.name, room=storage.nbytes()
+            )
         elif not isinstance(value, Array):
             address = value.ctypes.data
             value = Array(
@@ -201,9 +212,14 @@ class Instance:
                 return
         self._copies.append((source, destination, nbytes))
 
-    def begin(self) -> None:
-        """Queue what must precede a run's own commands."""
+    def begin(self, refusals: Mapping[Loop, Exception]) -> None:
+        """Queue what must precede a run's own commands. These loops must not enter their bodies."""
         self.halted = self.error = None
+        if self.blueprint.loops:
+            self._refusals = refusals
+            for loop in self.blueprint.loops:
+                self.memory[self.blueprint.pinned[loop.brake]] = loop in refusals
+            self.main.interrupt = partial(self.halt, RuntimeError(_CLOSED))
         if self._dirty:
             self._dirty = False
             self.main.enqueue(self._reset, calls=2)
@@ -223,7 +239,7 @@ class Instance:
         return self.memory[offset : offset + 8 * count].view(np.uint64)
 
     def _write_guard_table(self) -> None:
-        plan, table = self.blueprint, [0]
+        plan, table = self.blueprint, []
         for later in plan.links.values():
             table += [0, len(later), *(self.base + plan.guards[key] for key in later)]
         self._words(plan.pinned_table, plan.table_words)[:] = table
@@ -232,12 +248,17 @@ class Instance:
         """The first thing that is known to have gone wrong in this run."""
         if self._clean and self._statuses.tobytes() != self._clean:
             first = int(self._statuses.nonzero()[0][0])
-            return self.blueprint.risky[first][1].error(int(self._statuses[first]))
+            command = self.blueprint.risky[first][1]
+            if isinstance(command, Test):
+                return self._refusals.get(command.loop) or self.halted
+            return command.error(int(self._statuses[first]))
         return self.error
 
     def halt(self, reason: BaseException) -> None:
-        """Cancel the host steps that are running, and drop the steps that are not yet issued."""
+        """Stop its loops and running host steps, and drop the steps that are not yet issued."""
         self.halted = self.halted or reason
+        for loop in self.blueprint.loops:
+            self.memory[self.blueprint.pinned[loop.brake]] = 1
         for scope in list(self.scopes):
             scope.cancel()
 
@@ -254,7 +275,7 @@ class Instance:
     def issue(self, work: Callable[[Stream], object], stream: Stream) -> None:
         """Issue one step of the run, unless it has been halted. An error fails the run."""
         if self.runner.engine.closing:
-            self.halt(RuntimeError("the runner was closed before all of this run had run"))
+            self.halt(RuntimeError(_CLOSED))
         if self.halted:
             return self.fail(self.halted)
         try:
@@ -274,6 +295,6 @@ class Instance:
             failures.append(Failure(error))
             self._statuses[:] = 0
             self._dirty = True
-        self.halted = self.error = None
+        self.halted = self.error = self.main.interrupt = None
         self._owners.clear()
         return failures

@@ -38,7 +38,7 @@ class _Builder:
                 chained = len(after) == 1 and dag[positions[0]].key == earlier
                 native = self._launch(graph, key, command, after, chained)
             elif isinstance(command, Test):
-                native = self._launch(graph, command, command.launchable(handle), after)
+                native = self._launch(graph, key, command.launchable(handle), after)
             elif isinstance(command, Block):
                 native = self._loop(graph, command, after)
             elif isinstance(command, Ready):

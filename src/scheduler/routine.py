@@ -65,7 +65,7 @@ class Routine:
     def enqueue(self, update: Callable[[Stream], None] | None) -> None:
         """Queue one run, after `update` from the bindings. It ends on the instance's main queue."""
         instance = self._instance
-        instance.begin()
+        instance.begin(self.bindings.refusals)
         if update:
             instance.main.enqueue(partial(instance.issue, update))
         if self.origin:

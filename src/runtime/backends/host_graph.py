@@ -13,7 +13,7 @@ from runtime.backends.seam import Event, Launch, NativeGraph, Stream
 from runtime.workers import CORES, workers
 
 _CALL = 2_000  # what a call from Python costs, in simple operations
-_INLINE_SECONDS = 200e-6  # handing a replay to a thread and back takes about half of this
+_INLINE_SECONDS = 60e-6  # about twice what it takes to hand a replay to a thread and back
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 

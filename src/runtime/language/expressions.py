@@ -214,6 +214,8 @@ class Expressions(Builder, ABC):
                 return self.shape(owner)
             case Memory(), "ndim":
                 return constant(owner.ndim)
+            case Scalar(), "ndim" if not owner.type.weak:
+                return constant(0)
             case Memory(), "size":
                 size: Expression
                 size, *lengths = self.shape(owner) or (constant(1),)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
-from runtime.size import Dim, Size, _Derived
+from runtime.size import Dim, Size, least
 
 EXACT = 1 << 40
 """Below this, the scalars in a linear form cannot make the device's 64 bits overflow."""
@@ -115,30 +115,6 @@ def _compute(symbol: Any, values: Sequence[Any]) -> int:
     if max(map(abs, [result, *operands])) > EXACT:
         raise Unsettled
     return result
-
-
-def least(constant: int, terms: Iterable[tuple[Dim, int]], positive: Sequence[Dim]) -> int:
-    weights: dict[Size, int] = defaultdict(int)
-    for dim, weight in terms:
-        if isinstance(dim, int):
-            constant += dim * weight
-        else:
-            weights[dim] += weight
-    for size, weight in weights.items():
-        if isinstance(size, _Derived) and weight:
-            left, right = size.left, size.right
-            if size.symbol == "+":
-                parts = [(left, weight), (right, weight)]
-            elif size.symbol == "-" and (weight > 0 or size in positive):  # it stops at 0
-                parts = [(left, weight), (right, -weight)]
-            elif size.symbol == "*" and isinstance(right, int):
-                parts = [(left, weight * right)]
-            else:
-                continue
-            return least(constant, [*weights.items(), (size, -weight), *parts], positive)
-    return constant + sum(
-        weight * (size.max if weight < 0 else size in positive) for size, weight in weights.items()
-    )
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,16 @@ from scheduler.dag import Dag, Node, simplify
 from scheduler.storage import Temporary
 
 
-def prune(dag: Dag, live: frozenset[Storage] = frozenset()) -> Dag:
-    """`live` is what may be read after `dag`. Work that could raise an error always stays."""
-    needed = set(live)
+def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:
+    """`live` is what may be read after `dag`, if it is a body. Work that could fail stays."""
+    needed = set(live or ())
     result: list[Node] = []
     for node in reversed(dag):
         command = node.command
         if command is None or not (
             command.opaque
             or command.may_fail
+            or (live is not None and command.variables)
             or any(
                 b.storage in needed or not isinstance(b.storage, Temporary) for b in command.writes
             )

@@ -206,7 +206,7 @@ class Timeline:
 
     async def _drain(self) -> None:
         """Work through the backlog as far as the next host step, which gets a task of its own."""
-        if self._backlog and self._backlog[0].context:
+        if self._backlog and self._backlog[0].host:
             await self._run_on_host(self._backlog[0])
         while (step := self._next_step()) and step.issue:
             try:

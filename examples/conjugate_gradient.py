@@ -9,7 +9,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from runtime import Runner, Sum, kernel
+from runtime import Runner, Sum, copy, kernel
 from scheduler import Graph
 
 
@@ -43,9 +43,8 @@ def turn(i, next_rr, rr, r, p):
 
 
 @kernel
-def judge(_, next_rr, bb, tolerance, rr, unsettled):
-    rr[()] = next_rr
-    unsettled[()] = next_rr > tolerance * tolerance * bb  # false for NaN, which ends the loop too
+def judge(_, rr, bb, tolerance, unsettled):
+    unsettled[()] = rr > tolerance * tolerance * bb  # false for NaN, which ends the loop too
 
 
 def build(g, shape, operator):
@@ -55,12 +54,14 @@ def build(g, shape, operator):
     bb, rr, next_rr, pq = (g.zeros((), "float64") for _ in range(4))
     unsettled = g.zeros((), "bool")
     g.add(begin.command(shape, b, r, p, Sum(bb)))
-    g.add(judge.command(1, bb, bb, tolerance, rr, unsettled))
+    g.add(copy(bb, next_rr))
+    g.add(judge.command(1, bb, bb, tolerance, unsettled))
     with g.loop(while_=unsettled, max_iterations=g.input("limit", (), "int64")) as loop:
+        g.add(copy(next_rr, rr))  # beside the product
         g.add(operator(p, q, Sum(pq)))
         g.add(advance.command(shape, rr, pq, p, q, x, r, Sum(next_rr)))
         g.add(turn.command(shape, next_rr, rr, r, p))
-        g.add(judge.command(1, next_rr, bb, tolerance, rr, unsettled))
+        g.add(judge.command(1, next_rr, bb, tolerance, unsettled))  # beside the turn
     g.output("iterations", loop.iterations)
     return x
 
@@ -75,10 +76,13 @@ async def solve(runner, matrix, b, tolerance, limit):
     residual = np.linalg.norm(b - matrix @ x) / (np.linalg.norm(b) or 1)
     # The residual that the loop updates drifts from the true one, so only the true one counts.
     if not residual <= 10 * tolerance:
-        raise ValueError(
-            f"no convergence: the residual is {residual:.1e} after {iterations} iterations; the "
-            "matrix must be positive definite, and may need more --iterations or --tolerance"
+        advice = (
+            "the matrix must be positive definite, and may need more --iterations"
+            if iterations == limit or not residual < 1e-3
+            else "rounding allows no better, so raise --tolerance"
         )
+        state = f"the residual is {residual:.1e} after {iterations} iterations"
+        raise ValueError(f"no convergence: {state}; {advice}")
     return x, iterations, residual
 
 

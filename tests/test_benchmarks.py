@@ -27,6 +27,7 @@ def assert_sound(rows):
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in [*GPU_ONLY, "interop"]])
 async def test_a_case_gives_the_answers_of_its_peers_on_the_host(name):
+    pytest.importorskip("distributed")
     rows = await run_case(name, CASES[name], "thread", ["numpy", "dask"], quick=True)
     assert_sound(rows)
     assert all(row.ratio(role="awaited") for row in rows if row.size)

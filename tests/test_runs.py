@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import math
+from functools import partial
 
 import anyio
 import numpy as np
@@ -257,10 +259,8 @@ async def test_a_device_output_feeds_the_next_plan_with_no_host_wait(runner, mod
 
 
 async def test_work_that_depends_on_a_failed_run_fails_too(runner):
-    g, state = Graph(), runner.zeros(4, "int64")
-    g.add(gather.command(4, g.constant([5, 6]), g.input("x", 4, "int64"), y := g.zeros(4, "int64")))
-    g.output("y", y, on="device")
-    first, second = await g.compile(runner), await plus_one().compile(runner)
+    state = runner.zeros(4, "int64")
+    first, second = await picker("device").compile(runner), await plus_one().compile(runner)
     g = Graph()
     g.add(add.command(4, g.input("x", 4, "int64"), state, state))
     third = await g.compile(runner)
@@ -380,3 +380,92 @@ async def test_the_loop_stays_free_beside_a_held_stream(runner):
     await loading
     await queue
     same((await caller)["y"], np.arange(4) + 1)
+
+
+async def nap(seconds, values):
+    await anyio.sleep(seconds)
+
+
+def picker(on):
+    g = Graph()
+    g.add(gather.command(4, g.constant([5, 6]), g.input("x", 4, "int64"), y := g.zeros(4, "int64")))
+    g.output("y", y, on=on)
+    return g
+
+
+async def test_an_inherited_error_stays_after_it_has_been_raised_elsewhere(runner):
+    x, out = await runner.array([5, 6]), runner.zeros(4, "int64")
+    plan, queue = await plus_one().compile(runner), runner.queue()
+    await queue.submit(gather.command(4, x, await runner.array([0, 1, 2, 0]), out))
+    pending = await plan.submit(x=out)
+    for waited in (queue, pending["y"], pending):
+        with pytest.raises(IndexError):
+            await waited
+    await plan(x=out)
+
+
+async def test_a_copy_of_a_failed_output_changes_no_array(runner):
+    g, state = Graph(), runner.zeros(4, "int64")
+    g.add(add.command(4, g.input("x", 4, "int64"), state, state))
+    first, second = await picker("device").compile(runner), await g.compile(runner)
+    junk = await (await first.submit(x=[0, 1, 2, 0]))["y"]
+    for value in (junk[::-1], await runner.array(junk)):
+        with pytest.raises(IndexError):
+            await second(x=value)
+    same(await state.numpy(), np.zeros(4, "int64"))
+
+
+async def test_a_failure_that_nobody_awaits_is_logged(runner, caplog):
+    plan = await picker("host").compile(runner)
+    await plan.submit(x=[0, 1, 2, 0])
+    await runner.barrier()
+    assert "never awaited" in caplog.text and "gather" in caplog.text
+
+
+async def test_runs_may_finish_while_they_are_still_being_submitted(simulated):
+    g = plus_one(LARGE)
+    g.output("x", g.constant(np.arange(LARGE)))
+    plan, x = await g.compile(simulated), simulated.zeros(LARGE, "int64")
+    simulator.instant(True)
+    await asyncio.gather(*[await plan.submit(x=x) for _ in range(40)])
+    assert plan.statistics().completed == 40
+
+
+async def test_a_long_chain_of_runs_can_be_awaited_from_its_end(runner):
+    g, state = Graph(), runner.zeros(1, "int64")
+    g.add(bump.command(1, state))
+    plan = await g.compile(runner, instances=500)
+    await [await plan.submit() for _ in range(500)][-1]
+    assert (await state.numpy())[0] == 500
+
+
+async def test_closing_at_once_runs_nothing_that_follows_a_dropped_task(runner):
+    g, state = Graph(), await runner.array([0], memory="pinned")
+    seen = state.storage.owner
+    g.add(host_task(partial(nap, math.inf), state))
+    g.add(bump.command(1, state))
+    plan = await g.compile(runner)
+    runs = [await plan.submit() for _ in range(3)]
+    seen.share()
+    await runner.aclose(wait=False)
+    for each in runs:
+        with pytest.raises(RuntimeError):
+            await each
+    assert seen.words(1)[0] == 0
+
+
+@pytest.mark.parametrize("turns", [0, 30])
+async def test_a_plan_closes_after_every_task_has_been_cancelled(runner, turns):
+    g = Graph()
+    for _ in range(2):
+        g.add(host_task(partial(nap, 0.05), t := g.zeros(1, "int64")))
+        g.add(host_task(len, t))
+    with anyio.fail_after(20):
+        async with await g.compile(runner) as plan:
+            before = asyncio.all_tasks()
+            pending = await plan.submit()
+            await idle(turns)
+            for task in asyncio.all_tasks() - before:
+                task.cancel()
+    assert pending.done
+    await asyncio.gather(pending, return_exceptions=True)

@@ -1,11 +1,13 @@
 import asyncio
+import contextvars
+import sys
 import threading
 
 import anyio
 import numpy as np
 import pytest
 import simulator
-from support import bump, closed_gate, gather, run, same, shift
+from support import bump, closed_gate, gather, run, same, shift, until
 
 from runtime import Job, KernelError, host_task, read, stream_task, write
 from scheduler import Graph
@@ -127,6 +129,54 @@ async def test_a_host_task_that_awaits_something_cancelled_fails_only_its_run(ru
     g.add(host_task(stray))
     with pytest.raises(RuntimeError, match="CancelledError"):
         await g.run(runner)
+
+
+async def test_an_exit_in_a_host_task_reaches_only_its_caller(runner):
+    with pytest.raises(SystemExit):
+        await run(runner, host_task(sys.exit, 3))
+    await run(runner, host_task(len, "still serving"))
+
+
+async def test_each_host_task_sees_the_context_of_whoever_submitted_it(runner):
+    user, seen, queue = contextvars.ContextVar("user", default=None), [], runner.queue()
+    task = host_task(lambda: seen.append(user.get()))
+    await asyncio.create_task(queue.submit(task), context=contextvars.Context())
+    for name in ("first", "second"):
+        user.set(name)
+        await queue.submit(task)
+    await queue
+    assert seen == [None, "first", "second"]
+
+
+async def test_cancelled_threads_do_not_pile_up(runner):
+    g, release, entered = Graph(), threading.Event(), []
+    g.add(host_task(lambda: entered.append(None) or release.wait(20)))
+    plan = await g.compile(runner, instances=1)
+    for _ in range(5):
+        with anyio.move_on_after(0.01):
+            await plan()
+    assert len(entered) <= 1
+    release.set()
+    await plan()
+
+
+async def test_a_stream_task_that_fills_its_stream_does_not_block_the_loop(gpu):
+    x, y = gpu.zeros(1, "int64"), gpu.zeros(1, "int64")
+    await run(gpu, command := bump.command(1, y))
+
+    def flood(stream, source, target):
+        for _ in range(900):
+            copy_on_stream(stream, source, target)
+        flooded.set()
+
+    async with closed_gate(gpu) as gate:
+        queue, flooded = gpu.queue(), threading.Event()
+        await queue.submit(gate.command())
+        await queue.submit(stream_task(flood, read(x), write(y)))
+        await until(flooded.is_set)
+        for _ in range(300):
+            await queue.submit(command)
+    assert (await y.numpy())[0] == 300
 
 
 async def test_a_queue_takes_work_behind_a_host_task_and_keeps_its_order(runner):

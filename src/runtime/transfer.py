@@ -32,7 +32,7 @@ SMALL_BYTES = 1 << 20
 """The most that the event loop's thread copies itself."""
 _TINY_BYTES = 16 << 10
 _CHUNK_BYTES = 4 << 20
-_THREADS = min(max(CORES, 2), 8)
+_THREADS = min(max(CORES - 1, 1), 8)  # a core is left for the event loop
 
 
 class _Lane(NamedTuple):

@@ -67,6 +67,8 @@ class Run:
 
     def __del__(self) -> None:
         if self._failures and not (self._abandoned or self._engine.closing):
+            if any(ready.on_device for ready in self._outputs):
+                return  # the error goes with those, to whatever reads them
             self._failures[0].log_if_unraised()
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:

@@ -78,7 +78,8 @@ class Array(Buffer):
     @property
     def address(self) -> int:
         """Where its first element is. Using this address is ordered with nothing."""
-        return self.runner.locate(self.storage) + self.layout().offset * self.dtype.itemsize
+        start = self.storage.address or self.runner.locate(self.storage)
+        return start + self.layout().offset * self.dtype.itemsize
 
     @property
     def extent(self) -> tuple[int, int]:

@@ -60,8 +60,12 @@ class Storage:
         self.name = name
         self.readonly = readonly
         self.strides = strides
+        self.fixed = set(map(type, shape)) <= {int}
+        self._most_bytes = math.prod(map(resolve, shape)) * dtype.itemsize
 
     def nbytes(self, sizes: Sizes = MAXIMA) -> int:
+        if self.fixed or not sizes:
+            return self._most_bytes
         return math.prod([resolve(dim, sizes) for dim in self.shape]) * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -186,12 +190,13 @@ class Buffer:
         self.dtype = storage.dtype
         self.spans = tuple(map(_whole, storage.shape)) if spans is None else spans
         self.axes = tuple(range(len(self.spans))) if axes is None else axes
-        counts = [len(span) if isinstance(span, range) else span.count for span in self.spans]
-        self.shape: Shape = tuple([1 if axis is None else counts[axis] for axis in self.axes])
+        self.shape: Shape = storage.shape
+        self.fixed = storage.fixed
+        if spans is not None:
+            counts = [len(span) if isinstance(span, range) else span.count for span in spans]
+            self.shape = tuple([1 if axis is None else counts[axis] for axis in self.axes])
+            self.fixed = storage.fixed and all(isinstance(span, range) for span in spans)
         self.ndim = len(self.shape)
-        self.fixed = all(isinstance(span, range) for span in self.spans) and all(
-            isinstance(dim, int) for dim in storage.shape
-        )
         self._largest: Layout | None = None
 
     @property
@@ -223,12 +228,15 @@ class Buffer:
     @property
     def bounds(self) -> tuple[range, ...]:
         """The indices that any run may touch along each axis of the storage."""
+        if self.fixed:
+            return cast("tuple[range, ...]", self.spans)
         return tuple([span if isinstance(span, range) else span.bounds for span in self.spans])
 
     @property
     def whole(self) -> bool:
         """Whether this is all of its storage, in the storage's own order."""
-        return self.same_view(Buffer(self.storage))
+        spans = tuple(map(_whole, self.storage.shape))
+        return self.spans == spans and self.axes == tuple(range(len(spans)))
 
     @cached_property
     def contiguous(self) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from runtime import MAXIMA, Closable, Event, Launch, LaunchCommand, RunQueue, Storage, Stream
 from scheduler.control import Loop
 from scheduler.instance import Instance
+
+_RECENT = 4
 
 Native = TypeVar("Native", bound=Closable)
 
@@ -21,6 +23,10 @@ class _Site:
     key: Hashable
     command: LaunchCommand
     replace: Callable[[Launch], None]
+    storages: list[Storage]
+    """Those of its storages that may move."""
+    recent: dict[object, Launch] = field(default_factory=dict)
+    """The pool hands out the same few addresses, and callers repeat their sizes."""
 
 
 class Timer(NamedTuple):
@@ -99,12 +105,22 @@ class Bindings:
     ) -> None:
         """Have `replace` called with a new launch whenever this one is out of date."""
         self.launched.append(command.name)
-        site = _Site(key, command, replace)
-        for buffer in command.reads + command.writes:
-            if buffer.storage in self._users:
-                self._users[buffer.storage].append(site)
-        if command.variables:
-            self._sized.append(site)
+        buffers, sized = command.reads + command.writes, command.variables
+        storages = list({each.storage for each in buffers if each.storage in self._users})
+        if storages or sized:
+            site = _Site(key, command, replace, storages)
+            for sites in [self._users[storage] for storage in storages] + [self._sized] * bool(
+                sized
+            ):
+                sites.append(site)
+
+    def _current(self, site: _Site) -> Launch:
+        state = (*map(self._addresses.__getitem__, site.storages), *self._sizes.values())
+        if state not in site.recent:
+            if len(site.recent) == _RECENT:
+                site.recent.clear()
+            site.recent[state] = self.launch(site.key, site.command)
+        return site.recent[state]
 
     def refresh(self) -> Callable[[Stream], None] | None:
         """The step that brings the launches up to date, if they are not."""
@@ -121,7 +137,7 @@ class Bindings:
         updates, self.refusals = [], {}
         for site in self._stale:
             try:
-                updates.append((site, self.launch(site.key, site.command)))
+                updates.append((site, self._current(site)))
             except (ValueError, IndexError) as error:
                 if (loop := instance.blueprint.holders.get(site.key)) is None:
                     raise

@@ -153,7 +153,7 @@ class Instance:
             offset = blueprint.pinned.get(storage)
             if offset is None or (sizes and storage.nbytes(sizes) > blueprint.small):
                 array = staged.results[ready.name] = await self._result(ready)
-                self._move(storage, array.address, array.storage)
+                self._move(storage, self.runner.locate(array.storage), array.storage)
             elif sizes:
                 self._move(storage, self.pinned_base + offset)
         return staged

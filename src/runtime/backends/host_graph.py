@@ -8,47 +8,52 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from runtime.backends.host_stream import BRIEF, HostEvent, HostStream
+from runtime.backends.host_stream import BRIEF, HostEvent, HostStream, revised
 from runtime.backends.seam import Event, Launch, NativeGraph, Stream
 from runtime.workers import CORES, workers
 
-_CALL = 2_000  # what a call from Python costs, in simple operations
-_INLINE_SECONDS = 60e-6  # about twice what it takes to hand a replay to a thread and back
+_CALL = 10_000  # what a call from Python costs, in simple operations
+_HANDOVER_SECONDS = 60e-6  # about twice what it takes to hand work to a thread and back
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 
 class _Node:
-    __slots__ = ("call", "cost", "index", "successors")
+    __slots__ = ("after", "call", "cost", "followers")
 
-    def __init__(self, index: int, call: Callable[[], object], cost: float) -> None:
+    def __init__(
+        self, call: Callable[[], object], cost: float | None, after: Sequence[_Node]
+    ) -> None:
+        self.call, self.after, self.followers = call, after, 0
+        self.cost = math.inf if cost is None else cost + _CALL
+
+
+class _Chain:
+    """Nodes that follow one another and nothing else, which one thread runs in a row."""
+
+    __slots__ = ("index", "nodes", "seconds_per_cost", "successors")
+
+    def __init__(self, index: int) -> None:
         self.index = index
-        self.call = call
-        self.cost = cost
-        self.successors: list[_Node] = []
-
-
-def _cost(launch: Launch) -> float:
-    return math.inf if launch.cost is None else launch.cost
+        self.nodes: list[_Node] = []
+        self.successors: list[_Chain] = []
+        self.seconds_per_cost = 1e-10
 
 
 class HostGraph(NativeGraph):
     def __init__(self) -> None:
         self._nodes: list[_Node] = []
-        self._needs: list[int] = []
         self._events: list[HostEvent] = []
         self._bodies: list[HostGraph] = []
         self._seconds_per_cost = 0.5e-9
 
-    def _add(self, call: Callable[[], object], cost: float, after: Sequence[_Node]) -> _Node:
-        node = _Node(len(self._nodes), call, cost)
-        self._nodes.append(node)
-        self._needs.append(len(after))
+    def _add(self, call: Callable[[], object], cost: float | None, after: Sequence[_Node]) -> _Node:
+        self._nodes.append(node := _Node(call, cost, after))
         for earlier in after:
-            earlier.successors.append(node)
+            earlier.followers += 1
         return node
 
     def add_launch(self, launch: Launch, after: Sequence[_Node], chained: bool = False) -> _Node:
-        return self._add(launch.function.bind(launch), _cost(launch), after)
+        return self._add(launch.function.bind(launch), launch.cost, after)
 
     def add_join(self, after: Sequence[_Node]) -> _Node:
         return self._add(tuple, 0, after)
@@ -78,60 +83,77 @@ class HostGraph(NativeGraph):
                 if not repeat:
                     break
 
-        return self._add(run, math.inf, after), body
+        return self._add(run, None, after), body
 
     def instantiate(self) -> None:
+        self._chains: list[_Chain] = []
+        self._needs: list[int] = []
+        homes: dict[_Node, _Chain] = {}
+        for node in self._nodes:
+            if len(node.after) == 1 and node.after[0].followers == 1:
+                chain = homes[node.after[0]]
+            else:
+                self._chains.append(chain := _Chain(len(self._chains)))
+                self._needs.append(len(node.after))
+                for earlier in node.after:
+                    homes[earlier].successors.append(chain)
+            chain.nodes.append(node)
+            homes[node] = chain
+        self._roots = [chain for chain in self._chains if not self._needs[chain.index]]
         for body in self._bodies:
             body.instantiate()
-        nodes = self._nodes
-        self._cost = sum([node.cost + _CALL for node in nodes])
-        self._roots = [node for node in reversed(nodes) if not self._needs[node.index]]
-        chain = len(self._roots) < 2 and all(len(node.successors) < 2 for node in nodes)
-        serial = chain or all(node.cost < BRIEF for node in nodes)
-        self._calls = [node.call for node in nodes] if serial else None
+        self._add_up_costs()
+
+    def _add_up_costs(self) -> None:
         self._stale = False
+        self._costs = [sum([node.cost for node in chain.nodes]) for chain in self._chains]
+        self._cost = sum(self._costs)
+        self._serial = len(self._chains) < 2 or all(n.cost < BRIEF + _CALL for n in self._nodes)
+        for body in self._bodies:
+            body._add_up_costs()
 
     def update(self, node: _Node, launch: Launch) -> None:
-        node.call, node.cost = launch.function.bind(launch), _cost(launch)
-        self._stale = True
+        updated = _Node(launch.function.bind(launch), launch.cost, ())
+        self._stale |= updated.cost != node.cost
+        node.call, node.cost = updated.call, updated.cost
 
     def launch(self, stream: Stream) -> None:
         assert isinstance(stream, HostStream)
         if self._stale:
-            self.instantiate()
+            self._add_up_costs()
         for event in self._events:
             event.renew()
         # A whole replay hides no wait by running in the caller, and its cost bounds its time.
-        if stream.idle and self._cost * self._seconds_per_cost < _INLINE_SECONDS:
-            self._run_timed()
+        if stream.idle and self._cost * self._seconds_per_cost < _HANDOVER_SECONDS:
+            self._run()
         else:
-            stream.push(self._run_timed)
-
-    def _run_timed(self) -> None:
-        start = time.perf_counter()
-        self._run()
-        if self._cost:
-            # One slow run, such as a descheduled one, moves the estimate only a little.
-            measured = (time.perf_counter() - start) / self._cost
-            self._seconds_per_cost = min(measured, 1.5 * self._seconds_per_cost or measured)
+            stream.push(self._run)
 
     def _run(self) -> None:
-        if self._calls is None:
-            _Replay(self._roots, self._needs).run()
+        start = time.perf_counter()
+        if self._serial or self._cost * self._seconds_per_cost < _HANDOVER_SECONDS:
+            for node in self._nodes:
+                node.call()
         else:
-            for call in self._calls:
-                call()
+            _Replay(self._roots, self._needs, self._costs).run()
+        if 0 < self._cost < math.inf:
+            took = time.perf_counter() - start
+            self._seconds_per_cost = revised(self._seconds_per_cost, took, self._cost)
 
     def close(self) -> None:
         pass
 
 
 class _Replay:
-    """One pass over a DAG. A thread about to be busy for long calls another for what is ready."""
+    """One pass over a DAG. Short chains go first, and a thread about to start a long one calls
+    another only if a second long one is ready."""
 
-    def __init__(self, roots: list[_Node], needs: list[int]) -> None:
-        self._ready = roots.copy()
-        self._needs = needs.copy()
+    def __init__(self, roots: list[_Chain], needs: list[int], costs: list[float]) -> None:
+        self._needs, self._costs = needs.copy(), costs
+        self._short: list[_Chain] = []
+        self._long: list[_Chain] = []
+        for chain in reversed(roots):
+            self._offer(chain)
         self._threads = 1
         self._lock = threading.Lock()
         self._finished = threading.Lock()
@@ -141,24 +163,36 @@ class _Replay:
         self._work()
         self._finished.acquire()
 
+    def _offer(self, chain: _Chain) -> None:
+        seconds = self._costs[chain.index] * chain.seconds_per_cost
+        (self._long if seconds > _HANDOVER_SECONDS / 2 else self._short).append(chain)
+
     def _work(self) -> None:
-        ready, needs = self._ready, self._needs
-        done: Sequence[_Node] = ()
-        while True:
-            with self._lock:
-                for node in reversed(done):
-                    needs[node.index] -= 1
-                    if not needs[node.index]:
-                        ready.append(node)
-                if not ready:
-                    self._threads -= 1
-                    if not self._threads:
-                        self._finished.release()
-                    return
-                node = ready.pop()  # depth first, while the data is still in this core's cache
-                limit = _MAX_THREADS if node.cost == math.inf else CORES
-                if ready and node.cost >= BRIEF and self._threads < limit:
-                    self._threads += 1
-                    workers.start(self._work)
-            node.call()
-            done = node.successors
+        chain = None
+        while chain := self._next(chain):
+            start, cost = time.perf_counter(), self._costs[chain.index]
+            for node in chain.nodes:
+                node.call()
+            if cost < math.inf:
+                took = time.perf_counter() - start
+                chain.seconds_per_cost = revised(chain.seconds_per_cost, took, cost)
+
+    def _next(self, done: _Chain | None) -> _Chain | None:
+        with self._lock:
+            for chain in reversed(done.successors) if done else ():
+                self._needs[chain.index] -= 1
+                if not self._needs[chain.index]:
+                    self._offer(chain)
+            if self._short:
+                return self._short.pop()
+            if not self._long:
+                self._threads -= 1
+                if not self._threads:
+                    self._finished.release()
+                return None
+            chain = self._long.pop()  # depth first, while the data is still in this core's cache
+            limit = _MAX_THREADS if self._costs[chain.index] == math.inf else CORES
+            if self._long and self._threads < limit:
+                self._threads += 1
+                workers.start(self._work)
+            return chain

@@ -12,32 +12,60 @@ from functools import partial
 from runtime.backends.seam import Event, Launch, Stream
 from runtime.workers import workers
 
-# Costs count simple operations, of which a core does some billions a second.
-BRIEF = 100_000  # less than it takes to hand over the GIL and get it back
-_WORTH_SPLITTING = 1_000_000  # more than it takes to wake another thread
+BRIEF = 50_000
+"""A cost, in simple operations, that cannot take long enough to be worth releasing the GIL for."""
+_SECONDS_PER_HELPER = 100e-6  # several times what it takes to wake a thread
+_LONG = 2e-3  # worth splitting even while other launches keep the cores busy
 
 _ENTRY = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 _Cursor = ctypes.c_uint64 * 2
-_splitting: set[object] = set()
+_running: set[int] = set()  # the threads that are inside a launch that is not brief
+
+
+def revised(estimate: float, measured: float, amount: float = 1) -> float:
+    """The seconds for each of `amount`. Being descheduled once moves that only a little."""
+    each = measured / amount
+    return each if measured > 10 * _LONG else min(each, 1.5 * estimate)
 
 
 class HostFunction:
-    """A compiled kernel, and how many more threads may share one launch of it."""
+    """A compiled kernel. Its launches are split by how long they are seen to take.
+
+    An operation takes fifty times longer in a scalar loop than in a vectorised one, so cost alone
+    cannot say whether waking other threads pays.
+    """
 
     def __init__(self, library: ctypes.CDLL, entry: str, helpers: int) -> None:
         self._call = ctypes.CFUNCTYPE(*_ENTRY)((entry, library))
         self._call_briefly = ctypes.PYFUNCTYPE(*_ENTRY)((entry, library))
         self._helpers = helpers
+        self._seconds_per_cost = 1e-10
 
     def bind(self, launch: Launch) -> Callable[[], object]:
-        cost, helpers = launch.cost, min(self._helpers, launch.grid[0] - 1)
-        if cost is not None:
-            helpers = min(helpers, int(cost // _WORTH_SPLITTING))
-            if cost < BRIEF:
-                return partial(self._call_briefly, launch.words, None)
+        cost, chunks = launch.cost, launch.grid[0]
+        if cost is not None and cost < BRIEF:
+            return partial(self._call_briefly, launch.words, None)
+        if not self._helpers or chunks == 1:
+            return partial(self._call, launch.words, None)
+        # Chunks grow with the square root of the items, which is all that is known of some work.
+        return partial(self._run, launch.words, cost or 1e4 * chunks**2, chunks)
+
+    def _run(self, words: bytes, cost: float, chunks: int) -> None:
+        seconds, helpers = cost * self._seconds_per_cost, 0
+        if seconds > _SECONDS_PER_HELPER:
+            free = self._helpers - len(_running)
+            if seconds > _LONG:
+                free = -(-self._helpers // (len(_running) + 1))
+            helpers = max(min(free, chunks - 1, int(seconds / _SECONDS_PER_HELPER)), 0)
+        _running.add(thread := threading.get_ident())
+        start = time.perf_counter()
         if helpers:
-            return partial(self._split, launch.words, helpers)
-        return partial(self._call, launch.words, None)
+            self._split(words, helpers)
+        else:
+            self._call(words, None)
+        work = (time.perf_counter() - start) * (helpers + 1)
+        _running.remove(thread)
+        self._seconds_per_cost = revised(self._seconds_per_cost, work, cost)
 
     def _split(self, words: bytes, helpers: int) -> None:
         cursor, finished = _Cursor(), threading.Lock()
@@ -47,13 +75,10 @@ class HostFunction:
             if self._call(words, cursor):
                 finished.release()
 
-        # Launches that run side by side share the cores out.
-        _splitting.add(finished)
-        for _ in range(min(helpers, -(-self._helpers // len(_splitting)))):
+        for _ in range(helpers):
             workers.start(take_part)
         take_part()
         finished.acquire()
-        _splitting.remove(finished)
 
 
 class _Record:

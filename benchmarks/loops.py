@@ -22,15 +22,21 @@ def total(x):
 
 
 def statistics(x):
-    result, low, high = 0.0, x[0], x[0]  # not vectorised, so a float32 sum would lose its digits
-    for i in prange(len(x)):
-        result += x[i]
-        low, high = min(low, x[i]), max(high, x[i])
+    blocks = (len(x) + 16 * BLOCK - 1) // (16 * BLOCK)
+    result, low, high = 0.0, x[0], x[0]
+    for block in prange(blocks):
+        part = x[block * 16 * BLOCK : (block + 1) * 16 * BLOCK]
+        total, least, greatest = ZERO, part[0], part[0]
+        for i in range(len(part)):
+            total += part[i]
+            least = part[i] if part[i] < least else least
+            greatest = part[i] if part[i] > greatest else greatest
+        result += total
+        low, high = min(low, least), max(high, greatest)
     return result, low, high
 
 
-def axpy(x, y):
-    out = np.empty_like(x)
+def axpy(x, y, out):
     for i in prange(len(x)):
         out[i] = np.float32(2) * x[i] + y[i]
     return out

@@ -74,7 +74,7 @@ def suits(library, gpu):
 def _namespace(module, **particular):
     xp = ModuleType("xp")  # which torch.compile sees through
     vars(xp).update({name: getattr(module, name) for name in _SHARED})
-    xp.axpy = lambda a, x, y: a * x + y
+    xp.axpy = lambda a, x, y, out: a * x + y
     xp.iterate = _iterate
     vars(xp).update(particular)
     return xp
@@ -105,11 +105,14 @@ def _by_slices(extend):
 
 
 def _like_numpy(module, ndimage):
-    generator = module.random.default_rng(0)
+    generator, weights = module.random.default_rng(0), cache(module.array)
     return _namespace(
         module,
         pad=lambda a: module.pad(a, 1),
-        correlate=lambda a, w, axis: ndimage.correlate1d(a, module.array(w), axis, mode="nearest"),
+        correlate=lambda a, w, axis: ndimage.correlate1d(
+            a, weights(tuple(w)), axis, mode="nearest"
+        ),
+        axpy=lambda a, x, y, out: module.add(module.multiply(x, a, out=out), y, out=out),
         bincount=lambda a: module.bincount(a, minlength=256),
         normal=lambda seed, stream, n: generator.standard_normal(n),
         to_bytes=lambda a: a.astype("uint8"),
@@ -143,6 +146,7 @@ def _cupy(work, gpu):
 
     cupy.get_default_memory_pool().free_all_blocks()
     xp, resident = _like_numpy(cupy, ndimage), [cupy.asarray(a) for a in work.resident]
+    xp.axpy = cupy.ElementwiseKernel("float32 a, T x, T y", "T out", "out = a * x + y", "axpy")
     cupy.cuda.runtime.deviceSynchronize()
 
     def lane():
@@ -169,13 +173,15 @@ def _torch(work, gpu, compiled=False, graph=False):
     import torch
 
     device, pad = "cuda" if gpu else "cpu", torch.nn.functional.pad
+    if gpu:
+        torch.cuda.set_stream(torch.cuda.default_stream())  # an earlier lane left its own current
     xp = _namespace(
         torch,
         pad=lambda a: pad(a, (1, 1, 1, 1)),
         correlate=_by_slices(
             lambda a, r, axis: pad(a[None], (r, r, 0, 0) if axis else (0, 0, r, r), "replicate")[0]
         ),
-        axpy=lambda a, x, y: torch.add(y, x, alpha=a),
+        axpy=lambda a, x, y, out: torch.add(y, x, alpha=a, out=out),
         bincount=lambda a: torch.bincount(a, minlength=256),
         normal=lambda seed, stream, n: torch.randn(n, dtype=torch.float64, device=device),
         to_bytes=lambda a: a.to(torch.uint8),
@@ -225,7 +231,7 @@ def _captured(function):
     function()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         result = function()
     # The graph does not keep the tensors that it reads alive; the function does.
     return lambda keep=function: (graph.replay(), result)[1]

@@ -1,6 +1,7 @@
 """Put a matrix product (cuBLAS on an NVIDIA GPU) and a PyTorch model between two kernels.
 
 PyTorch works on the graph's own buffers and streams: nothing is handed through the host.
+Install it yourself, in the build that suits your machine.
 """
 
 import math

@@ -88,7 +88,7 @@ def test_a_missing_compiler_names_the_fix(monkeypatch, tmp_path):
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(DeviceError, match=r"anabranch\[cpu\]"):
+    with pytest.raises(DeviceError, match=r"\.\[cpu\]"):
         HostCompiler()
 
 

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 import simulator
-from support import add, bump, gather, same, started, until
+from support import add, bump, closed_gate, gather, same, started, until
 
 from runtime import Sum, copy, fill, host_task, kernel, read
 from scheduler import Graph
@@ -157,6 +157,29 @@ async def test_a_body_that_cannot_run_at_a_size_fails_only_if_it_is_entered(runn
         with pytest.raises(ValueError, match="empty"):
             await plan(x=[], enter=True)
         assert await state.numpy() == 9
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+async def test_a_flag_that_is_out_of_range_fails_only_if_it_is_tested(runner, optimize):
+    g = Graph()
+    x = g.input("x", g.size(max=8), "int64")
+    with g.when(g.input("some", (), bool)), g.when(x[0]):
+        g.add(fill(g.zeros(1, "int8"), 1))
+    plan = await g.compile(runner, optimize=optimize)
+    assert await plan(x=[], some=False) == {}
+    with pytest.raises(IndexError, match="input 'x'"):
+        await plan(x=[], some=True)
+
+
+async def test_cancelling_does_not_skip_a_condition_that_the_device_already_has(runner):
+    g, state = Graph(), runner.zeros(1, "int64")
+    async with closed_gate(runner) as gate:
+        g.add(gate.command(state))
+        with g.when(g.constant(True)):
+            g.add(bump.command(1, state))
+        plan = await g.compile(runner)
+        (await plan.submit()).cancel()
+    assert (await state.numpy())[0] == runner.engine.device.has_loops
 
 
 async def test_mistakes_with_loops_are_named(runner):

@@ -144,6 +144,41 @@ def test_only_small_kernels_start_early(n, chained):
     assert len(chained_edges(g.snapshot().dag)) == chained
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+async def test_a_failure_prevents_only_the_writes_that_depend_on_it(runner, optimize):
+    g, counter, total = Graph(), runner.zeros(4, "int64"), runner.zeros((), "int64")
+    x, picked, out = g.input("x", 4, "int64"), g.zeros(4, "int64"), g.zeros(4, "int64")
+    g.add(bump.command(4, counter))
+    g.add(copy(g.sum(x), total))
+    g.add(gather.command(4, g.constant([1, 2]), x, picked))
+    g.add(add.command(4, counter, picked[::-1], out))
+    g.output("out", out)
+    with pytest.raises(IndexError):
+        await (await g.compile(runner, optimize=optimize))(x=[0, 1, 2, 3])
+    assert (await counter.numpy()).tolist() == [1] * 4 and await total.numpy() == 6
+
+
+def test_fusion_does_not_make_an_output_wait_for_other_work():
+    g = Graph()
+    g.output("quick", quick := chain(g, increment, 1))
+    heavy = g.sum(g.input("large", 1 << 28, "int64"))
+    g.add(shift.command(64, quick, heavy, late := g.zeros(64, "int64")))
+    g.output("late", late)
+    assert sorted(launches(g)) == [("reduce",), ("shift",), ("shift",)]
+
+
+def test_fusions_and_guards_stay_bounded_however_many_conditions_there_are():
+    g = Graph()
+    flag, x = g.input("flag", (), bool), g.zeros(4, "int64")
+    for number in range(200):
+        with g.when(flag):
+            for _ in range(2 + number % 50):
+                g.add(bump.command(4, x))
+    g.output("x", x)
+    assert sum(map(len, {names for names in launches(g) if len(names) > 1})) <= 512
+    assert Blueprint(g.snapshot(), HOST, True).table_words < 4 * 200 * 27
+
+
 async def test_measured_costs_steer_the_schedule(runner):
     g = Graph()
     for name in "abcde":

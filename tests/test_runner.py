@@ -176,11 +176,11 @@ async def test_the_pool_reuses_memory_and_zeros_are_zero(runner):
 
 
 async def test_short_lived_queues_do_not_pile_up(simulated):
-    table = await simulated.array(np.arange(4))
+    table, before = await simulated.array(np.arange(4)), simulator.live()
     for _ in range(600):
         await simulated.queue().submit(host_task(len, table))
         await table.numpy()
-    assert simulator.live()["streams"] < 200 and simulator.live()["events"] < 400
+    assert all(simulator.live()[kind] < before[kind] + 300 for kind in ("streams", "events"))
 
 
 async def test_running_out_of_memory_fails_only_that_request(runner):

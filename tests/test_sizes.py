@@ -95,7 +95,7 @@ async def test_runs_of_many_large_sizes_reuse_the_same_memory(gpu):
 
 
 async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
-    simulated.engine.device.max_updates = 20
+    simulated.engine.device.max_updates, before = 20, simulator.live()["graphs"]
     g = Graph()
     g.output("total", g.sum(g.input("x", g.size(max=100), "int64")))
     plan = await g.compile(simulated, instances=1)
@@ -103,7 +103,7 @@ async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
         assert (await plan(x=np.ones(length, int)))["total"] == length
     await simulated.engine.jobs.ended()
     assert sum(n for name, n in simulator.calls().items() if "Instantiate" in name) == 5
-    assert simulator.live()["graphs"] <= 4
+    assert simulator.live()["graphs"] <= before + 4
 
 
 async def test_a_size_that_no_input_gives_is_refused(runner):

@@ -183,13 +183,14 @@ async def maps(bench):
 
 @case
 async def axpy(bench):
-    def build(g, x, y):
+    def build(g, x, y, _):
         g.add(scale_and_add.command(x.shape, 2.0, x, y, out := like(g, x)))
         g.output("out", out, on="device")
 
     for size, n in lengths(bench):
-        arrays = [bench.random(n), bench.random(n)]
-        work = Work(lambda xp, x, y: xp.axpy(2, x, y), arrays, loops="axpy", fetch=False)
+        # Our result comes from a pool, so the peers that can write into an old one are given one.
+        arrays = [bench.random(n), bench.random(n), np.empty(n, "float32")]
+        work = Work(lambda xp, x, y, out: xp.axpy(2, x, y, out), arrays, loops="axpy", fetch=False)
         row = bench.row(f"axpy, {count(n)}", size)
         await row.compare(build, work)
         if bench.gpu and size == "large":

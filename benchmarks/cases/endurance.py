@@ -148,11 +148,11 @@ async def build_and_compile(policy, nodes):
     """Microseconds and kibibytes of peak memory for each node, with the kernels cached."""
     async with Runner(policy) as runner:
         tiny_tasks(g := Graph(), 16)
-        await g.compile(runner, optimize=False)  # fusion would make new kernels for each graph
+        await g.compile(runner, optimize=False)
         before, start = psutil.Process().memory_info().rss / 1024, time.perf_counter()
         tiny_tasks(g := Graph(), nodes)
         built = time.perf_counter()
-        await g.compile(runner, instances=1, optimize=False)
+        await g.compile(runner, instances=1)
         seconds = built - start, time.perf_counter() - built
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
         return [*(1e6 * each / nodes for each in seconds), (peak - before) / nodes]
@@ -161,10 +161,12 @@ async def build_and_compile(policy, nodes):
 @case
 async def scaling(bench):
     counts = [100, 200] if bench.quick else [1000, 10_000, 100_000]
+    for nodes in counts:  # fills the cache with each graph's fused kernels
+        await in_new_process(build_and_compile, bench.runner.policy, nodes)
     figures = [await in_new_process(build_and_compile, bench.runner.policy, n) for n in counts]
     kinds = {
         "Build a graph": "µs",
-        "Compile it without the passes": "µs",
+        "Compile it": "µs",
         "Peak memory of both": "KiB",
     }
     for (work, unit), values in zip(kinds.items(), zip(*figures, strict=True), strict=True):

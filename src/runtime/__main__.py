@@ -9,7 +9,7 @@ from types import ModuleType
 
 import anyio
 
-from runtime import DeviceError, DeviceInfo, Runner
+from runtime import DeviceError, DeviceInfo, KernelError, Runner
 from runtime.backends import VENDORS, backend, host
 from runtime.backends.host_compiler import HostCompiler
 
@@ -22,7 +22,7 @@ def _attempt(title: str, find: Callable[[], list[str]]) -> list[str]:
     """What was found, or the reason why nothing was, which names the fix."""
     try:
         return [f"  {title:<9} {line}" for line in find()]
-    except DeviceError as error:
+    except (DeviceError, KernelError) as error:
         return [f"  {title:<9} unavailable: {error}"]
 
 
@@ -42,12 +42,18 @@ def _vendor(vendor: ModuleType) -> Iterator[str]:
         yield from _attempt("compiler", partial(compiler, architecture))
 
 
+def _host_compiler() -> list[str]:
+    compiler = HostCompiler()
+    compiler.compile("")
+    return [compiler.name]
+
+
 async def main() -> int:
     """The exit status says whether `Runner()` opens."""
     for policy in VENDORS:
         print(policy, *_vendor(backend(policy)), sep="\n")
     print("thread, sequential", *_attempt("device", lambda: [_describe(host.describe())]), sep="\n")
-    print(*_attempt("compiler", lambda: [HostCompiler().name]))
+    print(*_attempt("compiler", _host_compiler))
     try:
         async with Runner() as runner:
             print(f"\nRunner() uses {runner.policy}: {runner.device.name}")

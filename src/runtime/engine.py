@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from runtime.backends.seam import Device, Event, Stream
 from runtime.completion import Point, Poller, wait_for_push
 from runtime.errors import DeviceError
-from runtime.loop import Job, Jobs, Loop
+from runtime.loop import Job, Jobs, LoopHandle
 from runtime.workers import workers
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ _stalls: defaultdict[object, Jobs] = defaultdict(Jobs)
 class Engine:
     """One device, as a runner's parts see it. Blocking calls reach the device only through here."""
 
-    def __init__(self, device: Device, loop: Loop) -> None:
+    def __init__(self, device: Device, loop: LoopHandle) -> None:
         """*Blocks*, and needs the device current."""
         self.device, self.loop = device, loop
         self.gpu = device.target.gpu

@@ -44,7 +44,7 @@ def checkpoint() -> Awaitable[None]:
     return turn
 
 
-class Loop:
+class LoopHandle:
     """The running event loop, as any thread can reach it."""
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ class Scope:
     """A cancel scope that any thread may cancel."""
 
     def __init__(self) -> None:
-        self._loop, self.inner = Loop(), anyio.CancelScope()
+        self._loop, self.inner = LoopHandle(), anyio.CancelScope()
 
     def cancel(self) -> None:
         self._loop.call(self.inner.cancel)

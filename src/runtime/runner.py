@@ -20,7 +20,7 @@ from runtime.buffer import Buffer, ShapeLike, Storage, as_dtype, as_shape
 from runtime.engine import Engine, Stats
 from runtime.errors import DeviceError
 from runtime.loader import Loader
-from runtime.loop import Condition, Job, Loop
+from runtime.loop import Condition, Job, LoopHandle
 from runtime.memory import Block, Pool, Reuse
 from runtime.primitives import copy
 from runtime.queue import RunQueue
@@ -68,7 +68,7 @@ class Runner:
             raise RuntimeError("a runner opens once; make a new one")
         self._state = "opening"
 
-        loop = Loop()
+        loop = LoopHandle()
 
         def open_device() -> tuple[Engine, int]:
             device = backends.open_device(*self._request)

@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 from runtime import Busy, Condition, DeviceError, Engine, Flag
-from scheduler.run import Run
+from scheduler.run import News, Run
 
 Seat = TypeVar("Seat")
 
 
 class Statistics(NamedTuple):
+    """A plan's runs. Each that has ended is counted once: abandoned, failed or completed."""
+
     running: int
     """Runs that hold an instance now, abandoned ones included."""
     waiting: int
@@ -74,7 +76,7 @@ class Admission(Generic[Seat]):
             if self._line or self._closing.is_set:
                 next(iter(self._line), self._emptied).notify()
 
-    def report(self, seat: Seat, run: Run, news: str) -> None:
+    def report(self, seat: Seat, run: Run, news: News) -> None:
         self._totals[news] += 1
         if news == "queued":
             self.running[run] = seat

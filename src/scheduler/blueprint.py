@@ -20,7 +20,7 @@ from runtime import (
     Task,
     aligned,
 )
-from scheduler.control import Block, Test
+from scheduler.control import Conditional, Test
 from scheduler.dag import Ancestry, walk
 from scheduler.guards import guard_links, test_last
 from scheduler.passes import prepare
@@ -58,14 +58,17 @@ class Blueprint:
         self.array_writes = _claims([b for command in top for b in command.writes])
         self.written = {array.storage for array in self.array_writes}
         # A failure must stop what follows it if that could change an Array, or go on looping.
-        looping = any(isinstance(command, Block) for command in top)
+        looping = any(isinstance(command, Conditional) for command in top)
         guarded = looping or (self.array_writes and any(command.may_fail for command in top))
         self.dag = dag = test_last(dag) if looping and self.array_writes else dag
         self.commands = {node.key: node.command for node in walk(dag) if node.command}
-        blocks = [command for command in self.commands.values() if isinstance(command, Block)]
+        blocks = [command for command in self.commands.values() if isinstance(command, Conditional)]
         self.loops = [block.loop for block in blocks]
         self.holders = {node.key: block.loop for block in blocks for node in block.body}
         """The innermost loop around each node that is in one."""
+        self.holders |= {
+            b.test: self.holders[b.loop.key] for b in blocks if b.loop.key in self.holders
+        }
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
         ready = {command.name: command for command in top if isinstance(command, Ready)}
         self.outputs = [ready[each.name] for each in snapshot.outputs]
@@ -154,7 +157,7 @@ class Blueprint:
     def _place_control(self, links: dict[Hashable, list[Hashable]]) -> None:
         self.risky: list[tuple[Hashable, LaunchCommand | Test]] = []
         for key, command in self.commands.items():
-            if isinstance(command, Block):
+            if isinstance(command, Conditional):
                 self.risky.append((command.test, command.test))
             elif isinstance(command, Test) or (
                 isinstance(command, LaunchCommand) and command.may_fail

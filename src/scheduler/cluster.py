@@ -6,6 +6,7 @@ is one Dask task, so Dask places it, moves its data and retries it.
 
 from __future__ import annotations
 
+import inspect
 import pickle
 import uuid
 import weakref
@@ -28,7 +29,7 @@ with from_extra("cluster"):
     from distributed.client import FutureCancelledError
     from distributed.utils_comm import retry
 
-    from scheduler.resident import Resident, run_on_worker
+    from scheduler.resident import Resident, UnfitWorker, run_on_worker
 
 __all__ = ["ClusterPlan", "distribute"]
 
@@ -36,6 +37,7 @@ __all__ = ["ClusterPlan", "distribute"]
 _RETRIES = 2
 # Inputs go inside the task, since scattered data is lost with its worker. Dask warns of that.
 _ANY_SIZE = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
+_CANCELLED = "the run was cancelled: its plan or its client has closed"
 
 
 async def distribute(
@@ -47,6 +49,7 @@ async def distribute(
     if not (isinstance(client, Client) and client.asynchronous):
         raise TypeError(f"distribute takes a Client(..., asynchronous=True), not {client!r}")
     Runner(policy)  # never opened here: it checks the policy
+    inspect.signature(graph.compile).bind(None, **options)
     _check_portable(graph.snapshot())
     cargo = await anyio.to_thread.run_sync(_pack, graph, options)
     resident, plan = Resident(cargo, policy), ClusterPlan(client)
@@ -67,7 +70,8 @@ class ClusterPlan:
         self.name = f"anabranch_{uuid.uuid4().hex[:12]}"
         """That of its worker plugin, and the prefix of its tasks' keys."""
         self._runs: set[Future[Any]] = set()
-        self._run_ended = Condition()
+        self._calls, self._cancelled = 0, False
+        self._call_ended, self._suspects = Condition(), anyio.Lock()
         assert client.loop
         self._dropped = weakref.finalize(self, client.loop.add_callback, _evict, client, self.name)
         self._dropped.atexit = False
@@ -78,24 +82,39 @@ class ClusterPlan:
             raise RuntimeError("this plan is closed")
         # As bytes the inputs are a copy, and Dask does not search them for tasks.
         packed = pickle.dumps(inputs, pickle.HIGHEST_PROTOCOL)
+        self._calls += 1
+        try:
+            try:
+                result = await self._attempt(packed, 0)
+            except UnfitWorker:
+                # Every run on a device fails with it. One at a time, only the culprit does again.
+                async with self._suspects:
+                    result = await self._attempt(packed, _RETRIES - 1)
+        except UnfitWorker as error:
+            result = error.args[0]
+        finally:
+            self._calls -= 1
+            self._call_ended.notify()
+        if isinstance(result, bytes):
+            raise pickle.loads(result)
+        return result
+
+    async def _attempt(self, inputs: bytes, retries: int) -> dict[str, Any] | bytes:
+        if self._cancelled:
+            raise RuntimeError(_CANCELLED)
         key = f"{self.name}-{uuid.uuid4().hex}"
         with dask.config.set(_ANY_SIZE):
             run = self.client.submit(
-                run_on_worker, self.name, key, packed, key=key, retries=_RETRIES
+                run_on_worker, self.name, key, inputs, key=key, retries=retries
             )
         self._runs.add(run)
         try:
             result: dict[str, Any] | bytes = await run
         except FutureCancelledError as error:
-            raise RuntimeError(
-                "the run was cancelled: its plan or its client has closed"
-            ) from error
+            raise RuntimeError(_CANCELLED) from error
         finally:
             run.release()
             self._runs.remove(run)
-            self._run_ended.notify()
-        if isinstance(result, bytes):
-            raise pickle.loads(result)
         return result
 
     async def __aenter__(self) -> Self:
@@ -109,15 +128,16 @@ class ClusterPlan:
 
         Without `wait`, or if this is cancelled, those runs are cancelled.
         """
-        if not self._dropped.detach():
-            return
+        first = self._dropped.detach()
         try:
-            await self._run_ended.until(lambda: not (wait and self._runs))
+            await self._call_ended.until(lambda: not (wait and self._calls))
         finally:
+            self._cancelled = True
             with anyio.CancelScope(shield=True):
                 if self._runs:
                     await self.client.cancel(list(self._runs))
-                await _evict(self.client, self.name)
+                if first:
+                    await _evict(self.client, self.name)
 
 
 async def _evict(client: Client, name: str) -> None:

@@ -19,7 +19,7 @@ from runtime import (
 )
 from scheduler.admission import Admission
 from scheduler.blueprint import Blueprint
-from scheduler.control import Block, Test
+from scheduler.control import Conditional, Test
 from scheduler.dag import Dag, Node, successors, walk, without
 from scheduler.instance import Instance, Region
 from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
@@ -101,7 +101,7 @@ class Workshop:
         programs: list[tuple[Program, bool]] = []
         for key, command, _, _ in nodes:
             command = command.block if isinstance(command, HostLoop) else command
-            command = command.test if isinstance(command, Block) else command
+            command = command.test if isinstance(command, Conditional) else command
             if isinstance(command, Test):
                 steered = self.blueprint.target.gpu and command.loop not in driven
                 command = command.launchable(0 if steered else None)
@@ -193,7 +193,10 @@ async def compile_plan(
     _check_count("streams", streams, 1, MAX_STREAMS)
     _check_count("instances", 1 if instances is None else instances, 1, MAX_INSTANCES)
     _check_count("max_waiting", max_waiting, 0, 2**31)
+    keys = {node.key for node in walk(snapshot.dag)} if costs else set()
     for key, seconds in costs.items():
+        if key not in keys:
+            raise ValueError(f"costs names {key!r}, which is not a node with a command")
         if not 0 <= seconds < math.inf:
             raise ValueError(f"costs are finite seconds, and that of {key!r} is {seconds}")
 

@@ -39,7 +39,7 @@ def loop_test(
         answer[0] = go and not braked
     else:
         steer(answer, go and not braked)
-    if braked:
+    if braked or stop != 0:
         brake[1] = 1  # out of range: that is how a kernel fails, and stops what depends on it
 
 
@@ -93,7 +93,7 @@ class Test(RunCommand):
         return loop_test.command(1, *given, loop.iterations, loop.exhausted, answer)
 
 
-class Block(Nested):
+class Conditional(Nested):
     """A loop with its body. The first test is implied; a repeating body holds the later ones."""
 
     def __init__(self, loop: Loop, body: Dag) -> None:
@@ -104,7 +104,7 @@ class Block(Nested):
         self.writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))
         self.opaque = any(each.opaque and not isinstance(each, Test) for each in commands)
         # Whether its body can run at a run's sizes matters only if it is entered.
-        sized = any(command.variables for command in commands[1:])
+        sized = any(command.variables for command in commands)
         self.may_fail = sized or any(command.may_fail for command in commands)
 
     @property
@@ -112,5 +112,5 @@ class Block(Nested):
         inner = (node.command.variables for node in self.body if node.command is not None)
         return self.test.variables.union(*inner)
 
-    def with_body(self, body: Dag) -> Block:
-        return Block(self.loop, body)
+    def with_body(self, body: Dag) -> Conditional:
+        return Conditional(self.loop, body)

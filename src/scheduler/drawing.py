@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import html
 import os
+import shutil
 import subprocess
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime import Buffer, HazardTracker, Storage, StreamTask, Task
 from scheduler import labels
-from scheduler.control import Block, Test
+from scheduler.control import Conditional, Test
 from scheduler.dag import Added, Ancestry, Dag, Node, successors
 from scheduler.extras import from_extra
 from scheduler.notebook import show
@@ -52,7 +54,7 @@ def draw(
     )
     _add(picture, _with_ends(dag, inputs, outputs), places, "n")
     if path is not None:
-        picture.render(outfile=path, filename=f"{os.fspath(path)}.dot", cleanup=True)
+        Path(path).write_bytes(picture.pipe(format=Path(path).suffix[1:].lower()))
     return picture
 
 
@@ -60,6 +62,8 @@ def show_drawing(kind: str, nodes: int, picture: Callable[[], Digraph]) -> dict[
     def svg() -> str:
         # The library's own `pipe` takes no timeout.
         source, command = picture().source.encode(), ["dot", "-Tsvg"]
+        if not shutil.which("dot"):
+            raise OSError("drawing needs Graphviz's dot program: `apt install graphviz`")
         return subprocess.check_output(command, input=source, timeout=_LAYOUT_SECONDS).decode()
 
     return show(f"<{kind} of {labels.count(nodes, 'node')}>", nodes, _MAX_SHOWN, svg)
@@ -85,7 +89,7 @@ def _add(picture: Digraph, dag: Dag, places: Mapping[Hashable, Place], prefix: s
     ends: list[str] = []
     for index, (node, direct) in enumerate(zip(dag, Ancestry(dag).direct, strict=True)):
         name, place = f"{prefix}{index}", places.get(node.key)
-        if isinstance(node.command, Block):
+        if isinstance(node.command, Conditional):
             with picture.subgraph(name=f"cluster_{name}") as frame:
                 frame.attr(style="rounded,filled", color="#999999", fillcolor="#0000000a")
                 frame.node(name, **_look(node, place))
@@ -96,7 +100,7 @@ def _add(picture: Digraph, dag: Dag, places: Mapping[Hashable, Place], prefix: s
         waits = set(place.waits if place else ())
         for earlier in sorted({*direct, *(e for e in node.after if dag[e].key in waits)}):
             look = {}
-            if isinstance(dag[earlier].command, Block):
+            if isinstance(dag[earlier].command, Conditional):
                 look["ltail"] = f"cluster_{prefix}{earlier}"
             if dag[earlier].key in waits:
                 look |= {"color": labels.ACCENT, "style": "dashed", "class": "wait"}
@@ -127,7 +131,7 @@ def _look(node: Node, place: Place | None) -> dict[str, str]:
         look |= {"style": "filled", "fillcolor": "white", "shape": "note"}
         kind, buffer = "input" if isinstance(command, _Source) else "output", command.buffer
         notes.append(f"{kind} {buffer.dtype}{list(buffer.shape)}")
-    elif isinstance(command, Block | Test):
+    elif isinstance(command, Conditional | Test):
         look |= {"style": "filled", "shape": "hexagon", "margin": "0,0"}
         flag = command.loop.flag
         name = flag if isinstance(flag, bool) else flag.storage.name

@@ -34,7 +34,8 @@ from runtime import (
     reduce,
 )
 from scheduler.compiler import compile_plan
-from scheduler.control import UNBOUNDED, Block, Loop, Test
+from scheduler.control import UNBOUNDED, Conditional, Loop, Test
+from scheduler.dag import Added
 from scheduler.drawing import draw, show_drawing
 from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
 from scheduler.plan import Mode, Plan
@@ -158,18 +159,23 @@ class Graph:
                 scope.dag.nodes[key].update(dag.nodes[key])
 
     def sum(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        """The sum, as NumPy gives it, in a new buffer."""
         return self._reduce(Sum, buffer, axis)
 
     def min(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        """The least value, as NumPy gives it, in a new buffer."""
         return self._reduce(Min, buffer, axis)
 
     def max(self, buffer: Buffer, axis: Axis = None) -> Buffer:
+        """The greatest value, as NumPy gives it, in a new buffer."""
         return self._reduce(Max, buffer, axis)
 
     def argmin(self, buffer: Buffer, axis: int | None = None) -> Buffer:
+        """The first index of the least value, as NumPy gives it, in a new buffer."""
         return self._reduce(ArgMin, buffer, axis)
 
     def argmax(self, buffer: Buffer, axis: int | None = None) -> Buffer:
+        """The first index of the greatest value, as NumPy gives it, in a new buffer."""
         return self._reduce(ArgMax, buffer, axis)
 
     def loop(
@@ -257,11 +263,11 @@ class Graph:
         try:
             yield loop
             if repeat:
-                self._insert(self._fresh(f"{key}.test"), Test(loop, first=False), [])
+                self._insert(Added(f"test of {key}"), Test(loop, first=False), [])
         finally:
             self._scopes.pop()
         earlier = [self._reach(each) for each in scope.after]
-        self._insert(key, Block(loop, flatten(scope.dag)), earlier)
+        self._insert(key, Conditional(loop, flatten(scope.dag)), earlier)
 
     def _reduce(self, reducer: Any, buffer: Buffer, axis: Axis) -> Buffer:
         if not isinstance(buffer, Buffer):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from runtime import LaunchCommand
-from scheduler.control import Block, Test
+from scheduler.control import Conditional, Test
 from scheduler.dag import Dag, simplify, successors
 
 
@@ -26,7 +26,7 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
     risky: list[bool] = []
     for _, command, after, _ in dag:
         risky.append(
-            isinstance(command, Block | Test)
+            isinstance(command, Conditional | Test)
             or bool(command and command.may_fail)
             or any(risky[e] for e in after)
         )
@@ -38,10 +38,10 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
             continue
         later = [flag for each in following[index] for flag in flags[each]]
         later = list(dict.fromkeys(later)) if following[index] else exits
-        if isinstance(command, Block):
-            links[key] = []
-            flags[index] = links[command.test] = [key, *later]
-            _link(command.body, flags[index], links)
+        if isinstance(command, Conditional):
+            # Its tests fail when they find its flag set, which passes the failure on.
+            links[key], links[command.test], flags[index] = [], later, [key]
+            _link(command.body, [key, *later], links)
         elif isinstance(command, LaunchCommand) and not command.opaque:
             links[key], flags[index] = later, [key]
         else:
@@ -54,7 +54,7 @@ def test_last(dag: Dag) -> Dag:
     """Have each loop decide on another pass only once it knows whether this one has failed."""
     result = []
     for node in dag:
-        if isinstance(node.command, Block):
+        if isinstance(node.command, Conditional):
             node = node._replace(command=node.command.with_body(test_last(node.command.body)))
         result.append(node._replace(command=None) if isinstance(node.command, Test) else node)
     tests = [node for node in dag if isinstance(node.command, Test)]

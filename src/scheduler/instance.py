@@ -247,18 +247,20 @@ class Instance:
     def failure(self) -> BaseException | None:
         """The first thing that is known to have gone wrong in this run."""
         if self._clean and self._statuses.tobytes() != self._clean:
-            first = int(self._statuses.nonzero()[0][0])
-            command = self.blueprint.risky[first][1]
-            if isinstance(command, Test):
-                return self._refusals.get(command.loop) or self.halted
-            return command.error(int(self._statuses[first]))
+            for place in self._statuses.nonzero()[0]:
+                command = self.blueprint.risky[place][1]
+                if not isinstance(command, Test):
+                    return command.error(int(self._statuses[place]))
+                if command.loop in self._refusals:
+                    return self._refusals[command.loop]
+            return self.error or self.halted
         return self.error
 
     def halt(self, reason: BaseException) -> None:
         """Stop its loops and running host steps, and drop the steps that are not yet issued."""
         self.halted = self.halted or reason
         for loop in self.blueprint.loops:
-            self.memory[self.blueprint.pinned[loop.brake]] = 1
+            self.memory[self.blueprint.pinned[loop.brake]] |= loop.repeat
         for scope in list(self.scopes):
             scope.cancel()
 

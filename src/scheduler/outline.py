@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from runtime import MAXIMA, StreamTask, Task
-from scheduler.control import Block
+from scheduler.control import Conditional
 from scheduler.dag import Dag, Nested, Node
 from scheduler.lowering import lower
 from scheduler.schedule import Schedule
@@ -23,7 +23,7 @@ _SECONDS_PER_OPERATION = {True: 1e-12, False: 2e-10}  # on a GPU, and on the hos
 class HostLoop(Nested):
     """A loop that the host drives, one pass at a time."""
 
-    def __init__(self, block: Block, body: Dag) -> None:
+    def __init__(self, block: Conditional, body: Dag) -> None:
         self.name, self.block, self.body = block.name, block, body
 
 
@@ -52,7 +52,7 @@ class Outliner:
 
     def _on_host(self, node: Node) -> bool:
         command = node.command
-        if isinstance(command, Block):
+        if isinstance(command, Conditional):
             return not (self.replay and self.native_loops) or any(map(self._on_host, command.body))
         if isinstance(command, StreamTask) and command.capture:
             return not (self.replay and self.gpu)
@@ -61,7 +61,7 @@ class Outliner:
     def _cut(self, dag: Dag) -> Dag:
         return [
             node._replace(command=HostLoop(node.command, self._cut(node.command.body)))
-            if isinstance(node.command, Block)
+            if isinstance(node.command, Conditional)
             else node
             for node in cut(dag, self._on_host)
         ]

@@ -34,6 +34,10 @@ class _Slot(NamedTuple):
     forks: bool
     """Whether it starts a side stream of its segment, and so waits for all before the segment."""
 
+    def joins(self, later: Step) -> bool:
+        """Whether `later` follows it through the wait that closes its segment."""
+        return self.outer is not self.step and self.outer is not later and self.step.stream != 0
+
 
 def place(dag: Dag, outline: Outline) -> Placement:
     """`outline` is one of `dag`'s, and marks no outputs.
@@ -66,7 +70,12 @@ def place(dag: Dag, outline: Outline) -> Placement:
                 slot.step.node
                 for slot in [slots[nodes[each].key] for each in after]
                 if slot.stream != stream
-                and (forks or slot.step.node in events or slot.outer.node in events)
+                and (
+                    forks
+                    or slot.joins(outer)
+                    or slot.step.node in events
+                    or slot.outer.node in events
+                )
             ]
             places[key] = Place(stream, tuple(waits))
             if isinstance(command, Nested):

@@ -59,10 +59,12 @@ class Plan:
 
     @cached_property
     def schedule(self) -> Schedule:
+        """Which stream runs each command in streams mode, and the waits between them."""
         return self._workshop.outlines["plain"].readable()
 
     @property
     def memory(self) -> MemoryUse:
+        """The memory that it holds, which prints as a table."""
         return memory_use(self._blueprint, self._admission.capacity)
 
     def source(self, node: Hashable = None) -> str:
@@ -80,6 +82,7 @@ class Plan:
         return show_drawing("Plan", len(self._blueprint.commands), self.draw)
 
     def statistics(self) -> Statistics:
+        """Counts of its runs. Never blocks."""
         return self._admission.statistics()
 
     async def __aenter__(self) -> Self:
@@ -127,8 +130,8 @@ class Plan:
                     await self._vouch_for([*self._blueprint.array_reads, *values])
                 staged = await seat.instance.stage(values, sizes, may_borrow)
                 admission.check_open()
-                watch = None if spans is None else lambda: spans.extend(read_timers(routine))
-                return Run(seat.instance, routine, staged, partial(admission.report, seat), watch)
+                read = None if spans is None else lambda: spans.extend(read_timers(routine))
+                return Run(seat.instance, routine, staged, partial(admission.report, seat), read)
             except BaseException:
                 admission.idle.append(seat)
                 raise

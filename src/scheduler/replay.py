@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import partial
 
-from runtime import Block as MemoryBlock
-from runtime import LaunchCommand, NativeGraph, Storage, StreamTask
+from runtime import Block, LaunchCommand, NativeGraph, Storage, StreamTask
 from scheduler.bindings import Bindings, Piece
-from scheduler.control import Block, Test
+from scheduler.control import Conditional, Test
 from scheduler.dag import Dag
 from scheduler.storage import Input, Ready, Temporary
 
@@ -39,7 +38,7 @@ class _Builder:
                 native = self._launch(graph, key, command, after, chained)
             elif isinstance(command, Test):
                 native = self._launch(graph, key, command.launchable(handle), after)
-            elif isinstance(command, Block):
+            elif isinstance(command, Conditional):
                 native = self._loop(graph, command, after)
             elif isinstance(command, Ready):
                 event = self._bindings.marks[command.name] = self._bindings.event()
@@ -62,7 +61,7 @@ class _Builder:
         self._bindings.watch(key, command, partial(self._root.update, native))
         return native
 
-    def _loop(self, graph: NativeGraph, block: Block, after: Sequence[object]) -> object:
+    def _loop(self, graph: NativeGraph, block: Conditional, after: Sequence[object]) -> object:
         condition = graph.condition(self._instance.addresses[block.loop.go])
         handle = condition if self._engine.gpu else None
         first = self._launch(graph, block.test, block.test.launchable(handle), after)
@@ -76,7 +75,7 @@ class _Builder:
         instance, runner = self._instance, self._instance.runner
         # Libraries keep a workspace for each stream, so recordings that may overlap need their own.
         stream = instance.queue(("capture", key)).stream
-        scratch: dict[Storage, MemoryBlock] = {}
+        scratch: dict[Storage, Block] = {}
         written = {buffer.storage for buffer in task.writes}
 
         def rehearsal(storage: Storage) -> tuple[int, object]:

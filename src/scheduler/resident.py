@@ -30,6 +30,10 @@ class _Berth:
 _berths: WeakKeyDictionary[Worker, defaultdict[str | None, _Berth]] = WeakKeyDictionary()
 
 
+class UnfitWorker(Exception):
+    """The worker cannot serve the plan, and is leaving. Its argument is the pickled reason."""
+
+
 class Resident(WorkerPlugin):
     """Holds one plan on one worker."""
 
@@ -38,6 +42,7 @@ class Resident(WorkerPlugin):
         self._cargo, self._policy = cargo, policy
         self._plan: Plan | None = None
         self._error: Exception = RuntimeError("this plan is closed")
+        self._failed = False
         self._scopes: dict[object, anyio.CancelScope] = {}
 
     async def setup(self, worker: Worker) -> None:
@@ -49,7 +54,7 @@ class Resident(WorkerPlugin):
                 berth.runner = berth.runner or await Runner(self._policy).__aenter__()
                 self._plan = await graph.compile(berth.runner, **options)
             except Exception as error:
-                self._error = error  # nobody hears a late joiner's until a run comes to it
+                self._error, self._failed = error, True  # a late joiner's is heard by its first run
                 raise
             finally:
                 self._cargo = b""
@@ -73,17 +78,18 @@ class Resident(WorkerPlugin):
             self._scopes[key].cancel()
 
     async def run(self, worker: Worker, key: object, inputs: bytes) -> dict[str, Any] | bytes:
-        """The outputs, or the pickled error. Only a fault is raised, so Dask retries only that."""
+        """The outputs, or the pickled error. Only what another worker might not meet is raised."""
         try:
             with anyio.CancelScope() as self._scopes[key]:
                 if self._plan is None:
                     raise self._error.with_traceback(None)
                 return await self._plan(**pickle.loads(inputs))
-        except Exception as error:
-            if self._berth.runner and self._berth.runner.engine.device.fault:
-                _retire(worker)
-                raise
+        except (Exception, SystemExit) as error:
             pickled: bytes = error_message(error)["exception"].data
+            runner = self._berth.runner
+            if self._failed or (runner and runner.engine.device.fault):
+                _retire(worker)
+                raise UnfitWorker(pickled) from None
             return pickled
         finally:
             del self._scopes[key]

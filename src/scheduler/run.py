@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from runtime import Array, Block, Failure, Outcome, RunQueueEvent
 from scheduler.instance import Instance, Staged
 from scheduler.routine import Routine
 from scheduler.storage import Ready
+
+News = Literal["queued", "completed", "failed", "abandoned", "released"]
 
 
 class Run:
@@ -27,20 +29,20 @@ class Run:
         instance: Instance,
         routine: Routine,
         staged: Staged,
-        report: Callable[[Run, str], None],
-        inspect: Callable[[], None] | None = None,
+        report: Callable[[Run, News], None],
+        on_success: Callable[[], None] | None = None,
     ) -> None:
         """Queue it.
 
         `report` hears "queued", and then "completed", "failed", or "abandoned" and "released". If
-        it completes, `inspect` is called while the instance is still as the run left it.
+        it completes, `on_success` is called while the instance is still as the run left it.
         """
         blueprint, queue = instance.blueprint, instance.main
         self._failures: list[Failure] = []
         self._instance: Instance | None = instance
         self._engine, self._outputs = instance.runner.engine, blueprint.outputs
         self._reads = blueprint.array_reads
-        self._staged, self._report, self._inspect = staged, report, inspect
+        self._staged, self._report, self._on_success = staged, report, on_success
         self._values: dict[str, Any] = {}
         self._downloads: dict[str, RunQueueEvent] = {}
         self._abandoned = False
@@ -94,6 +96,7 @@ class Run:
 
     @property
     def done(self) -> bool:
+        """Whether the device has finished with it. Never blocks."""
         return self.end.done
 
     def cancel(self) -> None:
@@ -174,9 +177,9 @@ class Run:
             for ready in self._outputs:
                 self._collect(instance, ready)
             self._outcome.succeeded, self._outcome.may_fail = True, False
-            if self._inspect:
-                self._inspect()
-        ending = "failed" if self._failures else "completed"
+            if self._on_success:
+                self._on_success()
+        ending: News = "failed" if self._failures else "completed"
         self._report(self, "released" if self._abandoned else ending)
         self._instance, self._staged = None, _NOTHING
 

@@ -10,6 +10,8 @@ _MAX_LISTED = 8
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One node on its stream."""
+
     node: Hashable
     """Its node's key. A fused kernel has the key of its first member."""
     index: int
@@ -34,6 +36,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Schedule:
+    """Steps on numbered streams. A body numbers its own, and its stream 0 is its step's."""
+
     steps: tuple[Step, ...]
     """In the order in which they are issued."""
     streams: int

@@ -71,9 +71,9 @@ class Signature:
                     f"{storage.name} must have shape {storage.shape}, not {value.shape}"
                 )
             values.append(value)
-        return values, self._sizes(
-            dict(zip(self._inputs, values, strict=True))
-        ) if self._sized else {}
+        if not self._sized:
+            return values, {}
+        return values, self._sizes(dict(zip(self._inputs, values, strict=True)))
 
     def _sizes(self, values: Mapping[str, Value]) -> Sizes:
         sizes: dict[Size, int] = {}

@@ -7,16 +7,16 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from scheduler import labels
 from scheduler.dag import Added, Dag, Nested
+from scheduler.gantt import draw_timeline
 from scheduler.notebook import show
 from scheduler.outline import Outline
 from scheduler.perfetto import trace_events
 from scheduler.placement import Placement, place
 from scheduler.routine import Routine
-from scheduler.timeline import draw_timeline
 
 _MAX_SHOWN = 5000  # launches; a notebook holds every bar of a timeline
 
@@ -79,12 +79,15 @@ class Trace:
             for launch in self.launches
             for key in launch.group or [launch.key]
         }
+        self._by_text = {str(k): each for k, each in self._timings.items() if isinstance(k, Added)}
 
     def __getitem__(self, key: Hashable) -> Timing:
-        return self._timings[key]
+        if key not in self:
+            raise KeyError(f"{key!r} is not a node that ran; it may have been pruned")
+        return self._timings.get(key) or self._by_text[cast(str, key)]
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._timings
+        return key in self._timings or key in self._by_text
 
     def __iter__(self) -> Iterator[Timing]:
         return iter(self._timings.values())

@@ -79,8 +79,8 @@ def _find() -> list[str]:
     if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
         return [str(Path(wheel.origin).with_name("zig")), "c++"]
     raise DeviceError(
-        "kernels need a C++ compiler to run on the host: "
-        "pip install 'anabranch[cpu]', install g++ or clang++, or set $CXX"
+        "kernels need a C++ compiler to run on the host: install g++ or clang++, set $CXX, or "
+        'install the "cpu" extra, with `pip install ".[cpu]"` in a clone of Anabranch'
     )
 
 

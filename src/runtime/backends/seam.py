@@ -43,6 +43,8 @@ class Target:
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """Facts about a device. Memory is in bytes: shared for each block, and constant in all."""
+
     policy: str
     id: int
     name: str
@@ -56,6 +58,8 @@ class DeviceInfo:
 
 
 class MemoryInfo(NamedTuple):
+    """A device's memory, in bytes."""
+
     free: int
     total: int
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from runtime import Buffer, Regions, RunCommand, Storage, covers, fill
-from scheduler.control import Block
+from scheduler.control import Conditional
 from scheduler.dag import Added, Dag, Node, contract, simplify, successors
 from scheduler.storage import Temporary
 
@@ -55,7 +55,7 @@ def _read_before_written(
                 written.add(buffer)
 
     for _, command, _, _ in dag:
-        if isinstance(command, Block):
+        if isinstance(command, Conditional):
             visit(command.test)
             _read_before_written(command.body, scopes, found)  # what it writes, it may not
         elif command is not None:

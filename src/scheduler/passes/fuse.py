@@ -19,18 +19,21 @@ from runtime import (
     RunCommand,
     Storage,
     Target,
+    Task,
     fuse,
     overlap,
     resolve,
 )
-from scheduler.control import Block
+from scheduler.control import Conditional
 from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
-from scheduler.storage import Temporary
+from scheduler.storage import Ready, Temporary
 
 MAX_PARTS = 256
 _MAX_WORDS = 450  # leaves room for the words that describe the extent
 _MAX_ITEM_COST = 4096  # dearer work gains more by running side by side than by sharing a launch
-_MAX_PROGRAMS = 32  # each distinct fusion costs a compile
+_LARGE_COST = 10_000_000  # other work should not have to wait for this much
+# Each distinct fusion costs a compile, which grows with its parts. These bound a whole plan's.
+_MAX_PROGRAMS, _MAX_PARTS_COMPILED = 32, 512
 _MAX_CANDIDATES = 64
 
 
@@ -88,22 +91,43 @@ class _Group:
         return group
 
 
+class _Budget:
+    def __init__(self) -> None:
+        self._programs: set[object] = set()
+        self._parts = 0
+
+    def admits(self, command: KernelCommand) -> bool:
+        if command.program not in self._programs:
+            parts = self._parts + len(command.names)
+            if len(self._programs) == _MAX_PROGRAMS or parts > _MAX_PARTS_COMPILED:
+                return False
+            self._programs.add(command.program)
+            self._parts = parts
+        return True
+
+
 def fuse_kernels(dag: Dag, target: Target) -> Dag:
     users: Counter[Storage] = Counter()
     for _, command, _, _ in walk(dag):
-        if command := command.test if isinstance(command, Block) else command:
+        if command := command.test if isinstance(command, Conditional) else command:
             users.update({buffer.storage for buffer in command.reads + command.writes})
-    return _fuse(dag, users, target)
+    lasting = any(_writes_array(node.command) for node in dag if node.command)
+    return _fuse(dag, users, target, lasting, _Budget())
 
 
-def _fuse(dag: Dag, users: Mapping[Storage, int], target: Target) -> Dag:
+def _fuse(
+    dag: Dag, users: Mapping[Storage, int], target: Target, lasting: bool, budget: _Budget
+) -> Dag:
+    """`lasting` says whether the plan writes an Array."""
     dag = [
-        node._replace(command=node.command.with_body(_fuse(node.command.body, users, target)))
-        if isinstance(node.command, Block)
+        node._replace(
+            command=command.with_body(_fuse(command.body, users, target, lasting, budget))
+        )
+        if isinstance(command := node.command, Conditional)
         else node
         for node in dag
     ]
-    groups = _form_groups(dag, users, target)
+    groups = _form_groups(dag, users, target, lasting)
     fused: defaultdict[object, list[tuple[_Group, KernelCommand]]] = defaultdict(list)
     for group in groups:
         if len(group.members) > 1:
@@ -113,7 +137,9 @@ def _fuse(dag: Dag, users: Mapping[Storage, int], target: Target) -> Dag:
     if not fused:
         return simplify(dag)
     best = sorted(fused.values(), key=lambda alike: -sum(len(g.members) - 1 for g, _ in alike))
-    chosen = {g.members[0]: command for alike in best[:_MAX_PROGRAMS] for g, command in alike}
+    chosen = {
+        g.members[0]: command for alike in best for g, command in alike if budget.admits(command)
+    }
     commands = {dag[first].key: command for first, command in chosen.items()}
 
     def merge(members: Dag) -> Node:
@@ -142,11 +168,43 @@ def _item_cost(command: RunCommand | None) -> float:
     return 0
 
 
-def _form_groups(dag: Dag, users: Mapping[Storage, int], target: Target) -> list[_Group]:
+def _writes_array(command: RunCommand) -> bool:
+    return any(not isinstance(each.storage, Temporary) for each in command.writes)
+
+
+def _holds_up(command: RunCommand | None) -> bool:
+    """Whether it is large, and what depends on it could not share its launch anyway."""
+    fusable = isinstance(command, KernelCommand) and command.fusable and not command.targets
+    return not fusable and command is not None and (command.cost(MAXIMA) or 0) > _LARGE_COST
+
+
+def _risks(dag: Dag) -> list[object]:
+    """Equal for two nodes only if the same failures would stop both, counting their own."""
+    risks: list[object] = []
+    unions: dict[frozenset[object], int] = {}
+    for index, (_, command, after, _) in enumerate(dag):
+        earlier = frozenset(risks[each] for each in after) - {None}
+        if isinstance(command, Conditional) or (command and command.may_fail):
+            risks.append(index)
+        elif len(earlier) > 1:
+            risks.append(unions.setdefault(earlier, index))
+        else:
+            risks.append(next(iter(earlier), None))
+    return risks
+
+
+def _form_groups(
+    dag: Dag, users: Mapping[Storage, int], target: Target, lasting: bool
+) -> list[_Group]:
     costs = [_item_cost(node.command) for node in dag]
     slow = [cost > _MAX_ITEM_COST for cost in costs]
-    # Fusing must not make work wait for a slow node that it did not depend on.
-    stages = frontiers([node.after for node in dag], slow)
+    # Fusing must not make work wait for a slow node that it did not depend on, nor let a failure
+    # that it did not depend on keep it from an Array.
+    marked = [slow[index] or _holds_up(node.command) for index, node in enumerate(dag)]
+    behind = frontiers([node.after for node in dag], marked)
+    risks = _risks(dag) if lasting else [None] * len(dag)
+    stages = [(behind[i][marked[i] :], risks[i]) for i in range(len(dag))]
+    awaited = {e for node in dag if isinstance(node.command, Ready | Task) for e in node.after}
     homes: list[_Group] = []
     readers: dict[tuple[Storage, object], _Group] = {}
     for index, (_, command, after, _) in enumerate(dag):
@@ -165,6 +223,7 @@ def _form_groups(dag: Dag, users: Mapping[Storage, int], target: Target) -> list
                     if sibling is not group and sibling.level == group.level:
                         group = _commit(_combine(sibling, group, users), [sibling, group]) or group
                     readers[buffer.storage, group.kind] = group
+        group.followed |= index in awaited
         for each in before:
             each.current().followed |= each.current() is not group
         homes.append(group)
@@ -174,7 +233,7 @@ def _form_groups(dag: Dag, users: Mapping[Storage, int], target: Target) -> list
 def _describe(group: _Group, command: KernelCommand, cost: float, stage: object) -> None:
     group.kind, group.cost, group.words = (command.shape, stage), cost, command.words
     group.may_fail = command.may_fail
-    group.lasting = any(not isinstance(each.storage, Temporary) for each in command.writes)
+    group.lasting = _writes_array(command)
     for buffers, written in ((command.reads, False), (command.writes, True)):
         for buffer in buffers:
             use = _Use(buffer, command.pointwise(buffer), written)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runtime import Storage
-from scheduler.control import Block
+from scheduler.control import Conditional
 from scheduler.dag import Dag, Node, simplify
 from scheduler.storage import Temporary
 
@@ -24,7 +24,7 @@ def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:
         ):
             result.append(node._replace(command=None))
             continue
-        if isinstance(command, Block):
+        if isinstance(command, Conditional):
             # The next pass may read anything that the body reads.
             later = {b.storage for b in command.writes} & needed | {
                 b.storage for b in command.reads

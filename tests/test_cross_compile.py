@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
-from samples import COMMANDS
+from samples import COMMANDS, buffer
 from simulator.rig import KERNELS, vendor
 
+from runtime import WorkGroups, atomic_max, atomic_min, kernel
 from runtime.backends.code_object import parameter_sizes
 from runtime.backends.seam import Target
 from runtime.command import CONTEXT
@@ -57,6 +58,22 @@ def test_generated_kernels_compile(policy, architecture, chained):
         if policy == "hip":
             words = command.bind(TARGET, lambda storage: 1 << 32, {}).words
             assert len(parameter_sizes(binary, entry)) * 8 == len(words) + CONTEXT.size
+
+
+@kernel
+def extremes(group, x, out):
+    for k in range(len(x)):
+        for i in group:
+            atomic_min(out, 0, x[k] * (1, -1, 2)[i % 3]), atomic_max(out, 1, x[k])
+
+
+@each_vendor
+def test_only_hip_goes_without_native_minimum_and_maximum(policy):
+    command = extremes.command(WorkGroups(64, 32), buffer(64, "int32"), buffer(2, "int32"))
+    source = command.program.source(TARGET)
+    swapped = source.replace("atomicMin(", "atomicExch(").replace("atomicMax(", "atomicExch(")
+    first, second = (instructions(compiler(policy).compile(each)) for each in (source, swapped))
+    assert (first == second) == (policy == "hip")
 
 
 @each_vendor

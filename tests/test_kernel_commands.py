@@ -2,11 +2,12 @@
 
 import math
 import pickle
+import types
 
 import numpy as np
 import pytest
 from oracle import load
-from samples import axpy, blur, buffer, histogram
+from samples import Gcd, axpy, blur, buffer, histogram
 
 from runtime import (
     ArgMin,
@@ -22,6 +23,7 @@ from runtime import (
     fill,
     kernel,
     reduce,
+    reducer,
 )
 
 GPU = Target(gpu=True, processors=132)
@@ -149,6 +151,80 @@ def test_a_chained_kernel_assumes_nothing_about_aliasing():
     assert "__restrict__" not in program.source(GPU, chained=True)
 
 
+def test_a_work_group_assumes_nothing_about_what_it_writes():
+    arguments = buffer(64, "uint8"), buffer(256, "int32"), Sum(buffer(()))
+    source = histogram.command(WorkGroups(64, 32), *arguments).program.source(GPU)
+    assert "const u8* __restrict__" in source
+    assert "i32* __restrict__" not in source
+
+
+@kernel
+def overflowing(i, start, x):
+    k = max(start, i)
+    if k + i < len(x):
+        x[k + i] = 7
+
+
+@kernel
+def overflowing_arm(i, start, x):
+    k = start + i if i else 0
+    if k < len(x):
+        x[k] = 7
+
+
+@kernel
+def overflowing_scale(i, start, x):
+    k = max(max(max(max(i * 9999, 0) * 9999, 0) * 9999, 0) * 9999, 0) * 9999
+    if k < len(x):
+        x[k] = start
+
+
+def test_a_guard_that_overflow_could_pass_proves_nothing():
+    for each in (overflowing, overflowing_arm):
+        assert not each.command(12, 3, X).may_fail
+        assert each.command(12, 2**63 - 1, X).may_fail
+    assert overflowing_scale.command(12, 3, X).may_fail
+
+
+def test_a_python_int_must_fit_the_type_that_it_meets():
+    @kernel
+    def bins(i, x, n, m, y):
+        y[i] = x[i] % (n + 1)
+        if m < 256:
+            y[i] = x[i] // m
+
+    arguments = buffer(4, "uint8"), 254, 1000, Y
+    assert bins.command(4, *arguments).writes == (Y,)
+    for n, m, value in ((255, 1, 256), (Size(300), 1, 301), (1, -1, -1)):
+        with pytest.raises(OverflowError, match=f"bins.*int {value},.*uint8"):
+            bins.command(4, arguments[0], n, m, Y)
+
+
+UPDATES = {
+    "one += x[index]": r"'one' is a 0-d buffer.*Sum\(one\).*one\[\(\)\]",
+    "bump(one)": "'value' is a 0-d buffer",
+    "one[()] += x[index]": "element of 'one'.*Sum.*atomic_add",
+    "y[len(y) - 1] = max(y[len(y) - 1], x[index])": "element of 'y'",
+    "for k in range(4): y[k] += x[index]": "element of 'y'",
+    "y[index[0]] += x[index]": "element of 'y'",
+    "one = one * 2; one += 1; x[index] += one": None,
+    "if index[1] == 0: y[index[0]] += 1": None,
+    "for k in range(index[1], 1): y[index[0]] += 1": None,
+    "if index[0] or index[1]: return\n    y[0] += 1": None,
+}
+
+
+@pytest.mark.parametrize(("line", "message"), UPDATES.items(), ids=range(len(UPDATES)))
+def test_updates_that_would_be_lost_are_refused(tmp_path, line, message):
+    text = f"@kernel\ndef update(index, x, y, one):\n    {line}\ndef bump(value): value += 1\n"
+    command, arguments = load(tmp_path, text).update.command, (buffer((4, 4)), Y, ONE)
+    if message is None or "element" in message:
+        assert command((1, 1) if message else (4, 4), *arguments).writes
+    if message:
+        with pytest.raises(KernelError, match=message):
+            command((4, 4), *arguments)
+
+
 def test_overlapping_arguments():
     x = buffer(10)
     assert axpy.command(10, 1.0, x, x[:]).reads == (x,)
@@ -164,14 +240,27 @@ def test_overlapping_arguments():
             make()
 
 
+@kernel
+def lowest(i, x, result):
+    result.combine(x[i])
+
+
+@reducer(identity=-1)
+def Norm(a, b):
+    return math.hypot(a, b)
+
+
 X, Y, ONE = buffer(4), buffer(4), buffer(())
+WIDE, BYTE = buffer(300, "int64"), buffer((), "uint8")
 BAD_ARGUMENTS = [
     (lambda: axpy.command(4, 1.0, np.ones(4), Y), TypeError, "'x' is a NumPy array.*runner.array"),
     (lambda: axpy.command(4, "1", X, Y), TypeError, "'a' must be a buffer.*not str"),
     (lambda: axpy.command(4, X, Y), TypeError, "axpy.*2 argument.*missing.*'y'"),
     (lambda: axpy.command(4, 1 << 63, X, Y), OverflowError, "'a' does not fit"),
+    (lambda: axpy.command(4, 1 << 64, X, Y), OverflowError, "fit in int64$"),
+    (lambda: axpy.command(X, 1.0, Y), TypeError, "axpy.*first argument.*extent"),
     (lambda: axpy.command(-1, 1.0, X, Y), ValueError, "negative"),
-    (lambda: axpy.command(2.0, 1.0, X, Y), TypeError, "integer"),
+    (lambda: axpy.command(2.0, 1.0, X, Y), TypeError, "axpy.*extent.*integer"),
     (lambda: axpy.command(4, 1.0, X, Sum(Y)), ValueError, "0-d"),
     (lambda: axpy.command(4, 1, X, buffer(4, readonly=True)), ValueError, "axpy.*<x.*read-only"),
     (lambda: axpy.command(4, 1.0, buffer(4, "complex64"), Y), KernelError, "copy complex64"),
@@ -185,6 +274,7 @@ BAD_ARGUMENTS = [
     (lambda: copy(np.ones(4), Y), TypeError, "runner.array"),
     (lambda: fill(buffer(4, "int8"), 0.5), TypeError, "cannot convert"),
     (lambda: fill(buffer(4, "int8"), 200), OverflowError, "does not fit"),
+    (lambda: fill(buffer(4, "int8"), Size(200)), OverflowError, "does not fit"),
     (lambda: fill(X, 1j), TypeError, "cannot convert"),
     (lambda: fill(X, Y), ValueError, "use copy"),
     (lambda: reduce(X, Sum), TypeError, r"Sum\(result\)"),
@@ -194,6 +284,14 @@ BAD_ARGUMENTS = [
     (lambda: reduce(X, Sum(buffer((), readonly=True))), ValueError, "read-only"),
     (lambda: reduce(buffer(0), Min(ONE)), ValueError, "empty"),
     (lambda: reduce(buffer((4, 0)), Min(Y), axis=1), ValueError, "empty"),
+    (lambda: reduce(WIDE, Min(BYTE)), TypeError, "Min cannot convert"),
+    (lambda: reduce(WIDE, Gcd(BYTE)), TypeError, "Gcd cannot convert"),
+    (lambda: reduce(WIDE, ArgMin(BYTE)), OverflowError, "up to 299"),
+    (lambda: reduce(buffer((4, 300)), ArgMin(buffer(4, "i1")), 1), OverflowError, "up to 299"),
+    (lambda: lowest.command(300, WIDE, ArgMin(BYTE)), OverflowError, "up to 299"),
+    (lambda: lowest.command(300, WIDE, Min(BYTE)), KernelError, "uint8 cannot hold every int64"),
+    (lambda: reduce(WIDE, Norm(buffer((), "int64"))), KernelError, "Norm returns a float"),
+    (lambda: Norm(BYTE), ValueError, "Norm: the identity -1"),
     (lambda: ArgMin(ONE), TypeError, "gives an index"),
     (lambda: Sum(0.0), TypeError, "takes the buffer"),
 ]
@@ -228,7 +326,11 @@ REFUSED = {
     "x[i] = 'a'": "expected a number",
     "x[i] = 1j": "cannot compute on the constant",
     "x[i] = x[i] << 1": "left_shift does not take float32",
-    "x[i] = (1, 2)[i]": "must be a constant",
+    "x[i] = (1, 2)[i:][0]": "must be a constant",
+    "x[i] = float('many')": "could not convert",
+    "j, = i": "the index is an int",
+    "x[i] = uniform(0.3, i)": "expected an integer, not a float",
+    "x[i] = np.uint64(k[i]) if i else -1": "-1 merges with uint64",
     "x[i] = math.sqrt(1, 2)": "takes 1 argument",
     "x[i] = min(x[i], 1, key=abs)": "unexpected keyword",
     "x[i] = 9 ** 9 ** 9": "too large",
@@ -237,7 +339,7 @@ REFUSED = {
     "atomic_add(k, i, 1)": "32- or 64-bit",
     "total.combine(x[i])": "float32 cannot be reduced into int64",
     "total += 1": r"total.combine\(value\)",
-    "for v in x: pass": "over a range or a work group",
+    "for v in x: pass": "over a range, a tuple or a work group",
     "for v in range(1, 2, 0): pass": "cannot be zero",
     "a, b = 1, 2, 3": "cannot be unpacked",
     "y = x if i else k": "expected a number",
@@ -313,13 +415,39 @@ def test_narrow_arithmetic_warns_at_its_line():
     assert not widened.command(4, *arguments).may_fail
 
 
+def test_a_python_int_that_uint64_may_not_hold_warns():
+    @kernel
+    def merge(i, x, y):
+        value = i - 2
+        if x[i]:
+            value = x[i]
+        y[i] = value
+
+    with pytest.warns(KernelWarning, match="may be negative") as caught:
+        merge.command(4, buffer(4, "uint64"), Y)
+    assert caught[0].lineno == line_of(merge) + 2
+
+
 def line_of(function):
     return function.__wrapped__.__code__.co_firstlineno
 
 
-def test_a_file_that_changed_after_import_is_not_trusted(tmp_path):
-    text = "@kernel\ndef scale(i, x):\n    x[i] = twice(x[i])\ndef twice(v):\n    return v * 2\n"
+@pytest.mark.parametrize("edit", ["a + b", "b - a", "a - a", "-a - b"])
+def test_a_file_that_changed_after_import_is_not_trusted(tmp_path, edit):
+    text = "@kernel\ndef scale(i, x):\n    x[i] = gap(x[i], 1)\ndef gap(a, b):\n    return a - b\n"
     module = load(tmp_path, text)
-    load(tmp_path, text.replace("v * 2", "v + 2 "))
-    with pytest.raises(KernelError, match=r"twice.*has changed"):
+    load(tmp_path, text.replace("a - b", edit))
+    with pytest.raises(KernelError, match=r"gap.*has changed"):
         module.scale.command(4, X)
+
+
+def test_an_attribute_is_read_once():
+    settings = types.SimpleNamespace(offset=0)
+
+    @kernel
+    def shifted(i, x):
+        x[i + settings.offset] = 1
+
+    assert not shifted.command(4, X).may_fail
+    settings.offset = 9
+    assert not shifted.command(4, buffer(4, "int32")).may_fail

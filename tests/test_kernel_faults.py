@@ -45,14 +45,16 @@ def scan(i, x, huge):
         for k in range(1 << 62):
             if x[k]:
                 break
-    else:
+    elif i == 2:
         x[huge] = 1
+    else:
+        x[0] = (1, 2, 3)[i]
 
 
 async def test_a_search_that_runs_off_the_end_stops(runner):
     x = runner.zeros(5, "int32")
     with pytest.raises(IndexError, match="scan"):
-        await run(runner, scan.command(3, x, np.uint64(2**64 - 1)))
+        await run(runner, scan.command(4, x, np.uint64(2**64 - 1)))
     assert not (await x.numpy()).any()
 
 

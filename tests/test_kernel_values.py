@@ -22,6 +22,7 @@ from runtime import (
     uniform,
 )
 from runtime.language.random import philox
+from scheduler import Graph
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "float32", "float64"]
@@ -108,6 +109,69 @@ async def test_types_promote_as_in_numpy(runner):
     signed, unsigned = np.resize(edge_values("int64"), 64), np.resize(edge_values("uint64"), 64)
     arguments = small, signed, unsigned, single, 0.1, 30, np.int16(3), np.zeros((64, 32))
     await assert_agrees(runner, promotion, 64, *arguments)
+
+
+WEIGHTS, STEPS = (0.25, 0.5, 2.0), ((0, 1), (-1, 2), (3, -4))
+
+
+def widened_square(a):
+    a = int(a)
+    return a * a
+
+
+def first_step(i):
+    for row, column in STEPS:
+        if row + i > 2:
+            return column
+    return 7
+
+
+@kernel
+def reassigned(i, small, words, huge, single, bound, out):
+    v, s, p, j = single[i], small[i], abs(single[i]) % 5, words[i]
+    before = v * v
+    v, p, s = float(v), int(p), s >> 1
+    s = s / 255
+    for j in range(100_000, 100_002):
+        square = j * j
+    put(out, i, 0, widened_square(words[i]), (v + 1e-9) - v, small[p], s)
+    best, total, late, k = -1, 0, small[i], 0
+    early = late << 4
+    while k < i % 5:
+        k += 1
+        if small[k] < 60:
+            late = 0.5
+            continue
+        total += single[k]
+        if small[k] > best:
+            best = small[k]
+        if k == 3:
+            total = np.float64(total) / 3
+            break
+    put(out, i, 4, before, square, best, total > 0)
+    put(out, i, 8, early, late, small[i] if i % 2 else -i, np.clip(small[i], 0, bound) << 1)
+    put(out, i, 12, max(small[i], bound), min(huge[i], i - 9), max(huge[i], i - 9), j)
+    put(
+        out, i, 16, min(np.uint32(k), i - 9), np.clip(v, 0, None), np.clip(i * 9, None, small[i]), 0
+    )
+    taps, last = 0.0, 0
+    for d in (-1, 0, 1, 2):
+        if d == i % 7:
+            continue
+        if d + 4 == i % 7:
+            break
+        taps, last = taps + WEIGHTS[d] * i, d
+    for k in range(len(WEIGHTS)):
+        taps += WEIGHTS[k] * STEPS[(i + k) % 3][1]
+    put(out, i, 20, taps, last, d, first_step(i))
+    put(out, i, 24, i in (0, 7), small[i] not in STEPS[0], min(float("inf"), v), float("nan"))
+
+
+async def test_a_variable_takes_each_values_type_and_tuples_unroll(runner):
+    rng = np.random.default_rng(6)
+    small, words = rng.integers(0, 256, 64, "uint8"), rng.integers(-99_999, 99_999, 64, "int32")
+    huge, single = np.resize(edge_values("uint64"), 64), rng.normal(0, 3, 64).astype("float32")
+    await assert_agrees(runner, reassigned, 64, small, words, huge, single, 300, np.zeros((64, 28)))
 
 
 @kernel
@@ -348,13 +412,21 @@ async def test_random_numbers_have_their_distributions(runner):
     for column, law in enumerate(["uniform", "norm"] * 2):
         assert stats.kstest(out[:, column], law).pvalue > 0.001
     assert abs(np.corrcoef(out[:, 1], out[:, 3])[0, 1]) < 0.02
+    assert abs(np.corrcoef(out[:, 0], abs(out[:, 1]))[0, 1]) < 0.02
+
+
+def test_random_numbers_take_only_integers():
+    for arguments in ((0.3, 1), (1, np.float32(2)), (1, 2, 0.5)):
+        for function in (uniform, normal):
+            with pytest.raises(TypeError, match="integer"):
+                function(*arguments)
 
 
 def test_normal_is_box_muller_to_the_last_few_bits():
     for i in range(2000):
-        *_, c, d = philox((i, 0, 0, 0), (9, 0))
+        a, b, c, d = philox((i, 0, 0, 1 << 31), (9, 0))
         angle = math.pi * ((c << 21 | d >> 11) / 2**53 - 0.5)
-        expected = math.sqrt(-2 * math.log(1 - uniform(9, i))) * math.sin(angle)
+        expected = math.sqrt(-2 * math.log(1 - (a << 21 | b >> 11) / 2**53)) * math.sin(angle)
         assert normal(9, i) == pytest.approx(expected, rel=2e-15)
 
 
@@ -378,6 +450,15 @@ async def test_copy_and_fill(runner):
     assert_same(await target.numpy(), expected)
     assert (await moved.numpy()).tolist() == [0, 1 - 2j, 1 - 2j, 1 - 2j]
     assert (await brief.numpy()).tolist() == [1.5, 1.5, 1.5, 0]
+
+
+async def test_fill_takes_a_size(runner):
+    g = Graph()
+    n, count = g.size(9), g.zeros((), "int32")
+    g.input("x", n, "float32")
+    g.add(fill(count, n))
+    g.output("count", count)
+    assert (await g.run(runner, x=np.ones(5)))["count"] == 5
 
 
 async def test_names_stay_text(runner, tmp_path):

@@ -126,6 +126,12 @@ def test_blocks_and_warps_run_in_an_order_that_the_seed_decides(rig):
     assert outcomes(first_warp) == found
 
 
+def test_a_warp_split_between_a_shuffle_and_a_barrier_is_reported(rig):
+    with breaking("split between a shuffle and a barrier"):
+        rig.main.launch(rig.kernel("split_warp", rig.words(32), block=(32, 1, 1)))
+        rig.finish()
+
+
 @pytest.mark.parametrize("dropped_from", [None, "fold_block", "arrives_last"])
 def test_a_barrier_missing_from_the_reduction_shows(rig, dropped_from):
     values, total, status = rig.words(20_000), rig.words(), rig.words()

@@ -92,6 +92,32 @@ async def test_a_failed_item_reaches_barriers_and_does_nothing_more(runner):
     assert (await out.numpy()).tolist() == [11] * 70 + [0] + [11] * 29
 
 
+@kernel
+def levels(group, keys, table, total):
+    for i in group:
+        total.combine(table[keys[i]])
+    count = 0
+    while (1 << count) < len(keys):
+        count += 1
+    for _ in range(count):
+        group.barrier()
+    for _ in group:
+        total.combine(count)
+    for k in range(1 << 62):
+        if table[k] == 0:
+            break
+
+
+@pytest.mark.parametrize("failing", [0, 5])
+async def test_a_failed_item_stays_in_step_through_loops(runner, failing):
+    keys, total = np.zeros(64, "int64"), runner.zeros((), "int64")
+    keys[failing] = 9
+    arguments = await runner.array(keys), await runner.array(np.ones(2, "int64")), Sum(total)
+    with pytest.raises(IndexError, match=r"levels.*'table'"):
+        await run(runner, levels.command(WorkGroups(64, 64), *arguments))
+    assert await total.numpy() == 63 * (1 + 6)
+
+
 REFUSED = {
     "for i in group: v = x[i]\ngroup.barrier()\nfor i in group: x[i] = v": "'v' holds one item's",
     "for i in group: v = x[i]\nfor i in group: x[i] = v": "'v' holds one item's",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, overload
@@ -11,17 +12,19 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from runtime.buffer import Buffer, Shape, ShapeLike, as_shape
+from runtime.errors import KernelError
 from runtime.hazards import overlap
 from runtime.kernel_command import KernelCommand, WorkGroups
 from runtime.language.body import Body, analyse
 from runtime.language.builder import Accumulator, Value
+from runtime.language.linear import Unsettled
 from runtime.language.program import KernelProgram, Part, Slot, program
-from runtime.language.scalars import INT, INT64, type_of, type_of_number
+from runtime.language.scalars import INT, INT64, UINT64, type_of, type_of_number
 from runtime.language.translate import Translator
 from runtime.language.tree import Memory, Scalar
 from runtime.limits import MAX_ELEMENTS
 from runtime.reducers import Reducer
-from runtime.size import Size
+from runtime.size import Size, resolve
 
 __all__ = ["Kernel", "KernelCommand", "WorkGroups", "kernel"]
 
@@ -63,7 +66,7 @@ class Kernel:
         elif isinstance(extent, WorkGroups):
             shape, group_size = (extent.count,), extent.size
         else:
-            shape = as_shape(extent)
+            shape = self._shape(extent)
         signature: list[object] = [len(shape), group_size]
         for each in arguments:
             if isinstance(each, Buffer):
@@ -81,11 +84,44 @@ class Kernel:
         buffers = [arguments[position] for position in positions]
         targets = [arguments[position].target for position in reducers]
         scalars = [self._scalar(each, arguments[each.position]) for each in body.scalars]
+        if body.races or body.narrowings:
+            self._check(body, shape, scalars)
+        for position in reducers:
+            arguments[position].check_extent(shape)
         if len({buffer.storage for buffer in buffers + targets}) < len(buffers) + len(targets):
             launched, buffers = self._merge(body, shape, buffers, targets)
         command = KernelCommand(launched, shape, buffers, scalars, targets)
         check_writable(self.name, command.writes)
         return command
+
+    def _shape(self, extent: ShapeLike) -> Shape:
+        problem = f"kernel {self.name}: the first argument of command is the extent"
+        if isinstance(extent, Buffer | Reducer):
+            raise TypeError(f"{problem}, such as x.shape, not {extent!r}")
+        try:
+            return as_shape(extent)
+        except TypeError as error:
+            raise TypeError(f"{problem}: {error}") from None
+
+    def _check(self, body: Body, shape: Shape, scalars: list[Any]) -> None:
+        """Refuse what goes wrong with this extent or these scalars, with sizes at their maxima."""
+        for name, axes in body.races:
+            if math.prod(resolve(shape[axis]) for axis in axes) > 1:
+                raise KernelError(
+                    f"kernel {self.name}: several items load and store one element of {name!r}, "
+                    "which is a race: use a reducer such as Sum, or atomic_add"
+                )
+        values = [resolve(each) if isinstance(each, Size) else each for each in scalars]
+        for form, type, guards in body.narrowings:
+            try:
+                value, reached = form.at(values), all(each.at(values) >= 0 for each in guards)
+            except Unsettled:
+                continue
+            if reached and value not in type.span:
+                raise OverflowError(
+                    f"kernel {self.name}: the Python int {value}, from its arguments, meets {type} "
+                    "values and does not fit: widen those with int()"
+                )
 
     def _label(self, position: int) -> str:
         names = self._parameters
@@ -129,10 +165,9 @@ class Kernel:
         if isinstance(argument, np.generic):
             return argument.tobytes() if scalar.type.opaque else argument.item()
         if isinstance(argument, int) and not -(1 << 63) <= argument < 1 << 63:
-            raise OverflowError(
-                f"kernel {self.name}: {self._label(scalar.position)!r} does not fit in {INT64}; "
-                "pass a numpy.uint64 or a float"
-            )
+            advice = "; pass a numpy.uint64" * (argument in UINT64.span)
+            label = self._label(scalar.position)
+            raise OverflowError(f"kernel {self.name}: {label!r} does not fit in {INT64}{advice}")
         return argument
 
     def _merge(

@@ -13,9 +13,12 @@ from runtime.command import LaunchCommand
 from runtime.hazards import overlap
 from runtime.kernel import Kernel, check_writable
 from runtime.kernel_command import KernelCommand
+from runtime.language.calls import narrows
+from runtime.language.operations import ends
 from runtime.language.scalars import same_kind, type_of, type_of_number
+from runtime.language.tree import Scalar
 from runtime.reducers import ArgMax, ArgMin, Reducer
-from runtime.size import resolve
+from runtime.size import Size, resolve
 
 
 class _Kernels:
@@ -65,13 +68,15 @@ def copy(source: Buffer, target: Buffer) -> KernelCommand:
 
 
 def fill(target: Buffer, value: Any) -> KernelCommand:
-    """Set every element to a number, or to what a 0-d buffer holds when the command runs."""
+    """Set every element to a number, a size, or what a 0-d buffer holds when the command runs."""
     _check_buffers("fill", target)
     if isinstance(value, Buffer):
         if value.ndim:
             raise ValueError(f"fill takes a number or a 0-d buffer, not {value!r}: use copy")
         _check_cast("fill", value, target)
         _check_apart("fill", value, target)
+    elif isinstance(value, Size):
+        _element(resolve(value), target.dtype)
     else:
         value = _element(value, target.dtype)
     return _Kernels.fill.command(target.shape, value, target)
@@ -107,8 +112,12 @@ def reduce(
     if target.shape != shape:
         raise ValueError(f"{name} of {source!r} has shape {shape}, which {target!r} has not")
     reducer.result_dtype(source.dtype)
-    locating = isinstance(reducer, ArgMin | ArgMax)
-    if not locating and not same_kind(type_of(source.dtype), type_of(target.dtype)):
+    reducer.check_extent(tuple(source.shape[number] for number in axes))
+    given, wanted = type_of(source.dtype), type_of(target.dtype)
+    lossy = not same_kind(given, wanted) or narrows(
+        reducer.rule, ends(Scalar(0, None, given)), wanted
+    )
+    if lossy and not isinstance(reducer, ArgMin | ArgMax):
         raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
     _check_apart("reduce", source, target)
     check_writable("reduce", [target])

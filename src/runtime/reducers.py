@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, ClassVar
@@ -9,8 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime.buffer import Buffer, as_dtype
+from runtime.buffer import Buffer, Shape, as_dtype
 from runtime.language.scalars import type_of, type_of_number
+from runtime.size import resolve
 
 
 class Reducer:
@@ -29,7 +31,15 @@ class Reducer:
         if not isinstance(target, Buffer):
             raise TypeError(f"{name} takes the buffer for its result, not {type(target).__name__}")
         _numeric(name, target.dtype)
+        if not isinstance(self.rule, str) and target.dtype.kind != "f":
+            identity: Any = self.rule[1]
+            whole = math.isfinite(identity) and identity == int(identity)
+            if not whole or int(identity) not in type_of(target.dtype).span:
+                raise ValueError(f"{name}: the identity {identity!r} is not a {target.dtype} value")
         self.target = target
+
+    def check_extent(self, shape: Shape) -> None:
+        """Raise unless the result can stand for a fold over this many items."""
 
     @classmethod
     def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
@@ -61,6 +71,13 @@ class _Locating(Reducer):
         super().__init__(target)
         if target.dtype.kind not in "iu":
             raise TypeError(f"{type(self).__name__} gives an index, which {target!r} cannot hold")
+
+    def check_extent(self, shape: Shape) -> None:
+        if (last := math.prod(map(resolve, shape)) - 1) > type_of(self.target.dtype).span[-1]:
+            raise OverflowError(
+                f"{type(self).__name__} gives an index up to {last:,}, "
+                f"which {self.target!r} cannot hold"
+            )
 
     @classmethod
     def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
@@ -114,7 +131,7 @@ def reducer(*, identity: object) -> Callable[[Callable[[Any, Any], Any]], type[R
 
     The function is written in the kernel subset, and folds in the dtype of the result.
     """
-    if type_of_number(identity) is None:
+    if (kind := type_of_number(identity)) is None or kind.opaque:
         raise TypeError(f"a reducer's identity is a number, not {identity!r}")
 
     def define(function: Callable[[Any, Any], Any]) -> type[Reducer]:

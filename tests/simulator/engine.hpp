@@ -188,6 +188,7 @@ inline void run_kernel(const Op& op) {
     Unlock unlock;
     outcome = op->kernel->run();
   }
+  if (op->kernel->split) violate("a warp is split between a shuffle and a barrier");
   if (outcome == Kernel::FAULTED) set_fault(*op->gpu, op->kernel->fault);
   if (outcome == Kernel::PREEMPTED) ready.push_back(op);
   else if (outcome == Kernel::DOZING) dozing.push_back(op);

@@ -70,6 +70,7 @@ class Kernel {
   inline static Kernel* running = nullptr;
   Status fault = SUCCESS;
   bool predecessor_done = true;
+  bool split = false;  // Some of a run of 32 lanes shuffled while others waited at a barrier.
 
   Kernel(const Launch& launch, Word seed)
       : launch(launch), module(*launch.function->module), random{seed},
@@ -211,6 +212,11 @@ class Kernel {
       unsigned states = 0;
       for (Thread* each = first; each <= last; ++each) states |= 1 << each->state;
       if (states & 1 << PAUSED || !(states & 1 << EXCHANGING)) return states;
+      for (Thread* run = first; run <= last; run += 32) {
+        unsigned own = 0;
+        for (Thread* each = run; each <= last && each < run + 32; ++each) own |= 1 << each->state;
+        split |= own & 1 << EXCHANGING && own & 1 << AT_BARRIER;
+      }
       memset(&lanes, junk, sizeof lanes);
       lanes.mask = 0;
       for (Thread* each = first; each <= last; ++each) {

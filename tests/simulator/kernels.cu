@@ -46,6 +46,15 @@ extern "C" __global__ void next_lane(long long* out) {
 #endif
 }
 
+extern "C" __global__ void split_warp(long long* out) {
+  if (threadIdx.x % 2) __syncthreads();
+#ifdef __CUDA_ARCH__
+  out[threadIdx.x] = __shfl_down_sync(~0u, 1, 1);
+#else
+  out[threadIdx.x] = __shfl_down(1, 1);
+#endif
+}
+
 // Spins until word 0 is set, or for some seconds, with `value` in shared memory meanwhile.
 extern "C" __global__ void gate(volatile long long* words, long long value) {
   __shared__ volatile long long kept;

@@ -4,6 +4,7 @@
 #define AB_SHARED __shared__
 #define AB_LIBM(declaration)
 #define AB_EXACT(name) ::name
+#define AB_MIN_MAX_ANYWHERE true
 #ifdef __CUDA_ARCH__
 #define AB_HAS_FMA
 #define AB_HAS_HALF

@@ -4,6 +4,8 @@
 #define AB_SHARED __shared__
 #define AB_LIBM(declaration)
 #define AB_EXACT(name) ::name
+// Of the atomics, only add, swap and compare-and-swap cross PCIe to pinned or managed memory.
+#define AB_MIN_MAX_ANYWHERE false
 #ifdef __HIP_DEVICE_COMPILE__
 #define AB_HAS_FMA
 #endif

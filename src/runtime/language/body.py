@@ -10,7 +10,8 @@ from typing import NamedTuple
 from runtime.language.interior import interior
 from runtime.language.linear import Linear
 from runtime.language.lockstep import Lockstep, lockstep
-from runtime.language.proof import Proof, prove, weight
+from runtime.language.proof import Narrowing, Proof, prove, weight
+from runtime.language.races import Race, races
 from runtime.language.tree import (
     Access,
     Block,
@@ -60,6 +61,19 @@ class Body:
     """The simple operations in its text, or a large number if it has loops."""
     flat: bool
     """Whether it means the same when the extent and its buffers are all flattened."""
+
+    @cached_property
+    def races(self) -> tuple[Race, ...]:
+        return races(self.tree)
+
+    @cached_property
+    def narrowings(self) -> list[Narrowing]:
+        """The proof's, numbered by `scalars`."""
+        number = self.scalars.index
+        return [
+            Narrowing(value.numbered(number), type, tuple(each.numbered(number) for each in guards))
+            for value, type, guards in self.proof.narrowings
+        ]
 
     @cached_property
     def lockstep(self) -> Lockstep:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TypeAlias, TypeVar
 
-from runtime.language.operations import cast
-from runtime.language.scalars import INT, Refusal, Type, promote
+from runtime.language.flow import Definition, Exit, Findings, Reaching, join
+from runtime.language.operations import cast, common, ends
+from runtime.language.scalars import INT, UINT64, Refusal, Type
 from runtime.language.source import Source
 from runtime.language.tree import (
     Access,
@@ -88,18 +89,25 @@ class Frame:
 
     source: Source
     path: tuple[object, ...]
-    label: int
     line: int
     names: dict[str, Value] = field(default_factory=dict)
+    reaching: Reaching = field(default_factory=dict)
+    exits: dict[str, Exit] = field(default_factory=dict)
+    """By keyword."""
+    unrolling: bool = False
+    """Whether a statement may be translated several times, and so assign more than once."""
 
 
 class Builder:
-    """One pass over a kernel. `types` outlives it: passes repeat until no variable widens."""
+    """One pass over a kernel, which is the last if it finds only what is `known`."""
 
-    def __init__(self, types: dict[object, Type], grouped: bool) -> None:
+    def __init__(self, known: Findings, grouped: bool) -> None:
         self.grouped = grouped
-        self.types = types
-        self.widened = False
+        self.known = known
+        self.found = Findings(dict(known.carried), set(), dict(known.operands))
+        self._merges: dict[Definition, list[Type]] = {}
+        for definition, type in known.merges:
+            self._merges.setdefault(definition, []).append(type)
         self.frames: list[Frame] = []
         self.block: list[Statement] = []
         self.sites: list[Site] = []
@@ -164,37 +172,67 @@ class Builder:
         large = isinstance(value, Apply) and len(list(expressions(value))) > _LARGEST_EXPRESSION
         return self.held(value) if large else value
 
-    def widen(self, key: object, type: Type) -> Type:
-        known = self.types.setdefault(key, type)
-        if (type := promote(known, type)) != known:
-            self.types[key], self.widened = type, True
-        return type
-
-    def narrowed(self, value: Expression, type: Type) -> Expression:
-        """A cast that Python itself would not make."""
-        if (
-            value.type == INT
-            and type.integral
-            and type.size < 4
-            and not isinstance(value, Constant)
-        ):
-            self.warn(f"a Python int shares a variable with {type} values, and may not fit")
+    def merged(self, value: Expression, type: Type) -> Expression:
+        """A cast that Python itself would not make, to the `common` type of several values."""
+        if value.type == INT and type == UINT64 and ends(value)[0] < 0:
+            advice = "convert one of them, with int() or np.uint64()"
+            if isinstance(value, Constant):
+                raise Refusal(f"{value.value} merges with uint64 values, and is not one: {advice}")
+            self.warn(f"a Python int that may be negative merges with uint64 values: {advice}")
         return cast(value, type)
+
+    def jump(self, keyword: str) -> None:
+        frame = self.frame
+        exit = frame.exits[keyword]
+        exit.reaching, frame.reaching = join(exit.reaching, frame.reaching), {}
+        self.emit(replace(exit.statement))  # a copy, since it has a place of its own
+
+    def _variable(self, local: Hashable, name: str, type: Type) -> Variable:
+        return Variable(self._name((local, type), name), type)
+
+    def read(self, name: str) -> Value:
+        return self._read((self.frame.path, name), name, self.frame.names[name])
+
+    def _read(self, local: Hashable, name: str, value: Value) -> Value:
+        if isinstance(value, tuple):
+            return tuple(self._read((local, at), name, each) for at, each in enumerate(value))
+        definitions = self.frame.reaching.get(local)
+        if not definitions:
+            return value
+        type = common([(each.type, each.ends) for each in definitions])
+        self.found.merges |= {(each, type) for each in definitions if each.type != type}
+        # Following ranges through a merge would take a pass for each trip of a loop.
+        span = next(iter(definitions)).ends if len(definitions) == 1 else None
+        return replace(self._variable(local, name, type), ends=span)
+
+    def borrowed(self, name: str) -> bool:
+        """Whether Python could still have a 0-d array under this name."""
+        return any(each.borrowed for each in self.frame.reaching.get((self.frame.path, name), ()))
 
     def bind(self, name: str, value: Value, *, once: bool) -> None:
         """Assign to a local. One that is assigned only `once` can simply stand for its value."""
-        names = self.frame.names
+        names, once = self.frame.names, once and not self.frame.unrolling
         names[name] = self._bound((self.frame.path, name), name, value, names.get(name), once)
 
-    def _bound(self, key: object, name: str, value: Value, old: Value | None, once: bool) -> Value:
-        if isinstance(value, Memory) and not once and not value.ndim:
+    def _define(self, local: Hashable, name: str, value: Expression, borrowed: bool) -> Variable:
+        frame, variable = self.frame, self._variable(local, name, value.type)
+        definition = Definition(local, frame.line, value.type, ends(value), borrowed)
+        frame.reaching = frame.reaching | {local: frozenset([definition])}
+        self.emit(Assign(variable, cast(value, value.type)))
+        held = value if isinstance(value, Constant) else replace(variable, ends=definition.ends)
+        for type in sorted(self._merges.get(definition, ()), key=str):
+            self.emit(Assign(self._variable(local, name, type), self.merged(held, type)))
+        return variable
+
+    def _bound(
+        self, key: Hashable, name: str, value: Value, old: Value | None, once: bool
+    ) -> Value:
+        if borrowed := isinstance(value, Memory) and not once and not value.ndim:
             value = self.number(value)
         if isinstance(value, Expression) and isinstance(old, Variable | None):
             if once and isinstance(value, Constant | Index | Scalar):
                 return value
-            variable = Variable(self._name(key, name), self.widen(key, value.type))
-            self.emit(Assign(variable, self.narrowed(value, variable.type)))
-            return variable
+            return self._define(key, name, value, borrowed)
         if isinstance(value, tuple):
             olds = (None,) * len(value) if old is None else old
             if isinstance(olds, tuple) and len(olds) == len(value):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -34,6 +35,21 @@ _Handler = Callable[..., Value]
 
 def _convert(type: Type, builder: Expressions, value: Value) -> Value:
     return cast(builder.number(value), type)
+
+
+def _float(builder: Expressions, value: Value) -> Value:
+    if isinstance(value, Static) and isinstance(value.value, str):
+        try:
+            return constant(float(value.value))
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+    return _convert(FLOAT, builder, value)
+
+
+def _index(value: Expression) -> Value:
+    if not value.type.integral and value.type != BOOL:
+        raise Refusal(f"expected an integer, not a {value.type}")
+    return cast(value, INT)
 
 
 def _round(name: str, builder: Expressions, value: Value) -> Value:
@@ -83,13 +99,28 @@ def _divmod(left: Expression, right: Expression) -> Value:
     return tuple(apply_operator(name, left, right) for name in ("floor_divide", "remainder"))
 
 
-def _clip(value: Expression, low: Expression, high: Expression) -> Value:
-    return operations.ufunc("minimum", operations.ufunc("maximum", value, low), high)
+def _strong(value: Expression) -> Expression:
+    return cast(value, Type(value.type.kind, value.type.size))
+
+
+def _clip(builder: Expressions, value: Value, min: Value = NONE, max: Value = NONE) -> Value:
+    """As in NumPy, a Python int beyond the end of the value's type is no bound at all."""
+    result = _strong(builder.number(value))
+    type = result.type
+    for name, given, limit, end in (
+        ("maximum", min, operations.at_least, 0),
+        ("minimum", max, operations.at_most, -1),
+    ):
+        if given != NONE:
+            bound = builder.number(given)
+            if bound.type == INT and type.integral:
+                bound = limit(bound, type.span[end])
+            result = operations.ufunc(name, result, bound)
+    return result
 
 
 def _where(condition: Expression, first: Expression, second: Expression) -> Value:
-    chosen = operations.select(condition, first, second)
-    return cast(chosen, Type(chosen.type.kind, chosen.type.size))
+    return _strong(operations.select(condition, first, second))
 
 
 def _atomic(action: str, builder: Expressions, buffer: Value, index: Value, value: Value) -> Value:
@@ -109,14 +140,29 @@ def _steer(builder: Expressions, handle: Value, value: Value) -> Value:
     return NONE
 
 
-def operand_type(builder: Expressions, reducer: Accumulator, given: Type | None = None) -> Type:
+def operand_type(builder: Expressions, reducer: Accumulator) -> Type:
     """What a contribution is converted to. Sums and products keep all of a float's precision."""
     if reducer.rule in LOCATING:
-        key = ("operand", reducer.position)
-        return builder.widen(key, given) if given else builder.types.get(key, INT)
+        given = builder.found.operands.get(reducer.position)
+        return operations.common(given) if given else INT
     if reducer.rule in ("Sum", "Prod") and reducer.target.kind == "f":
         return FLOAT64
     return reducer.target
+
+
+def _check_holds(reducer: Accumulator, value: Expression) -> None:
+    # A Python int is mostly an index or a count, for which 32 bits are a fair choice.
+    trusted = value.type.weak and reducer.target.size >= 4
+    if not trusted and narrows(reducer.rule, operations.ends(value), reducer.target):
+        raise Refusal(
+            f"{reducer.target} cannot hold every {value.type} that is combined into it: "
+            "give the reducer a wider result, or cast"
+        )
+
+
+def narrows(rule: object, span: operations.Ends, target: Type) -> bool:
+    """Whether converting integers first would change a fold. A sum or product wraps either way."""
+    return target.integral and rule not in ("Sum", "Prod") and not operations.within(span, target)
 
 
 def _combine(
@@ -124,17 +170,23 @@ def _combine(
 ) -> Value:
     number = builder.number(value)
     computable(number.type)
-    operands = [cast(number, operand_type(builder, reducer, number.type))]
     if reducer.rule in LOCATING:
+        given, kind = builder.found.operands, (number.type, operations.ends(number))
+        given[reducer.position] = given.get(reducer.position, frozenset()) | {kind}
+        operands = [builder.merged(number, operand_type(builder, reducer))]
         if index is None and builder.grouped:
             raise Refusal(f"in a work group, {reducer.rule} takes the index too: combine(value, i)")
-        operands.append(
-            Apply("item", (), INT) if index is None else as_index(builder.number(index))
-        )
+        place = Apply("item", (), INT) if index is None else builder.number(index)
+        operands.append(as_index(place))
+        if index is not None:
+            _check_holds(reducer, place)
     elif index is not None:
         raise Refusal("only ArgMin and ArgMax take an index")
     elif not same_kind(number.type, reducer.target):
         raise Refusal(f"a {number.type} cannot be reduced into {reducer.target} without a cast")
+    else:
+        operands = [cast(number, operand_type(builder, reducer))]
+        _check_holds(reducer, number)
     builder.emit(Combine(reducer.position, tuple(operands)))
     return NONE
 
@@ -170,7 +222,8 @@ _METHODS: dict[str, _Handler] = {
 _HANDLERS: dict[object, _Handler] = {
     bool: partial(_convert, BOOL),
     int: partial(_convert, INT),
-    float: partial(_convert, FLOAT),
+    float: _float,
+    operator.index: partial(_numbers, 1, _index),
     abs: partial(_numbers, 1, partial(apply_operator, "absolute")),
     pow: partial(_numbers, 2, partial(apply_operator, "power")),
     divmod: partial(_numbers, 2, _divmod),
@@ -180,7 +233,7 @@ _HANDLERS: dict[object, _Handler] = {
     round: partial(_round, "rint"),
     math.log: _log,
     np.round: _numpy_round,
-    np.clip: partial(_numbers, 3, _clip),
+    np.clip: _clip,
     np.where: partial(_numbers, 3, _where),
     intrinsics.steer: _steer,
 }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from runtime.language.body import Body
+from runtime.language.groups import check_group
 from runtime.language.lockstep import Lockstep, Steps, Together
 from runtime.language.scalars import FLOAT16, FLOAT32, FLOAT64, INT64, Type
 from runtime.language.tree import (
@@ -37,7 +38,6 @@ from runtime.language.tree import (
     mentioned,
     statements,
     stem,
-    synchronises,
 )
 
 _COMPARISONS = {
@@ -131,6 +131,8 @@ def _operation(node: Apply, operands: list[str]) -> str:
 
 
 def _memory(memory: Memory) -> str:
+    if memory.counting:
+        return f"Counting<{memory.local}>{{}}"
     return (
         f"local_l{-memory.position}" if memory.local else f"{stem(memory.name)}_b{memory.position}"
     )
@@ -141,9 +143,16 @@ def indented(lines: Iterator[str] | list[str]) -> list[str]:
 
 
 class _Writer:
-    def __init__(self, reducers: dict[int, str], sure: frozenset[int] = frozenset()) -> None:
+    def __init__(
+        self, reducers: dict[int, str], sure: Set[int] = frozenset(), joint: Set[int] = frozenset()
+    ) -> None:
         self._reducers = reducers
         self._sure = sure
+        self._joint = joint
+
+    def _unfailed(self, loop: For | Loop) -> str:
+        """A loop that a group's threads go through together must end in all of them at once."""
+        return "goes_on(group, trips)" if id(loop) in self._joint else "!fault"
 
     def function(self, block: Block) -> list[str]:
         """Variables are all declared first, so that a `goto` never passes a declaration."""
@@ -164,7 +173,8 @@ class _Writer:
     def _step(self, block: Block, counters: tuple[Variable, ...]) -> list[str]:
         """Between steps an item's variables wait in arrays. The compiler drops those never read."""
         inside = list(statements(block))
-        buffers = dict.fromkeys(_memory(each.memory) for each in inside if isinstance(each, Access))
+        accessed = [each.memory for each in inside if isinstance(each, Access)]
+        buffers = dict.fromkeys(_memory(each) for each in accessed if not each.counting)
         states = dict.fromkeys(f"state_r{e.position}" for e in inside if isinstance(e, Combine))
         before = [
             "const bool live = !fault;",
@@ -215,9 +225,11 @@ class _Writer:
                     "}",
                 ]
             case Loop():
-                # A loop with a barrier in it must end in all of a group's threads at once.
-                fault = "any_fault(group)" if synchronises(statement.body) else "fault"
-                return [f"while (!{fault}) {{", *self._block(statement.body), "}"]
+                return [
+                    f"while ({self._unfailed(statement)}) {{",
+                    *self._block(statement.body),
+                    "}",
+                ]
             case Jump():
                 return [f"{statement.keyword};"]
             case Scope():
@@ -253,8 +265,8 @@ class _Writer:
                 short, onward = not range(first, last, by)[_SHORT_LOOP:], f"{k} += {step}"
             case _, _, Constant(1 | -1):
                 onward = f"{k} += {step}"
-        if not short and not synchronises(loop.body):
-            test += " && !fault"
+        if not short:
+            test += f" && {self._unfailed(loop)}"
         return f"for ({k} = {start}; {test}; {onward}) {{"
 
 
@@ -296,14 +308,14 @@ def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
     ]
     classes = ", ".join(f"class B{number}" for number in range(len(body.uses)))
     template = [f"template <{classes}>"] if classes else []
-    writer = _Writer(states, body.proof.sure)
+    writer = _Writer(states, body.proof.sure, check_group(tree.body) if tree.group_size else set())
 
     def function(name: str, first: str, prologue: list[str], block: Block) -> list[str]:
         head = f"AB_INLINE void {name}({', '.join([first, 'u32 sites', *parameters])}) {{"
         return [*template, head, *indented(prologue), *writer.function(block), "}", ""]
 
     if tree.group_size:
-        prologue = ["u32& fault = group.fault(0);", *_local_memory(tree.body)]
+        prologue = ["u32& fault = group.fault(0);", "u32 trips = 0;", *_local_memory(tree.body)]
         return function(name, f"Group<{tree.group_size}> group", prologue, tree.body)
     first = f"Index<{max(tree.rank, 1)}> index, i64 item, u32& fault"
     blocks = (tree.body, body.proof.unchecked, body.interior)
@@ -342,7 +354,8 @@ def variants(body: Body, name: str) -> dict[str, str]:
 def _local_memory(block: Block) -> list[str]:
     accessed = [each.memory for each in statements(block) if isinstance(each, Access)]
     lines = []
-    for name, memory in {_memory(each): each for each in accessed if each.local}.items():
+    arrays = {_memory(each): each for each in accessed if each.local and not each.counting}
+    for name, memory in arrays.items():
         type = stored_type(memory.type)
         lines += [
             f"AB_SHARED {type} {name}_data[{memory.local}];",

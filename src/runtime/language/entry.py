@@ -31,9 +31,12 @@ class Entry:
     def words(self, type: str, count: int, *more: str) -> str:
         return braced(*(self.word(type) for _ in range(count)), *more)
 
-    def pointer(self, type: str) -> str:
-        # A load that is known not to alias could be moved above the wait for the previous kernel.
-        return self.word(f"{type}*" if self._chained else f"{type}* __restrict__")
+    def pointer(self, type: str, exchanged: bool = False) -> str:
+        """Through one that is `exchanged`, a work group's threads may pass values to each other."""
+        # A load that is known not to alias could be moved above a barrier, or above the wait for
+        # the previous kernel.
+        plain = self._chained or (exchanged and self._gpu)
+        return self.word(f"{type}*" if plain else f"{type}* __restrict__")
 
     def grid(self, rank: int) -> str:
         return braced(self.words("i64", rank), self.words("u64", rank))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from runtime.buffer import Buffer
 from runtime.language import operations
 from runtime.language.builder import Accumulator, Builder, Group, Method, Static, Value, describe
 from runtime.language.operations import FALSE, TRUE, apply_operator, as_index, constant, truth
-from runtime.language.scalars import BOOL, INT, Refusal, promote, type_of_number
+from runtime.language.scalars import BOOL, INT, Refusal, type_of_number
 from runtime.language.tree import Apply, Assign, Constant, Expression, If, Memory, Scalar
 
 _SYMBOLS: dict[type[ast.AST], str] = {
@@ -93,7 +93,7 @@ class Expressions(Builder, ABC):
                 return from_python(node.value)
             case ast.Name(id=name):
                 if name in self.frame.names:
-                    return self.frame.names[name]
+                    return self.read(name)
                 if name in self.frame.source.locals:
                     raise Refusal(f"{name!r} is read before it is assigned")
                 return from_python(self.frame.source.outside(name))
@@ -102,7 +102,7 @@ class Expressions(Builder, ABC):
             case ast.Attribute():
                 return self._attribute(self.value(node.value), node.attr)
             case ast.Subscript():
-                return self._subscript(self.value(node.value), node.slice)
+                return self._subscript(self.value(node.value), node)
             case ast.BinOp():
                 return self._chain(node)
             case ast.UnaryOp(op=ast.Not()):
@@ -150,6 +150,9 @@ class Expressions(Builder, ABC):
         right = self.value(nodes[0])
         if isinstance(symbols[0], ast.Is | ast.IsNot) and Static(None) in (left, right):
             result: Expression = constant((left == right) == isinstance(symbols[0], ast.Is))
+        elif isinstance(symbols[0], ast.In | ast.NotIn):
+            result = self._contains(self.sequence(right), self.held(self.number(left)))
+            result = result if isinstance(symbols[0], ast.In) else operations.negation(result)
         else:
             result = self.operate(symbols[0], self.number(left), right := self.number(right))
         if len(nodes) == 1:
@@ -157,6 +160,10 @@ class Expressions(Builder, ABC):
         rest = partial(self._compare, right, symbols[1:], nodes[1:])
         with self.visiting(nodes[0].lineno):
             return self.number(self.choose(result, rest, lambda: Constant(False, result.type)))
+
+    def _contains(self, values: tuple[Value, ...], wanted: Expression) -> Expression:
+        matches = [truth(self.operate(ast.Eq(), wanted, self.number(each))) for each in values]
+        return reduce(partial(self.operate, ast.BitOr()), matches or [FALSE])
 
     def _boolean(self, node: ast.BoolOp, operand: Callable[[ast.expr], Expression]) -> Expression:
         conjunction = isinstance(node.op, ast.And)
@@ -189,8 +196,8 @@ class Expressions(Builder, ABC):
             if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
                 return tuple(map(merge, first, second))
             pair = self.number(first), self.number(second)
-            type = promote(pair[0].type, pair[1].type)
-            values = [self.narrowed(each, type) for each in pair]
+            type = operations.common([(each.type, operations.ends(each)) for each in pair])
+            values = [self.merged(each, type) for each in pair]
             if not before and not otherwise:
                 return operations.select(condition, *values)
             result = self.temporary(type)
@@ -235,7 +242,7 @@ class Expressions(Builder, ABC):
             case Accumulator() as reducer, "combine":
                 return Method(reducer, name)
             case Static(value=thing), _ if hasattr(thing, name):
-                return from_python(getattr(thing, name))
+                return from_python(self.frame.source.attribute(thing, name))
         raise Refusal(f"in a kernel, {describe(owner)} has no attribute {name!r}")
 
     def indices(self, memory: Memory, key: Value) -> tuple[Expression, ...]:
@@ -252,15 +259,31 @@ class Expressions(Builder, ABC):
             raise Refusal(f"{role} must be a constant integer")
         return int(value.value)
 
-    def _subscript(self, owner: Value, key: ast.expr) -> Value:
+    def _element(self, values: tuple[Value, ...], place: Expression, first: int = 0) -> Value:
+        """The one of `values`, numbered from `first`, that is at `place`."""
+        if len(values) == 1:
+            return values[0]
+        half = len(values) // 2
+        with self.visiting(self.frame.line):
+            low = self._element(values[:half], place, first)
+            high = self._element(values[half:], place, first + half)
+            below = apply_operator("less", place, constant(first + half))
+            return self.settled(self.choose(below, lambda: low, lambda: high))
+
+    def _subscript(self, owner: Value, node: ast.Subscript) -> Value:
+        key = node.slice
         if isinstance(owner, Memory):
             return self.access("load", owner, self.indices(owner, self.value(key)))
         if not isinstance(owner, tuple):
             raise Refusal(f"only buffers and tuples can be indexed, not {describe(owner)}")
-        role = "an index into a tuple"
+        role = "a bound of a slice"
         try:
             if not isinstance(key, ast.Slice):
-                return owner[self.integer(self.value(key), role)]
+                index = as_index(self.scalar(key))
+                if isinstance(index, Constant) or not owner:
+                    return owner[int(index.value) if isinstance(index, Constant) else 0]
+                places = Memory(ast.unparse(node.value), -1, INT, 1, len(owner), counting=True)
+                return self._element(owner, self.access("load", places, (index,)))
             start, stop, step = (
                 self.integer(self.value(part), role) if part else None
                 for part in (key.lower, key.upper, key.step)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from runtime.language.tree import (
+    CONTINUE,
     Apply,
     Barrier,
     Block,
@@ -59,12 +60,16 @@ class _State:
         return _State(other.marks | both, self.gone | other.gone)
 
 
-def check_group(body: Block) -> None:
-    _Checker().block(body, _State(), _NONE)
+def check_group(body: Block) -> set[int]:
+    """Returns the ids of the loops through which all of a group's threads go together."""
+    checker = _Checker()
+    checker.block(body, _State(), _NONE)
+    return {loop for loop, together in checker.together.items() if together}
 
 
 class _Checker:
     def __init__(self) -> None:
+        self.together: dict[int, bool] = {}
         self._items: Items | None = None
         self._open: list[Statement] = []
         """The loops and scopes around the statement in hand."""
@@ -121,7 +126,7 @@ class _Checker:
 
     def _jump(self, jump: Jump | Leave, state: _State, control: _Marks) -> None:
         for outer in reversed(self._open):
-            if isinstance(outer, Items) and jump != Jump("continue"):
+            if isinstance(outer, Items) and jump != CONTINUE:
                 raise Divergence(jump, "a loop over a group's items cannot end early: use continue")
             if isinstance(jump, Jump) or (isinstance(outer, Scope) and outer.label == jump.label):
                 break
@@ -145,6 +150,7 @@ class _Checker:
             if isinstance(nest, Scope) or (after := after | state) == state:
                 break
             state = after
+        self.together[id(nest)] = _VARIES not in control and not after.gone
         self._open.pop()
         self._items = items
         return _State(after.marks, after.gone - {id(nest)})

@@ -29,13 +29,13 @@ template <bool Local, class T> AB_INLINE T atomic_add(T* place, T value) {
 }
 
 template <bool Local, class T> AB_INLINE T atomic_min(T* place, T value) {
-  if constexpr (is_float<T>)
+  if constexpr (is_float<T> || !(Local || AB_MIN_MAX_ANYWHERE))
     return atomic_change(place, [=](T old) { return np_minimum(old, value); });
   else return atomicMin(place, value);
 }
 
 template <bool Local, class T> AB_INLINE T atomic_max(T* place, T value) {
-  if constexpr (is_float<T>)
+  if constexpr (is_float<T> || !(Local || AB_MIN_MAX_ANYWHERE))
     return atomic_change(place, [=](T old) { return np_maximum(old, value); });
   else return atomicMax(place, value);
 }

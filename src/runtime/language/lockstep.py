@@ -26,7 +26,6 @@ from runtime.language.tree import (
     For,
     Index,
     Items,
-    Jump,
     Leave,
     Loop,
     Scalar,
@@ -34,6 +33,7 @@ from runtime.language.tree import (
     Statement,
     Variable,
     expressions,
+    jumps_out,
     mentioned,
     operands,
     statements,
@@ -119,15 +119,6 @@ def _flattened(block: Block) -> Iterator[Statement]:
         yield statement
 
 
-def _jumps_out(loop: For) -> bool:
-    inside = list(statements(loop.body))
-    labels = {each.label for each in inside if isinstance(each, Scope)}
-    return any(
-        isinstance(each, Jump) or (isinstance(each, Leave) and each.label not in labels)
-        for each in inside
-    )
-
-
 def _accumulates_floats(loop: For) -> bool:
     """Whether it only feeds a chain of float operations, which no compiler may reorder."""
     inside = list(statements(loop.body))
@@ -202,7 +193,7 @@ class _Planner(Walker):
         bounds = [self._form(each, loop) for each in (loop.start, loop.stop, loop.step)]
         same = [self._spelled(form) for form in bounds if form and not form.weight(self._lane)]
         accesses = [each for each in statements(loop.body) if isinstance(each, Access)]
-        if len(same) < 3 or None in same or _jumps_out(loop) or any(e.site for e in accesses):
+        if len(same) < 3 or None in same or jumps_out(loop.body) or any(e.site for e in accesses):
             return None
         start, stop, step = filter(None, same)
         shared = replace(loop, start=start, stop=stop, step=step)

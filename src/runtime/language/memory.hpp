@@ -24,6 +24,13 @@ template <class T> struct Register {
   T value;
 };
 
+// The places of a tuple: each element is its own index.
+template <i64 Length> struct Counting {
+  i64 shape[1] = {Length};
+
+  template <int Axis> AB_INLINE i64 stride() const { return 1; }
+};
+
 // The offset is unsigned so that it wraps as indices do, which lets loops over it vectorise.
 struct Place {
   u64 offset;
@@ -75,6 +82,10 @@ template <class V> AB_INLINE auto load(const V& view, Place place) {
 
 template <class V, class T> AB_INLINE void store(const V& view, Place place, T value) {
   put(view.data + i64(place.offset), value);
+}
+
+template <i64 Length> AB_INLINE i64 load(const Counting<Length>&, Place place) {
+  return i64(place.offset);
 }
 
 template <class T> AB_INLINE T load(const Register<T>& held, Place) { return held.value; }
@@ -156,6 +167,16 @@ template <int Size> struct Group {
   AB_INLINE i64 active_item(i64 k) const { return np_add(rank * Size + rank_in_group, k); }
   AB_INLINE u32& fault(i64 k) const { return faults[AB_ON_DEVICE ? 0 : k]; }
 };
+
+constexpr u32 TRIPS_BETWEEN_VOTES = 1024;
+
+// Whether a loop that a group's threads go through together should go on. A fault must end it, or
+// it might never end; but asking them all costs a barrier, so they are asked seldom.
+template <class G> AB_INLINE bool goes_on(const G& group, u32& trips) {
+  if (++trips < TRIPS_BETWEEN_VOTES) return true;
+  trips = any_fault(group) ? TRIPS_BETWEEN_VOTES : 0;
+  return !trips;
+}
 
 constexpr int COUNTER_BYTES = 4096;
 

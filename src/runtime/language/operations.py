@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any
 
@@ -24,7 +24,8 @@ from runtime.language.scalars import (
     type_of,
     type_of_number,
 )
-from runtime.language.tree import Apply, Constant, Expression
+from runtime.language.tree import Apply, Constant, Expression, Index, Scalar, Variable
+from runtime.limits import MAX_ELEMENTS
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "less": operator.lt,
@@ -67,8 +68,12 @@ UFUNCS = frozenset({
     "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
     "square",
 })  # fmt: skip
+_MONOTONIC = {name: OPERATORS[name] for name in ("add", "subtract", "multiply")}
+_MONOTONIC |= {"pick_lesser": min, "pick_greater": max}
 _WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
 
+Ends = tuple[int, int]
+"""An integer's least and greatest values."""
 TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
 
 
@@ -125,17 +130,43 @@ def select(condition: Expression, first: Expression, second: Expression) -> Expr
     return Apply("select", (condition, first, second), type)
 
 
+def common(values: Collection[tuple[Type, Ends]]) -> Type:
+    """The type in which values merge: their promotion, unless that could lose a Python int."""
+    type = reduce(promote, sorted({each for each, _ in values}, key=_by_kind))
+    lossy = type.integral and any(each == INT and not within(span, type) for each, span in values)
+    return INT if lossy and type.size < 8 else type
+
+
+def _by_kind(type: Type) -> tuple[bool, str, int]:
+    """Promotion is not associative, so it needs an order. Floats come first, as in NumPy."""
+    return type.weak, type.kind, type.size
+
+
 def extreme(name: str, first: Expression, second: Expression) -> Expression:
     """Python's `min` ("lesser") or `max` ("greater"), which keeps the first of a tie or a NaN."""
-    type = promote(first.type, second.type)
+    type, pick = promote(first.type, second.type), min if name == "lesser" else max
     computable(type)
     if isinstance(first, Constant) and isinstance(second, Constant):
-        pick = min if name == "lesser" else max
-        return cast(pick(first, second, key=lambda each: each.value), type)
-    # A Python int beyond a narrow type must lose the comparison before it is narrowed.
-    narrow = type.integral and type.size < 8 and not (_fits(first, type) and _fits(second, type))
-    common = INT if narrow else type
-    return cast(Apply(f"pick_{name}", (cast(first, common), cast(second, common)), common), type)
+        return pick(first, second, key=lambda each: each.value)
+    compared = type
+    if type.integral and not (within(ends(first), type) and within(ends(second), type)):
+        # A Python int beyond the type must lose the comparison before it is narrowed.
+        low, high = map(pick, ends(first), ends(second))
+        if type == UINT64 and name == "greater":
+            first, second = (at_least(each, 0) for each in (first, second))
+        elif type.size < 8 or low < 0:
+            first, second = (at_most(each, INT64.span[-1]) for each in (first, second))
+            compared, type = INT, type if within((low, high), type) else INT
+    picked = Apply(f"pick_{name}", (cast(first, compared), cast(second, compared)), compared)
+    return cast(picked, type)
+
+
+def at_least(value: Expression, low: int) -> Expression:
+    return value if ends(value)[0] >= low else extreme("greater", value, constant(low))
+
+
+def at_most(value: Expression, high: int) -> Expression:
+    return value if ends(value)[1] <= high else extreme("lesser", value, constant(high))
 
 
 def _fits(value: Expression, type: Type) -> bool:
@@ -246,30 +277,49 @@ def contracted(value: Expression) -> Expression:
     return value
 
 
+def within(span: Ends, type: Type) -> bool:
+    return all(end in type.span for end in span)
+
+
 def may_overflow(value: Expression) -> bool:
     """Whether a sum, difference or product of integers can leave its type."""
-    return not all(end in value.type.span for end in _ends(value))
+    return not within(_unwrapped(value), value.type)
 
 
-def _ends(value: Expression) -> tuple[int, int]:
+def ends(value: Expression) -> Ends:
+    """Of an integer or a boolean. Other types get (0, 0)."""
+    if value.type.kind not in "biu":
+        return 0, 0
+    span, whole = _unwrapped(value), value.type.span
+    exact = isinstance(value, Constant) or within(span, value.type)
+    return span if exact else (whole[0], whole[-1])
+
+
+def _unwrapped(value: Expression) -> Ends:
     """Its least and greatest values, were it not to wrap."""
     whole = value.type.span[0], value.type.span[-1]
-    if isinstance(value, Constant):
-        return int(value.value), int(value.value)
+    match value:
+        case Constant():
+            return int(value.value), int(value.value)
+        case Variable():
+            return value.ends or whole
+        case Index() | Scalar(axis=int()):
+            return 0, MAX_ELEMENTS
     if not isinstance(value, Apply) or any(each.type.kind == "f" for each in value.operands):
         return whole
-    name, ends = value.operation, []
-    for each in value.operands:
-        low, high = _ends(each)
-        span = each.type.span
-        ends.append((low, high) if low in span and high in span else (span[0], span[-1]))
+    name, spans = value.operation, list(map(ends, value.operands))
     if name == "cast":
-        return ends[0]
-    if name == "bitwise_and" and ends[1][0] >= 0:
-        return 0, ends[1][1]
-    shrinks = name in ("floor_divide", "right_shift") and ends[1][0] > 0
-    if shrinks or name in ("add", "subtract", "multiply"):
-        corners = [OPERATORS[name](left, right) for left in ends[0] for right in ends[1]]
+        return spans[0]
+    if name == "select":
+        return min(spans[1] + spans[2]), max(spans[1] + spans[2])
+    if name == "bitwise_and" and spans[1][0] >= 0:
+        return 0, spans[1][1]
+    if name == "remainder" and spans[1][0] > 0:
+        return 0, spans[1][1] - 1
+    shrinks = name in ("floor_divide", "right_shift") and spans[1][0] > 0
+    if shrinks or name in _MONOTONIC:
+        operate = _MONOTONIC.get(name) or OPERATORS[name]
+        corners = [operate(left, right) for left in spans[0] for right in spans[1]]
         return min(corners), max(corners)
     return whole
 
@@ -278,5 +328,5 @@ def as_index(value: Expression) -> Expression:
     if not value.type.integral:
         raise Refusal(f"expected an integer, not a {value.type}: convert it with int()")
     if value.type == UINT64:  # it must not wrap to a negative index
-        value = extreme("lesser", value, constant(INT64.span[-1]))
+        value = at_most(value, INT64.span[-1])
     return cast(value, INT)

@@ -236,7 +236,7 @@ class KernelProgram:
         for number, slot in enumerate(self.slots):
             if not slot.private:
                 type = "const " * (number not in self.written) + emit.stored_type(slot.type)
-                fields = [entry.pointer(type)]
+                fields = [entry.pointer(type, bool(self.group_size) and number in self.written)]
                 if slot.ndim:
                     fields.append(entry.words("i64", slot.ndim))
                     unit = ["1"] * slot.unit_stride

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from runtime.language.linear import EXACT, Claim, Linear, Varying, junction
 from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
-from runtime.language.scalars import INT, INT64
+from runtime.language.scalars import INT, INT64, Type
 from runtime.language.tree import (
     Access,
     Apply,
@@ -41,6 +41,14 @@ Cost = dict[tuple[Trips, ...], int]
 """Simple operations, by the loops around them."""
 
 
+class Narrowing(NamedTuple):
+    """A Python int, known before the launch, that becomes a `type` if no guard is negative."""
+
+    value: Linear
+    type: Type
+    guards: tuple[Linear, ...]
+
+
 class Proof(NamedTuple):
     safe: Claim
     """If it holds, no index is out of range."""
@@ -51,6 +59,7 @@ class Proof(NamedTuple):
     unchecked: Block
     cost: Cost | None
     """Of one item, unless that depends on the data."""
+    narrowings: tuple[Narrowing, ...]
 
 
 def prove(tree: Tree) -> Proof:
@@ -61,7 +70,8 @@ def prove(tree: Tree) -> Proof:
     )
     # A sure site has no launch to vouch for the scalars behind it.
     sure = frozenset(() if prover.exact else prover.sure)
-    return Proof(safe, sure, settled, unchecked, prover.cost if prover.bounded else None)
+    cost = prover.cost if prover.bounded else None
+    return Proof(safe, sure, settled, unchecked, cost, tuple(prover.narrowings))
 
 
 def costly(operation: str) -> bool:
@@ -93,6 +103,8 @@ class _Prover(Walker):
         self.sure: set[int] = set()
         self.cost: Cost = {(): 1}
         self.bounded = True
+        self.narrowings: dict[Narrowing, None] = {}
+        self._relied: set[Linear] = set()
         self._group_size = tree.group_size or 1
         self._trips: tuple[Trips, ...] = ()
         self._counter: Variable | None = None
@@ -153,18 +165,40 @@ class _Prover(Walker):
         return replace(access, site=None)
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
-        form = self.fresh(data=self.from_data(*(value for value, _ in choices)))
+        values = [value for value, _ in choices]
+        form = self.fresh(data=self.from_data(*values), like=values)
         self._choices[form.varying[0]] = choices
         return form
 
+    def _alternatives(self, form: Linear) -> list[Linear]:
+        return [value for symbol in form.varying for value, _ in self._choices.get(symbol, ())]
+
+    def rely_on(self, *forms: Linear) -> None:
+        pending = list(forms)
+        while pending:
+            if (form := pending.pop()) not in self._relied:
+                self._relied.add(form)
+                super().rely_on(form)
+                pending += self._alternatives(form)
+
     def _compared(self, left: Linear, right: Linear) -> Linear:
-        """Their difference, for a fact about it."""
-        self.rely_on(
-            *(form for form in (left, right) if form not in map(Linear.of, dict(form.terms)))
-        )
+        """Their difference, for a fact about it. A symbol that stands alone cannot overflow."""
+        pending, seen = [left, right], set()
+        while pending:
+            if (form := pending.pop()) not in map(Linear.of, dict(form.terms)):
+                self.rely_on(form)
+            elif form not in seen:
+                seen.add(form)
+                pending += self._alternatives(form)
         return left - right
 
     def operation(self, apply: Apply, forms: list[Linear | None], path: Path) -> Known:
+        match apply, forms:
+            case Apply("cast", (source,), type), [Linear(varying=[]) as value]:
+                if source.type == INT and type.integral:
+                    known = [fact.form for fact in path.facts if fact.given is True]
+                    guards = tuple(form for form in known if not form.varying)
+                    self.narrowings[Narrowing(value, type, guards)] = None
         return Known(apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None)
 
     def _form(self, apply: Apply, forms: list[Linear | None], path: Path) -> Linear:
@@ -180,7 +214,7 @@ class _Prover(Walker):
                 return self.either(list(zip((first, second), facts, strict=True)))
             case "remainder", [_, Linear() as modulus]:
                 self.rely_on(modulus)
-                form = self.fresh(data=self.from_data(modulus))
+                form = self.fresh(data=self.from_data(modulus), like=[modulus])
                 positive = self._claim(modulus - 1, _plain(path))
                 ends = Fact(form, positive), Fact(modulus - 1 - form, positive)
                 return self.either([(form, ends)])
@@ -188,7 +222,7 @@ class _Prover(Walker):
                 return self.fresh((Linear(0), Linear(mask)), data=mask > EXACT)
             case "floor_divide", [Linear() as whole, Linear(constant=by, terms=terms)] if not terms:
                 self.rely_on(whole)
-                form = self.fresh(data=self.from_data(whole))
+                form = self.fresh(data=self.from_data(whole), like=[whole])
                 ends = Fact(whole - form * by, by > 0), Fact(form * by + by - 1 - whole, by > 0)
                 return self.either([(form, ends)])
             case "active_item", _ if apply.operands == (self._counter,):

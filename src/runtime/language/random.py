@@ -6,10 +6,12 @@ They use only integer operations and correctly rounded ones, so every back end g
 from __future__ import annotations
 
 import math
-from typing import SupportsInt, TypeAlias
+import operator
+from typing import SupportsIndex, TypeAlias
 
 _Words: TypeAlias = tuple[int, int, int, int]
 _WORD = 0xFFFFFFFF
+_NORMAL = 1 << 31  # in the counter's last word, so that `normal` and `uniform` share no bits
 
 
 def philox(counter: _Words, key: tuple[int, int]) -> _Words:
@@ -23,20 +25,22 @@ def philox(counter: _Words, key: tuple[int, int]) -> _Words:
     return a & _WORD, b & _WORD, c & _WORD, d & _WORD
 
 
-def _fractions(seed: SupportsInt, index: SupportsInt, draw: SupportsInt) -> tuple[float, float]:
-    key, item, number = int(seed), int(index), int(draw)
-    a, b, c, d = philox((item, item >> 32, number, number >> 32), (key, key >> 32))
+def _fractions(
+    seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex, domain: int
+) -> tuple[float, float]:
+    key, item, number = operator.index(seed), operator.index(index), operator.index(draw)
+    a, b, c, d = philox((item, item >> 32, number, number >> 32 ^ domain), (key, key >> 32))
     return (a << 21 | b >> 11) * 2.0**-53, (c << 21 | d >> 11) * 2.0**-53
 
 
-def uniform(seed: SupportsInt, index: SupportsInt, draw: SupportsInt = 0) -> float:
+def uniform(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> float:
     """A float in [0, 1) that depends only on the three integers."""
-    return _fractions(seed, index, draw)[0]
+    return _fractions(seed, index, draw, 0)[0]
 
 
-def normal(seed: SupportsInt, index: SupportsInt, draw: SupportsInt = 0) -> float:
+def normal(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> float:
     """A standard normal deviate that depends only on the three integers."""
-    radius, angle = _fractions(seed, index, draw)
+    radius, angle = _fractions(seed, index, draw, _NORMAL)
     return math.sqrt(-2.0 * _log(1.0 - radius)) * _sin(math.pi * (angle - 0.5))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import builtins
 import contextlib
 import dis
@@ -20,11 +21,11 @@ from runtime.errors import KernelError
 from runtime.language.scalars import Refusal
 
 _Node: TypeAlias = ast.FunctionDef | ast.Lambda
-_OPERATORS = ("BINARY_OP", "COMPARE_OP")
+_INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 class Source:
-    """One function, with each outside name fixed at the value it had when first asked for."""
+    """One function, with each outside name and attribute fixed as it was when first asked for."""
 
     def __init__(self, function: FunctionType) -> None:
         code = function.__code__
@@ -41,6 +42,11 @@ class Source:
         self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
         self.returns = sum(isinstance(node, ast.Return) for node in nodes)
         self._outside: dict[str, object] = {}
+        self._attributes: dict[tuple[int, str], tuple[object, object]] = {}
+
+    def attribute(self, owner: object, name: str) -> object:
+        # The owner is kept, so that nothing else can take its id.
+        return self._attributes.setdefault((id(owner), name), (owner, getattr(owner, name)))[1]
 
     def outside(self, name: str) -> object:
         if name not in self._outside:
@@ -105,10 +111,19 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _outline(code: CodeType) -> object:
-    """What an edit is all but sure to change, and a different way of compiling is not."""
-    numbers = [repr(each) for each in code.co_consts if isinstance(each, int | float | tuple)]
-    symbols = [each.argrepr for each in dis.get_instructions(code) if each.opname in _OPERATORS]
-    return code.co_name, code.co_names, code.co_varnames, numbers, symbols
+    """Its instructions, less what depends on whether its file was compiled whole or by cell."""
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _INCIDENTAL]
+    offsets = [each.offset for each in steps]
+
+    def argument(step: dis.Instruction) -> object:
+        if step.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, step.argval)
+        if isinstance(step.argval, CodeType | frozenset):
+            return None  # only in what the subset refuses
+        return repr(step.argval)
+
+    names = [each.opname.replace("LOAD_METHOD", "LOAD_ATTR") for each in steps]
+    return code.co_name, code.co_varnames, names, list(map(argument, steps))
 
 
 def _encloses(node: _Node, code: CodeType) -> bool:

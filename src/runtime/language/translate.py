@@ -6,6 +6,7 @@ import ast
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 
 from runtime.errors import KernelError, KernelWarning
@@ -21,11 +22,15 @@ from runtime.language.builder import (
     describe,
 )
 from runtime.language.expressions import Expressions, from_python, unsupported
+from runtime.language.flow import Exit, Findings, join
 from runtime.language.groups import Divergence, check_group
 from runtime.language.operations import as_index, cast, constant, negation
-from runtime.language.scalars import INT, Refusal, Type
+from runtime.language.scalars import INT, Refusal, same_kind
 from runtime.language.source import Source
 from runtime.language.tree import (
+    BREAK,
+    CONTINUE,
+    Access,
     Apply,
     Block,
     Constant,
@@ -72,12 +77,13 @@ class Translator:
             ) from None
 
     def translate(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> Tree:
-        types: dict[object, Type] = {}
+        known = Findings()
         while True:
-            attempt = _Pass(self, types, grouped=group_size is not None)
+            attempt = _Pass(self, known, grouped=group_size is not None)
             try:
                 tree = attempt.kernel(rank, group_size, arguments)
-                if attempt.widened:
+                if attempt.found != known:
+                    known = attempt.found
                     continue
                 if group_size:
                     check_group(tree.body)
@@ -110,21 +116,21 @@ def _falls_through(block: Sequence[object]) -> bool:
 
 def _breaks(block: Block) -> bool:
     return any(
-        each == Jump("break") or (isinstance(each, If) and _breaks(each.body + each.otherwise))
+        each == BREAK or (isinstance(each, If) and _breaks(each.body + each.otherwise))
         for each in block
     )
 
 
 class _Pass(Expressions):
-    def __init__(self, translator: Translator, types: dict[object, Type], grouped: bool) -> None:
-        super().__init__(types, grouped)
+    def __init__(self, translator: Translator, known: Findings, grouped: bool) -> None:
+        super().__init__(known, grouped)
         self._translator = translator
         self._labels = 0
 
     def kernel(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> Tree:
         source = self._translator.source
         index: Value = Index(0) if rank == 1 else tuple(map(Index, range(rank)))
-        self.frames.append(Frame(source, (), 0, source.node.lineno))
+        self.frames.append(Frame(source, (), source.node.lineno))
         first = Group(group_size) if group_size else index
         if self._inline(source.function, "kernel", (first, *arguments), {}) != NONE:
             raise Refusal("a kernel returns nothing: write to a buffer or combine into a reducer")
@@ -140,12 +146,17 @@ class _Pass(Expressions):
         if isinstance(rule, str):
             return Fold(reducer.position, rule, type, reducer.target)
         pair = self.temporary(type, "left"), self.temporary(type, "right")
+        name = rule[0].__name__
         body, result = self.collect(
-            lambda: cast(self.number(self._inline(rule[0], reducer.position, pair, {})), type)
+            lambda: self.number(self._inline(rule[0], reducer.position, pair, {}))
         )
-        identity = cast(constant(rule[1]), type)
-        if not isinstance(identity, Constant) or (type.kind != "f" and identity.value != rule[1]):
-            raise Refusal(f"the identity {rule[1]!r} is not a value of {type}")
+        if not same_kind(result.type, type):
+            raise Refusal(f"the reducer {name} returns a {result.type}, which {type} cannot hold")
+        if any(isinstance(each, Access) for each in statements(body)):
+            raise Refusal(f"the reducer {name} can index a tuple only with constants")
+        result, identity = cast(result, type), cast(constant(rule[1]), type)
+        if not isinstance(identity, Constant):
+            raise Refusal(f"the identity of {name} is not a value of {type}")
         return Fold(reducer.position, Operator(*pair, result, identity, body), type, type)
 
     def call(self, node: ast.Call) -> Value:
@@ -170,8 +181,9 @@ class _Pass(Expressions):
         except KernelError as error:
             raise Refusal(str(error)) from None
         given = calls.arguments_for(function, source.name, *values, **named)
-        self._labels += 1
-        frame = Frame(source, (*self.frame.path, site), self._labels, source.node.lineno)
+        frame = Frame(source, (*self.frame.path, site), source.node.lineno)
+        end = self._leave()
+        frame.exits[RESULT] = Exit(end)
         callers, contracts = self.frames, self.contracts
         # The frame that stands in for the launch is left out of errors.
         self.frames = [*(each for each in callers if each.path), frame]
@@ -186,17 +198,24 @@ class _Pass(Expressions):
                 value = () if rest else from_python(parameter.default)
             self.bind(name, value, once=not source.assignments[name])
         body = self._block(source.body)
-        result = frame.names.get(RESULT, NONE)
+        frame.reaching = frame.exits[RESULT].reaching
+        result = self.read(RESULT) if RESULT in frame.names else NONE
         if result != NONE and _falls_through(body):
             raise Refusal(f"{source.name} can reach its end without returning a value")
-        if body[-1:] == (Leave(frame.label),):
-            body = body[:-1]
-        if any(each == Leave(frame.label) for each in statements(body)):
-            self.emit(Scope(frame.label, body))
-        else:
-            self.block += body
+        self._scope(end, body)
         self.frames, self.contracts = callers, contracts
         return result
+
+    def _leave(self) -> Leave:
+        self._labels += 1
+        return Leave(self._labels)
+
+    def _scope(self, end: Leave, body: Block) -> None:
+        body = body[:-1] if body[-1:] == (end,) else body
+        if end in statements(body):
+            self.emit(Scope(end.label, body))
+        else:
+            self.block += body
 
     def _block(self, nodes: Sequence[ast.stmt], first: Callable[[], None] | None = None) -> Block:
         def make() -> None:
@@ -223,30 +242,75 @@ class _Pass(Expressions):
             case ast.AugAssign():
                 self._update(node)
             case ast.If():
-                condition = self.condition(node.test)
-                if isinstance(condition, Constant):
-                    self.block += self._block(node.body if condition.value else node.orelse)
-                else:
-                    self.emit(If(condition, self._block(node.body), self._block(node.orelse)))
+                self._if(node)
             case ast.While(orelse=[]):
-                self.emit(Loop(self._block(node.body, lambda: self._test(node.test))))
+                self.emit(Loop(self._repeated(node, lambda: self._test(node.test))))
             case ast.For(orelse=[]):
                 self._for(node)
             case ast.While() | ast.For():
                 raise Refusal("a loop's else is not part of the kernel language")
             case ast.Break() | ast.Continue():
-                self.emit(Jump(type(node).__name__.lower()))
+                self.jump(type(node).__name__.lower())
             case ast.Return():
                 result = self.value(node.value) if node.value else NONE
                 self.bind(RESULT, result, once=self.frame.source.returns == 1)
-                self.emit(Leave(self.frame.label))
+                self.jump(RESULT)
             case _:
                 raise unsupported(node)
+
+    def _if(self, node: ast.If) -> None:
+        frame, condition = self.frame, self.condition(node.test)
+        if isinstance(condition, Constant):
+            self.block += self._block(node.body if condition.value else node.orelse)
+            return
+        before, body = frame.reaching, self._block(node.body)
+        taken, frame.reaching = frame.reaching, before
+        self.emit(If(condition, body, self._block(node.orelse)))
+        frame.reaching = join(taken, frame.reaching)
 
     def _test(self, node: ast.expr) -> None:
         ends = negation(self.condition(node))
         if not isinstance(ends, Constant) or ends.value:
-            self.emit(If(ends, (Jump("break"),), ()))
+            reaching = self.frame.reaching
+            self.emit(If(ends, self.collect(lambda: self.jump("break"))[0], ()))
+            self.frame.reaching = reaching
+
+    def _trip(
+        self, node: ast.For | ast.While, first: Callable[[], None], end: Exit, onward: Exit
+    ) -> Block:
+        """One pass through a loop's body."""
+        frame, outer = self.frame, self.frame.exits
+        frame.exits = outer | {"break": end, "continue": onward}
+        body = self._block(node.body, first)
+        frame.exits, frame.reaching = outer, join(frame.reaching, onward.reaching)
+        return body
+
+    def _repeated(self, node: ast.For | ast.While, first: Callable[[], None]) -> Block:
+        frame, end = self.frame, Exit(BREAK)
+        loop, carried = (frame.path, id(node)), self.found.carried
+        frame.reaching = head = join(frame.reaching, carried.get(loop, {}))
+        body = self._trip(node, first, end, Exit(CONTINUE))
+        back = frame.reaching
+        new = {local: rest for local in back if (rest := back[local] - head.get(local, set()))}
+        if new:
+            carried[loop] = join(carried.get(loop, {}), new)
+        frame.reaching = join(end.reaching, *((head, back) if isinstance(node, ast.For) else ()))
+        return body
+
+    def _unroll(self, node: ast.For, values: tuple[Value, ...]) -> None:
+        frame, leave = self.frame, self._leave()
+        end = Exit(leave)
+
+        def trips() -> None:
+            for value in values:
+                onward, first = self._leave(), partial(self._assign, node.target, value)
+                self._scope(onward, self._trip(node, first, end, Exit(onward)))
+                if not _falls_through(self.block):
+                    break
+
+        outer, frame.unrolling = frame.unrolling, True
+        self._scope(leave, self.collect(trips)[0])
+        frame.unrolling, frame.reaching = outer, join(frame.reaching, end.reaching)
 
     def _assign_all(self, targets: list[ast.expr], value: Value) -> None:
         if isinstance(value, Memory) and not value.ndim:
@@ -264,6 +328,8 @@ class _Pass(Expressions):
                 once = self.frame.source.assignments[name] == 1 and name not in self.frame.names
                 self.bind(name, value, once=once)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
+                if isinstance(value, Index):
+                    raise Refusal("over one dimension the index is an int, not a tuple to unpack")
                 if not isinstance(value, tuple) or len(value) != len(targets):
                     raise Refusal(f"{describe(value)} cannot be unpacked into {len(targets)} names")
                 for each, part in zip(targets, value, strict=True):
@@ -292,17 +358,24 @@ class _Pass(Expressions):
             return
         if isinstance(target, ast.Name) and isinstance(self.value(target), Accumulator):
             raise Refusal(f"a reducer takes values by {target.id}.combine(value)")
+        if isinstance(target, ast.Name) and self.borrowed(name := target.id):
+            raise Refusal(
+                f"{name!r} is a 0-d buffer, which this would not write: pass Sum({name}) and call "
+                f"{name}.combine(value), or assign to {name}[()] from one item"
+            )
         self._assign(target, self.operate(node.op, self.scalar(target), self.scalar(node.value)))
 
     def _for(self, node: ast.For) -> None:
         counter, over = self.temporary(INT, "k"), node.iter
         if not isinstance(over, ast.Call) or self.value(over.func) != Static(range):
-            if isinstance(over, ast.Call) or not isinstance(self.value(over), Group):
-                raise Refusal("a kernel's for loop runs over a range or a work group")
+            values = NONE if isinstance(over, ast.Call) else self.value(over)
+            if isinstance(values, tuple):
+                self._unroll(node, tuple(map(self.settled, values)))
+                return
+            if not isinstance(values, Group):
+                raise Refusal("a kernel's for loop runs over a range, a tuple or a work group")
             item = Apply("active_item", (counter,), INT)
-            self.emit(
-                Items(counter, self._block(node.body, lambda: self._assign(node.target, item)))
-            )
+            self.emit(Items(counter, self._repeated(node, lambda: self._assign(node.target, item))))
             return
         bounds = [as_index(self.number(each)) for each in self.values(over.args)]
         if over.keywords or not 1 <= len(bounds) <= 3:
@@ -313,5 +386,5 @@ class _Pass(Expressions):
             raise Refusal("the step of a range cannot be zero")
         items = bounds == [constant(0), Apply("active_count", (), INT), constant(1)]
         start, stop, step = bounds if items else map(self.held, bounds)
-        body = self._block(node.body, lambda: self._assign(node.target, counter))
+        body = self._repeated(node, lambda: self._assign(node.target, counter))
         self.emit(Items(counter, body) if items else For(counter, start, stop, step, body))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from runtime.language.scalars import INT, Type
@@ -23,6 +23,8 @@ class Constant:
 class Variable:
     name: str
     type: Type
+    ends: tuple[int, int] | None = field(default=None, compare=False, repr=False)
+    """An integer's least and greatest values at this read, if they are known."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Memory:
     type: Type
     ndim: int
     local: int | None = None
+    counting: bool = False
+    """Whether it stands for a tuple's places: each element is its own index, and is not stored."""
 
 
 @dataclass(frozen=True)
@@ -137,9 +141,12 @@ class Jump:
     keyword: str
 
 
+BREAK, CONTINUE = Jump("break"), Jump("continue")
+
+
 @dataclass(frozen=True)
 class Scope:
-    """A function's body, which a `Leave` with the same label ends."""
+    """A function's body or an unrolled loop's, which a `Leave` with the same label ends."""
 
     label: int
     body: Block
@@ -257,5 +264,16 @@ def mentioned(block: Block) -> list[Variable]:
     return list(dict.fromkeys([*assigned(block), *(e for e in read if isinstance(e, Variable))]))
 
 
-def synchronises(block: Block) -> bool:
-    return any(isinstance(statement, Barrier) for statement in statements(block))
+def jumps_out(block: Block, inner: frozenset[Jump | Leave] = frozenset()) -> bool:
+    """Whether it can end by a jump to somewhere outside it, other than one of `inner`."""
+    for each in block:
+        match each:
+            case Jump() | Leave() if each not in inner:
+                return True
+            case If() if jumps_out(each.body + each.otherwise, inner):
+                return True
+            case Scope() if jumps_out(each.body, inner | {Leave(each.label)}):
+                return True
+            case For() | Items() | Loop() if jumps_out(each.body, inner | {BREAK, CONTINUE}):
+                return True
+    return False

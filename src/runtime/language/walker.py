@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -35,7 +36,7 @@ from runtime.limits import MAX_RANK
 
 EXTENT = -1
 """The position of the extent, whose lengths are `Scalar`s as a buffer's are."""
-_LARGEST_WEIGHT = 1 << 14  # times any index, this stays within 64 bits
+_LARGEST_GAIN = (1 << 15) - 1  # times any index, this stays within 64 bits
 
 
 class Fact(NamedTuple):
@@ -76,6 +77,8 @@ class Walker(ABC):
         """Those that depend on memory. Arithmetic on them may wrap, so it is not followed."""
         self.exact: set[Linear] = set()
         """What must not be negative for the forms relied on to be free of overflow."""
+        self.gains: dict[Hashable, int] = {}
+        """How many times greater than any index or scalar a symbol can be, if not 1."""
         self._symbols = MAX_RANK  # the index's axes come first
         self._exits: dict[int, list[Path]] = {}
 
@@ -103,14 +106,26 @@ class Walker(ABC):
             if not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
                 self.exact |= {Linear.of(symbol) * sign + EXACT for sign in (1, -1)}
 
-    def fresh(self, bounds: tuple[Linear, Linear] | None = None, *, data: bool = True) -> Linear:
+    def fresh(
+        self,
+        bounds: tuple[Linear, Linear] | None = None,
+        *,
+        data: bool = True,
+        like: Sequence[Linear] = (),
+    ) -> Linear:
+        """A new symbol, no greater in size than its `bounds` or the forms that it is `like`."""
         symbol = Varying(self._symbols)
         self._symbols += 1
+        self.gains[symbol] = max([1, *map(self._gain, bounds or like)])
         if bounds:
             self.ranges[symbol] = bounds
         if data:
             self.data.add(symbol)
         return Linear.of(symbol)
+
+    def _gain(self, form: Linear) -> int:
+        terms = (abs(weight) * self.gains.get(symbol, 1) for symbol, weight in form.terms)
+        return abs(form.constant) // EXACT + sum(terms)
 
     def unknown(self, type: Type) -> Linear:
         narrow = type.size <= 2
@@ -146,8 +161,7 @@ class Walker(ABC):
             if form and apply.operation == "cast":
                 return Known(apply, form)
             if form and abs(form.constant) <= EXACT and not self.from_data(form):
-                small = all(abs(weight) <= _LARGEST_WEIGHT for _, weight in form.terms)
-                return Known(apply, form if small else None)
+                return Known(apply, form if self._gain(form) <= _LARGEST_GAIN else None)
         return self.operation(apply, forms, path)
 
     def _linear(self, operation: str, left: Linear, *rest: Linear) -> Linear | None:

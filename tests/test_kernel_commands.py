@@ -268,7 +268,11 @@ BAD_ARGUMENTS = [
     (lambda: WorkGroups(4, 2048), ValueError, "limit of 1024"),
     (lambda: histogram.command(4, X, Y, Sum(ONE)), KernelError, "no attribute 'local'"),
     (lambda: kernel(print), TypeError, "Python function"),
-    (lambda: kernel(eval("lambda i: None")), KernelError, "define it in a file"),
+    (
+        lambda: kernel(eval(compile("lambda i: None", "<typed>", "eval"))),
+        KernelError,
+        "define it in a file",
+    ),
     (lambda: copy(X, buffer(5)), ValueError, "equal shapes"),
     (lambda: copy(X, buffer(4, "int32")), TypeError, "cannot convert"),
     (lambda: copy(np.ones(4), Y), TypeError, "runner.array"),

@@ -17,6 +17,7 @@ from operator import attrgetter
 
 import anyio
 
+from runtime.backends.seam import Device
 from runtime.loop import Waker, checkpoint
 from runtime.workers import workers
 
@@ -200,21 +201,28 @@ class Poller(threading.local):
 _position = attrgetter("_position")
 
 
-async def wait_for_push(points: Sequence[Point]) -> None:
+async def wait_for_push(device: Device, points: Sequence[Point]) -> None:
     """Return once any of the points, which alert their watchers when reached, is reached."""
-    for point in points:
-        if point._poll():
-            return await checkpoint()
-    while True:
-        waker = Waker()
-        for point in points:
-            point._watchers.append(waker.wake)
-        try:
-            if not any(point._poll() for point in points):
-                await waker.sleep()
-        finally:
-            for point in points:
-                point._watchers.remove(waker.wake)
+    device.waiting += 1
+    try:
         for point in points:
             if point._poll():
-                return None
+                return await checkpoint()
+        while not await _alerted(points):
+            pass
+    finally:
+        device.waiting -= 1
+    return None
+
+
+async def _alerted(points: Sequence[Point]) -> bool:
+    waker = Waker()
+    for point in points:
+        point._watchers.append(waker.wake)
+    try:
+        if not any(point._poll() for point in points):
+            await waker.sleep()
+    finally:
+        for point in points:
+            point._watchers.remove(waker.wake)
+    return any(point._poll() for point in points)

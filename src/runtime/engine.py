@@ -10,6 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from runtime.backends.seam import Device, Event, Stream
@@ -75,7 +76,7 @@ class Engine:
         self.spare_streams: defaultdict[int, list[Stream]] = defaultdict(list)
         self.natives: dict[Closable, None] = {}
         self.wait: Callable[[Sequence[Point]], Coroutine[Any, Any, None]] = (
-            Poller().wait if self.gpu else wait_for_push
+            Poller().wait if self.gpu else partial(wait_for_push, device)
         )
         self._probe = self.own(device.event(False))
         self.own(device.stream(0)).record(self._probe)

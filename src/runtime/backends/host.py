@@ -71,7 +71,7 @@ class HostDevice(Device):
         return HostEvent(timer)
 
     def graph(self) -> HostGraph:
-        return HostGraph()
+        return HostGraph(self)
 
     def load(self, binary: bytes, entry: str) -> HostFunction:
         if binary not in _libraries:

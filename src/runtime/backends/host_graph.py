@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from runtime.backends.host_stream import BRIEF, HostEvent, HostStream, revised
-from runtime.backends.seam import Event, Launch, NativeGraph, Stream
+from runtime.backends.seam import Device, Event, Launch, NativeGraph, Stream
 from runtime.workers import CORES, workers
 
 _CALL = 10_000  # what a call from Python costs, in simple operations
 _HANDOVER_SECONDS = 60e-6  # about twice what it takes to hand work to a thread and back
+_ALONE_SECONDS = 300e-6  # for which a caller may hold the loop, if no others are queueing behind it
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 
@@ -40,7 +41,8 @@ class _Chain:
 
 
 class HostGraph(NativeGraph):
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._nodes: list[_Node] = []
         self._events: list[HostEvent] = []
         self._bodies: list[HostGraph] = []
@@ -74,7 +76,7 @@ class HostGraph(NativeGraph):
     def add_loop(
         self, condition: int, repeat: bool, after: Sequence[_Node]
     ) -> tuple[_Node, HostGraph]:
-        body, holds = HostGraph(), ctypes.c_bool.from_address(condition)
+        body, holds = HostGraph(self._device), ctypes.c_bool.from_address(condition)
         self._bodies.append(body)
 
         def run() -> None:
@@ -124,7 +126,8 @@ class HostGraph(NativeGraph):
         for event in self._events:
             event.renew()
         # A whole replay hides no wait by running in the caller, and its cost bounds its time.
-        if stream.idle and self._cost * self._seconds_per_cost < _HANDOVER_SECONDS:
+        limit = _HANDOVER_SECONDS if self._device.waiting else _ALONE_SECONDS
+        if stream.idle and self._cost * self._seconds_per_cost < limit:
             self._run()
         else:
             stream.push(self._run)

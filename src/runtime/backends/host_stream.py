@@ -18,7 +18,7 @@ _SECONDS_PER_HELPER = 100e-6  # several times what it takes to wake a thread
 _LONG = 2e-3  # worth splitting even while other launches keep the cores busy
 
 _ENTRY = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
-_Cursor = ctypes.c_uint64 * 2
+_Cursor = ctypes.c_uint64 * 3
 _running: set[int] = set()  # the threads that are inside a launch that is not brief
 
 
@@ -68,7 +68,7 @@ class HostFunction:
         self._seconds_per_cost = revised(self._seconds_per_cost, work, cost)
 
     def _split(self, words: bytes, helpers: int) -> None:
-        cursor, finished = _Cursor(), threading.Lock()
+        cursor, finished = _Cursor(0, 0, helpers + 1), threading.Lock()
         finished.acquire()
 
         def take_part() -> None:

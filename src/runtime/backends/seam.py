@@ -79,8 +79,9 @@ class Launch(NamedTuple):
 
     On the host the function is `int entry(const char* words, unsigned long long* cursor)` and
     `grid[0]` counts its chunks. With a null cursor the call runs them all. Otherwise any number of
-    threads call it with the same two zeroed words, from which they claim chunks; the call that
-    completes the launch returns 1, and one that finds no chunk left touches only the cursor.
+    threads call it with the same three words, two zeros and the number of threads, from which they
+    claim chunks; the call that completes the launch returns 1, and one that finds no chunk left
+    touches only the cursor.
     """
 
     function: Function
@@ -212,6 +213,8 @@ class Device(ABC):
     """Set if each `NativeGraph.update` takes memory until the graph closes: how many to allow."""
     dlpack_types: dict[Memory, int]
     fault: DeviceError | None = None
+    waiting = 0
+    """On the host: the tasks that are awaiting its work."""
 
     @abstractmethod
     def __enter__(self) -> object:

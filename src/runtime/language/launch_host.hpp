@@ -89,8 +89,14 @@ AB_INLINE typename Reducer::State fold_lanes(L& lanes, i64 count) {
 template <class Chunk, class Finish>
 AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk chunk,
                          Finish finish) {
-  for (i64 next = 0;; ++next) {
-    i64 number = cursor ? __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED) : next;
+  for (i64 number = 0, end = cursor ? 0 : count;; ++number) {
+    if (cursor && number == end) {
+      // Long runs of neighbours stream from memory best, and short ones even out the end.
+      i64 left = count - i64(__atomic_load_n(cursor, __ATOMIC_RELAXED));
+      i64 run = greater<i64>(left / i64(4 * cursor[2]), 1);
+      number = __atomic_fetch_add(cursor, run, __ATOMIC_RELAXED);
+      end = number + run;
+    }
     if (number >= count) return 0;
     bool halted = context.halted(number == 0);
     if (!halted) chunk(number);

@@ -1,6 +1,7 @@
 """The package as it is installed, and the boundary between its halves."""
 
 import ast
+import shutil
 import subprocess
 import sys
 
@@ -22,10 +23,10 @@ def test_it_works_installed_outside_the_checkout(source, tmp_path):
     if source == "wheel":
         pip("wheel", ROOT, "--wheel-dir", tmp_path)
         (package,) = tmp_path.glob("anabranch-*.whl")
-    elif (ROOT / ".git").exists():
+    elif (ROOT / ".git").exists() and shutil.which("git"):
         package = f"git+{ROOT.as_uri()}"
     else:
-        pytest.skip("this is not a git checkout")
+        pytest.skip("needs git and a checkout")
     pip("install", package, "--target", site := tmp_path / "site")
     script = code_of(ROOT / "README.md") + "import runtime; print(runtime.__file__)"
     result = python(script, tmp_path, first=[site])

@@ -15,6 +15,7 @@ _inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     map(os.path.abspath, [_HERE, _HERE / "../src", *_inherited])
 )
+os.environ.setdefault("PYTEST_TIMEOUT", "180")  # unlike an option, harmless without the plugin
 # Streams that share a hardware queue with a held one are held too.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 os.environ.setdefault("GPU_MAX_HW_QUEUES", "16")

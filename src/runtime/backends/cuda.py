@@ -274,9 +274,15 @@ class CudaDevice(GpuDevice):
         cu = self.cu
         names = "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "HOST_POINTER", "DEVICE_POINTER"
         asked = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-        kind, managed, device, on_host, on_device = map(
-            int, self.call("describing a pointer", cu.cuPointerGetAttributes, 5, asked, address)
+        # Before 13.5 the bindings give 0 for every ordinal, so this call goes round them.
+        answers = [ctypes.c_uint64() for _ in asked]
+        arguments = (
+            (ctypes.c_int * 5)(*asked),
+            (ctypes.c_void_p * 5)(*map(ctypes.addressof, answers)),
         )
+        ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttributes
+        self.call("describing a pointer", lambda: (ask(5, *arguments, ctypes.c_uint64(address)),))
+        kind, managed, device, on_host, on_device = (answer.value for answer in answers)
         if managed:
             return PointerAttribute("managed", device, address, address)
         if kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST:

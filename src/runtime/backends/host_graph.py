@@ -14,7 +14,7 @@ from runtime.workers import CORES, workers
 
 _CALL = 10_000  # what a call from Python costs, in simple operations
 _HANDOVER_SECONDS = 60e-6  # about twice what it takes to hand work to a thread and back
-_ALONE_SECONDS = 300e-6  # for which a caller may hold the loop, if no others are queueing behind it
+_TURN_SECONDS = 300e-6  # of one turn of the event loop, for all the callers that replay in it
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 
@@ -126,7 +126,7 @@ class HostGraph(NativeGraph):
         for event in self._events:
             event.renew()
         # A whole replay hides no wait by running in the caller, and its cost bounds its time.
-        limit = _HANDOVER_SECONDS if self._device.waiting else _ALONE_SECONDS
+        limit = max(_TURN_SECONDS / (1 + self._device.waiting), _HANDOVER_SECONDS / 4)
         if stream.idle and self._cost * self._seconds_per_cost < limit:
             self._run()
         else:

@@ -34,7 +34,7 @@ from runtime.raw_kernel import RawKernel
 from runtime.reduce_memory import ReduceMemory
 from runtime.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
 from runtime.runner import Runner
-from runtime.size import MAXIMA, Size, Sizes, resolve, variables
+from runtime.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.tasks import StreamTask, Task, TaskStream, host_task, prefetch, stream_task
 from runtime.timeline import MAX_CALLS
 from runtime.transfer import SMALL_BYTES
@@ -127,6 +127,7 @@ __all__ += [
     "checkpoint",
     "convert",
     "covers",
+    "elements",
     "fuse",
     "on_device",
     "overlap",

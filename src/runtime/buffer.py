@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
-from runtime.size import MAXIMA, Dim, Size, Sizes, as_dim, minimum, resolve, variables
+from runtime.size import MAXIMA, Dim, Size, Sizes, as_dim, elements, minimum, resolve, variables
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 ShapeLike: TypeAlias = "Dim | np.integer[Any] | Iterable[Dim]"
@@ -61,12 +61,12 @@ class Storage:
         self.readonly = readonly
         self.strides = strides
         self.fixed = set(map(type, shape)) <= {int}
-        self._most_bytes = math.prod(map(resolve, shape)) * dtype.itemsize
+        self._most_bytes = elements(shape) * dtype.itemsize
 
     def nbytes(self, sizes: Sizes = MAXIMA) -> int:
         if self.fixed or not sizes:
             return self._most_bytes
-        return math.prod([resolve(dim, sizes) for dim in self.shape]) * self.dtype.itemsize
+        return elements(self.shape, sizes) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return self.name

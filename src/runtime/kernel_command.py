@@ -15,7 +15,7 @@ from runtime.language import geometry
 from runtime.language.linear import holds
 from runtime.language.program import KernelProgram
 from runtime.limits import MAX_GROUP_SIZE
-from runtime.size import MAXIMA, Dim, Size, Sizes, least, resolve, variables
+from runtime.size import MAXIMA, Dim, Size, Sizes, elements, least, variables
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class KernelCommand(LaunchCommand):
     def workspace(self, target: Target) -> int:
         if not self.targets:
             return 0
-        partials = geometry.most_partials(target, math.prod(map(resolve, self.shape)))
+        partials = geometry.most_partials(target, elements(self.shape))
         return COUNTER_BYTES + partials * len(self.targets) * geometry.STATE_BYTES
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:

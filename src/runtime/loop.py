@@ -44,17 +44,21 @@ def checkpoint() -> Awaitable[None]:
     return turn
 
 
+def _call_soon_on(
+    loop: asyncio.AbstractEventLoop | None,
+) -> Callable[[Callable[[], object]], object]:
+    """How another thread gets a call made on this asyncio loop or, with None, on trio's."""
+    return (
+        loop.call_soon_threadsafe if loop else _trio().lowlevel.current_trio_token().run_sync_soon
+    )
+
+
 class LoopHandle:
     """The running event loop, as any thread can reach it."""
 
     def __init__(self) -> None:
         self._thread = get_ident()
-        loop = _asyncio_loop()
-        self._call_soon = (
-            loop.call_soon_threadsafe
-            if loop
-            else _trio().lowlevel.current_trio_token().run_sync_soon
-        )
+        self._call_soon = _call_soon_on(_asyncio_loop())
 
     def call(self, function: Callable[[], object]) -> None:
         """Now if this is the loop's thread, and otherwise soon."""
@@ -125,12 +129,10 @@ class Waker:
 
     def __init__(self) -> None:
         self._thread = get_ident()
-        self._future: asyncio.Future[None] | None = None
-        if loop := _asyncio_loop():
-            self._future, self._call_soon = loop.create_future(), loop.call_soon_threadsafe
-        else:
+        self._call_soon = _call_soon_on(loop := _asyncio_loop())
+        self._future: asyncio.Future[None] | None = loop.create_future() if loop else None
+        if loop is None:
             self._event = _trio().Event()
-            self._call_soon = _trio().lowlevel.current_trio_token().run_sync_soon
 
     def sleep(self) -> Awaitable[None]:
         return self._future or self._event.wait()

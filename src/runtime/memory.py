@@ -73,19 +73,18 @@ class Reuse(IntEnum):
 class Block:
     """The use of one allocation, for as long as this object lives."""
 
-    __slots__ = ("_pool", "address", "memory", "nbytes", "reuse", "shared")
+    __slots__ = ("_pool", "address", "memory", "nbytes", "reuse")
 
     def __init__(self, pool: Pool, address: int, nbytes: int, memory: Memory) -> None:
         self._pool = pool
         self.address = address
         self.nbytes = nbytes
         self.memory = memory
-        self.shared = False
         self.reuse = Reuse.AT_ONCE
 
     def share(self, reuse: Reuse = Reuse.AT_ONCE) -> None:
         """Note that it has left our hands, so that it must outlive the runner."""
-        self.shared, self.reuse = True, max(self.reuse, reuse)
+        self.reuse = max(self.reuse, reuse)
         self._pool._shared.add(self.address)
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
@@ -138,11 +137,8 @@ class Pool:
         return block
 
     async def _replenish(self, nbytes: int, memory: Memory) -> None:
-        engine, pinning, grow = (
-            self._engine,
-            memory == "pinned",
-            partial(self._grow, nbytes, memory),
-        )
+        engine, pinning = self._engine, memory == "pinned"
+        grow = partial(self._grow, nbytes, memory)
         if self._idle_bytes(memory) > (_IDLE_PINNED_BYTES if pinning else self.capacity // 16):
             await self.trim()
         try:
@@ -210,7 +206,8 @@ class Pool:
 
     def _take_back(self, block: Block) -> None:
         """This runs in finalisers, on any thread: it takes no lock and calls no driver."""
-        self._shared.discard(address := block.address)
+        shared = (address := block.address) in self._shared
+        self._shared.discard(address)
         if not self._closed:
             home = (
                 self._resting[block.reuse]
@@ -218,7 +215,7 @@ class Pool:
                 else self._idle[block.memory, block.nbytes]
             )
             home.append(address)
-        elif block.shared and not sys.is_finalizing():
+        elif shared and not sys.is_finalizing():
             workers.start(self._engine.stalls.counted(partial(self._free, [address])))
 
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from runtime.buffer import Buffer, Shape, as_dtype
 from runtime.language.scalars import type_of, type_of_number
-from runtime.size import resolve
+from runtime.size import elements
 
 
 class Reducer:
@@ -73,7 +73,7 @@ class _Locating(Reducer):
             raise TypeError(f"{type(self).__name__} gives an index, which {target!r} cannot hold")
 
     def check_extent(self, shape: Shape) -> None:
-        if (last := math.prod(map(resolve, shape)) - 1) > type_of(self.target.dtype).span[-1]:
+        if (last := elements(shape) - 1) > type_of(self.target.dtype).span[-1]:
             raise OverflowError(
                 f"{type(self).__name__} gives an index up to {last:,}, "
                 f"which {self.target!r} cannot hold"

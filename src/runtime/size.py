@@ -183,6 +183,10 @@ def resolve(dim: Dim, sizes: Sizes = MAXIMA) -> int:
     return dim if isinstance(dim, int) else dim.at(sizes)
 
 
+def elements(shape: Iterable[Dim], sizes: Sizes = MAXIMA) -> int:
+    return math.prod([resolve(dim, sizes) for dim in shape])
+
+
 def variables(dims: Iterable[object]) -> frozenset[Size]:
     return frozenset(each for dim in dims if isinstance(dim, Size) for each in dim.variables)
 

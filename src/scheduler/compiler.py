@@ -94,9 +94,9 @@ class Workshop:
         outliner = Outliner(replay, device.target.gpu, device.has_loops, self._streams, self._costs)
         return outliner.outline(dag)
 
-    def programs(self, variant: Variant) -> list[tuple[Program, bool]]:
+    def programs(self, outline: Outline) -> list[tuple[Program, bool]]:
         members = {*self._chained, *self._chained.values()}
-        nodes = list(walk(self.outlines[variant].dag))
+        nodes = list(walk(outline.dag))
         driven = {n.command.block.loop for n in nodes if isinstance(n.command, HostLoop)}
         programs: list[tuple[Program, bool]] = []
         for key, command, _, _ in nodes:
@@ -113,10 +113,9 @@ class Workshop:
 
     async def build(self, seat: Seat, variant: Variant) -> Routine:
         if variant not in self.outlines:
-            self.outlines[variant] = await Job(
-                lambda: self._outline(variant, self._dag(variant))
-            ).result()
-        await self.runner.loader.load(self.programs(variant))
+            outline = await Job(lambda: self._outline(variant, self._dag(variant))).result()
+            await self.runner.loader.load(await Job(lambda: self.programs(outline)).result())
+            self.outlines.setdefault(variant, outline)
         job = self.runner.engine.offload(lambda: self.routine(seat.instance, variant))
         seat.routines[variant] = await job.result()
         return seat.routines[variant]
@@ -204,7 +203,7 @@ async def compile_plan(
         blueprint = Blueprint(snapshot, engine.device.target, optimize)
         signature = Signature(snapshot, blueprint)
         workshop = Workshop(runner, blueprint, mode, streams, dict(costs))
-        return workshop, signature, workshop.programs("plain")
+        return workshop, signature, workshop.programs(workshop.outlines["plain"])
 
     workshop, signature, programs = await Job(design).result()
     blueprint, count = workshop.blueprint, instances or _default_instances(workshop)

@@ -69,7 +69,8 @@ class Plan:
 
     def source(self, node: Hashable = None) -> str:
         """The C++ of every kernel, or of the one that runs this node."""
-        return source(self._blueprint, self._workshop.programs("plain"), node)
+        workshop = self._workshop
+        return source(self._blueprint, workshop.programs(workshop.outlines["plain"]), node)
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
         """A picture coloured by stream, with the waits dashed. With a path, it is also saved."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 
-from runtime import KernelCommand, resolve
+from runtime import KernelCommand, elements
 from scheduler.dag import Dag, Node, successors
 
 # An early start hides launch latency, but its waiting blocks take room from the running kernel:
@@ -17,7 +16,7 @@ def _small(node: Node) -> bool:
     command = node.command
     if not isinstance(command, KernelCommand) or not command.fusable:
         return False
-    return math.prod([resolve(dim) for dim in command.shape]) <= _MAX_ITEMS
+    return elements(command.shape) <= _MAX_ITEMS
 
 
 def chained_edges(dag: Dag) -> dict[Hashable, Hashable]:

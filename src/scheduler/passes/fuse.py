@@ -20,9 +20,9 @@ from runtime import (
     Storage,
     Target,
     Task,
+    elements,
     fuse,
     overlap,
-    resolve,
 )
 from scheduler.control import Conditional
 from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
@@ -164,7 +164,7 @@ def _item_cost(command: RunCommand | None) -> float:
     if cost is None:
         return math.inf
     if isinstance(command, KernelCommand) and command.fusable:
-        return cost / max(math.prod([resolve(dim) for dim in command.shape]), 1)
+        return cost / max(elements(command.shape), 1)
     return 0
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.backends.cuda import CudaDevice
+from runtime.backends.gpu.cuda import CudaDevice
 
 SPIN = """extern "C" __global__ void spin(long long cycles) {
   for (long long start = clock64(); clock64() - start < cycles;) continue;

@@ -1,8 +1,7 @@
 """Streams, events, memory and kernels as awaitables, on CUDA, HIP and the host."""
 
-from runtime.array import Allocation, Array
 from runtime.backends import devices
-from runtime.backends.seam import (
+from runtime.backends.interface import (
     DeviceInfo,
     Event,
     Launch,
@@ -12,33 +11,34 @@ from runtime.backends.seam import (
     Stream,
     Target,
 )
-from runtime.buffer import Buffer, ShapeLike, Storage, as_dtype, as_shape
-from runtime.command import COUNTER_BYTES, LaunchCommand, Program, RunCommand
-from runtime.completion import Flag
-from runtime.engine import Closable, Engine, Stats
+from runtime.concurrency.wakeups import Condition, Job, Scope, as_failure, checkpoint
+from runtime.device.array import Allocation, Array
+from runtime.device.interop import on_device
+from runtime.device.queue import RunQueue
+from runtime.device.runner import Runner
+from runtime.device.tasks import StreamTask, Task, TaskStream, host_task, prefetch, stream_task
+from runtime.device.transfer import SMALL_BYTES
+from runtime.device.values import as_host_array, convert
 from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
-from runtime.event import Milestone, RunQueueEvent
-from runtime.failure import Failure, Outcome
-from runtime.fusion import fuse
-from runtime.hazards import HazardTracker, Regions, covers, overlap
-from runtime.interop import on_device
-from runtime.kernel import Kernel, KernelCommand, WorkGroups, kernel
+from runtime.kernels.fusion import fuse
+from runtime.kernels.kernel import Kernel, KernelCommand, WorkGroups, kernel
+from runtime.kernels.primitives import copy, fill, reduce
+from runtime.kernels.raw_kernel import RawKernel
+from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
 from runtime.language.intrinsics import atomic_add, atomic_max, atomic_min, steer
 from runtime.language.random import normal, uniform
-from runtime.loop import Condition, Job, Scope, as_failure, checkpoint
-from runtime.memory import Block, aligned
-from runtime.opaque import read, write
-from runtime.primitives import copy, fill, reduce
-from runtime.queue import RunQueue
-from runtime.raw_kernel import RawKernel
-from runtime.reduce_memory import ReduceMemory
-from runtime.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
-from runtime.runner import Runner
-from runtime.size import MAXIMA, Size, Sizes, elements, resolve, variables
-from runtime.tasks import StreamTask, Task, TaskStream, host_task, prefetch, stream_task
-from runtime.timeline import MAX_CALLS
-from runtime.transfer import SMALL_BYTES
-from runtime.values import as_host_array, convert
+from runtime.model.buffer import Buffer, ShapeLike, Storage, as_dtype, as_shape
+from runtime.model.command import COUNTER_BYTES, LaunchCommand, Program, RunCommand
+from runtime.model.hazards import HazardTracker, Regions, covers, overlap
+from runtime.model.opaque import read, write
+from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
+from runtime.streams.completion import Flag
+from runtime.streams.engine import Closable, Engine, Stats
+from runtime.streams.event import Milestone, RunQueueEvent
+from runtime.streams.failure import Failure, Outcome
+from runtime.streams.ordered_stream import MAX_CALLS
+from runtime.streams.pool import Block, aligned
+from runtime.streams.reduce_memory import ReduceMemory
 
 __all__ = [
     "ArgMax",

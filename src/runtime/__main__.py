@@ -10,8 +10,9 @@ from types import ModuleType
 import anyio
 
 from runtime import DeviceError, DeviceInfo, KernelError, Runner
-from runtime.backends import VENDORS, backend, host
-from runtime.backends.host_compiler import HostCompiler
+from runtime.backends import VENDORS, backend
+from runtime.backends.host import device as host
+from runtime.backends.host.compiler import HostCompiler
 
 
 def _describe(device: DeviceInfo) -> str:

@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from scheduler.admission import Statistics
-from scheduler.control import Loop
+from scheduler.execution.admission import Statistics
+from scheduler.execution.run import Run
 from scheduler.graph import Graph
-from scheduler.inspection import MemoryUse
+from scheduler.ir.control import Loop
 from scheduler.plan import Plan
-from scheduler.run import Run
-from scheduler.schedule import Schedule, Step
-from scheduler.tracing import Timing, Trace
+from scheduler.planning.schedule import Schedule, Step
+from scheduler.reports.inspection import MemoryUse
+from scheduler.reports.tracing import Timing, Trace
 
 __all__ = [
     "Graph",

@@ -17,19 +17,19 @@ from runtime import (
     Task,
     resolve,
 )
-from scheduler.admission import Admission
-from scheduler.blueprint import Blueprint
-from scheduler.control import Conditional, Test
-from scheduler.dag import Dag, Node, successors, walk, without
-from scheduler.instance import Instance, Region
+from scheduler.execution.admission import Admission
+from scheduler.execution.executable import Routine
+from scheduler.execution.instance import Instance, Region
+from scheduler.execution.signature import Signature
+from scheduler.ir.control import Conditional, Test
+from scheduler.ir.dag import Dag, Node, successors, walk, without
+from scheduler.ir.snapshot import Snapshot
+from scheduler.ir.storage import Ready
 from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
-from scheduler.outline import HostLoop, Outline, Outliner
 from scheduler.passes.chain import chained_edges
 from scheduler.plan import Mode, Plan
-from scheduler.routine import Routine
-from scheduler.signature import Signature
-from scheduler.snapshot import Snapshot
-from scheduler.storage import Ready
+from scheduler.planning.layout import Blueprint
+from scheduler.planning.partition import HostLoop, Outline, Outliner
 
 Variant = Literal["plain", "marked", "timed"]
 """What a routine records besides its end: nothing, each output, or each node's start and end."""

@@ -34,13 +34,13 @@ from runtime import (
     reduce,
 )
 from scheduler.compiler import compile_plan
-from scheduler.control import UNBOUNDED, Conditional, Loop, Test
-from scheduler.dag import Added
-from scheduler.drawing import draw, show_drawing
+from scheduler.ir.control import UNBOUNDED, Conditional, Loop, Test
+from scheduler.ir.dag import Added
+from scheduler.ir.snapshot import Snapshot, check_conflicts, flatten
+from scheduler.ir.storage import Constant, Input, Ready, Temporary
 from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
 from scheduler.plan import Mode, Plan
-from scheduler.snapshot import Snapshot, check_conflicts, flatten
-from scheduler.storage import Constant, Input, Ready, Temporary
+from scheduler.reports.drawing import draw, show_drawing
 
 if TYPE_CHECKING:
     from graphviz import Digraph

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import anyio
 
 from runtime import Array, Runner
-from scheduler.admission import Admission, Statistics
-from scheduler.drawing import draw, show_drawing
-from scheduler.inspection import MemoryUse, memory_use, source
-from scheduler.placement import place
-from scheduler.run import Run
-from scheduler.schedule import Schedule
-from scheduler.signature import Signature, Value
-from scheduler.tracing import Trace, read_timers
+from scheduler.execution.admission import Admission, Statistics
+from scheduler.execution.run import Run
+from scheduler.execution.signature import Signature, Value
+from scheduler.planning.schedule import Schedule
+from scheduler.reports.drawing import draw, show_drawing
+from scheduler.reports.inspection import MemoryUse, memory_use, source
+from scheduler.reports.placement import place
+from scheduler.reports.tracing import Trace, read_timers
 
 if TYPE_CHECKING:
     from graphviz import Digraph

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 
-from runtime.backends import cuda, hip
+from runtime.backends.gpu import cuda, hip
 from simulator import build
 
 # For each policy: a module of its bindings, its device class, and the files of a real GPU.

@@ -11,9 +11,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from runtime.backends.code_object import NOTE
-from runtime.backends.host_compiler import HostCompiler
-from runtime.backends.rtc import prelude
+from runtime.backends.gpu.code_object import NOTE
+from runtime.backends.gpu.rtc import prelude
+from runtime.backends.host.compiler import HostCompiler
 from runtime.errors import KernelError
 
 HERE = Path(__file__).parent

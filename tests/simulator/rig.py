@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from runtime.backends.cache import compiled
-from runtime.backends.seam import Launch
+from runtime.backends.interface import Launch
 
 KERNELS = Path(__file__).with_name("kernels.cu").read_text()
 
 
 def vendor(policy):
-    return import_module(f"runtime.backends.{policy}")
+    return import_module(f"runtime.backends.gpu.{policy}")
 
 
 class Rig:

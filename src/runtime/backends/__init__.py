@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from runtime.backends.seam import Device, DeviceInfo
+from runtime.backends.interface import Device, DeviceInfo
 from runtime.errors import DeviceError
 
 VENDORS = ("cuda", "hip")
@@ -15,7 +15,8 @@ POLICIES = ("gpu", *VENDORS, *HOST_POLICIES)
 
 def backend(name: str) -> ModuleType:
     """Imported on demand, so that importing the package touches no driver."""
-    return importlib.import_module(f"{__name__}.{name}")
+    module = f"gpu.{name}" if name in VENDORS else "host.device"
+    return importlib.import_module(f"{__name__}.{module}")
 
 
 def open_device(policy: str | None, index: int) -> Device:

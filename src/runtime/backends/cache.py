@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from runtime.backends.seam import Compiler
+from runtime.backends.interface import Compiler
 
 _log = logging.getLogger(__name__)
 _SEAL_BYTES = hashlib.sha256().digest_size

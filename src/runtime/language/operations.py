@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from runtime.language.scalars import (
+from runtime.language.tree import Apply, Constant, Expression, Index, Scalar, Variable
+from runtime.language.types import (
     BOOL,
     FLOAT,
     INT,
@@ -24,7 +25,6 @@ from runtime.language.scalars import (
     type_of,
     type_of_number,
 )
-from runtime.language.tree import Apply, Constant, Expression, Index, Scalar, Variable
 from runtime.limits import MAX_ELEMENTS
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from runtime.language.scalars import INT, Type
+from runtime.language.types import INT, Type
 
 
 @dataclass(frozen=True)

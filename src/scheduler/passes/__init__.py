@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from runtime import Target
-from scheduler.dag import Dag, simplify
+from scheduler.ir.dag import Dag, simplify
+from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.fill import fill_zeros, postpone_fills
 from scheduler.passes.fuse import fuse_kernels
 from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
-from scheduler.snapshot import Snapshot
 
 
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:

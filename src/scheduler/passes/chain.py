@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from runtime import KernelCommand, elements
-from scheduler.dag import Dag, Node, successors
+from scheduler.ir.dag import Dag, Node, successors
 
 # An early start hides launch latency, but its waiting blocks take room from the running kernel:
 # a chain of kernels over 2**10 items gains a third, and one over 2**20 loses half.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from runtime import Buffer, Regions, RunCommand, Storage, covers, fill
-from scheduler.control import Conditional
-from scheduler.dag import Added, Dag, Node, contract, simplify, successors
-from scheduler.storage import Temporary
+from scheduler.ir.control import Conditional
+from scheduler.ir.dag import Added, Dag, Node, contract, simplify, successors
+from scheduler.ir.storage import Temporary
 
 
 class _Zeroing(Added):

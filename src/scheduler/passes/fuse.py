@@ -24,9 +24,9 @@ from runtime import (
     fuse,
     overlap,
 )
-from scheduler.control import Conditional
-from scheduler.dag import Dag, Node, contract, frontiers, simplify, walk
-from scheduler.storage import Ready, Temporary
+from scheduler.ir.control import Conditional
+from scheduler.ir.dag import Dag, Node, contract, frontiers, simplify, walk
+from scheduler.ir.storage import Ready, Temporary
 
 MAX_PARTS = 256
 _MAX_WORDS = 450  # leaves room for the words that describe the extent

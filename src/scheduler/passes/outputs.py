@@ -13,9 +13,9 @@ from runtime import (
     Target,
     copy,
 )
-from scheduler.dag import Added, Dag, Nested, Node, walk
-from scheduler.snapshot import Snapshot, check_conflicts
-from scheduler.storage import Ready, Temporary
+from scheduler.ir.dag import Added, Dag, Nested, Node, walk
+from scheduler.ir.snapshot import Snapshot, check_conflicts
+from scheduler.ir.storage import Ready, Temporary
 
 
 def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from runtime import Storage
-from scheduler.control import Conditional
-from scheduler.dag import Dag, Node, simplify
-from scheduler.storage import Temporary
+from scheduler.ir.control import Conditional
+from scheduler.ir.dag import Dag, Node, simplify
+from scheduler.ir.storage import Temporary
 
 
 def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from runtime import aligned
-from scheduler.dag import Ancestry, Dag
+from scheduler.ir.dag import Ancestry, Dag
 
 Key = TypeVar("Key")
 

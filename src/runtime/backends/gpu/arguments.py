@@ -1,0 +1,66 @@
+"""How the words of a launch reach a GPU function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from runtime.backends.gpu.driver import Driver
+from runtime.backends.interface import Launch
+from runtime.errors import KernelError
+
+WORD = 8
+MAX_WORDS = 512
+"""Every GPU takes 4 KiB of arguments."""
+
+
+class Arguments:
+    """Room for one launch's words, and a fixed table with the address of each.
+
+    A driver copies the arguments before it returns, so the next launch can use the room at once.
+    It reads as many bytes as a parameter has, which are the low ones of its word.
+    """
+
+    __slots__ = ("_addresses", "address", "table", "words")
+
+    def __init__(self, driver: Driver) -> None:
+        room = np.zeros(MAX_WORDS * WORD, np.uint8)
+        start = room.ctypes.data
+        self._addresses = np.arange(start, start + room.size, WORD, dtype=np.uint64)
+        self.words = room.data
+        self.address = self._addresses.ctypes.data
+        self.table = driver.wrap_table(self.address)
+
+
+class GpuFunction:
+    """A loaded kernel. `lengths` holds the sizes in bytes that its words may have."""
+
+    __slots__ = ("lengths", "name", "native")
+
+    def __init__(self, name: str, native: Any, sizes: list[int] | None) -> None:
+        self.name = name
+        self.native = native
+        fewest, most = (0, MAX_WORDS) if sizes is None else (len(sizes), len(sizes))
+        if most > MAX_WORDS:
+            raise KernelError(f"kernel {name} has {most} parameters; the limit is {MAX_WORDS}")
+        for position, size in enumerate(sizes or (), 1):
+            if size > WORD:
+                raise KernelError(
+                    f"parameter {position} of kernel {name} has {size} bytes; "
+                    f"pass anything larger than {WORD} through a buffer"
+                )
+        self.lengths = frozenset(range(fewest * WORD, most * WORD + 1, WORD))
+
+    def mismatch(self, words: bytes) -> KernelError:
+        bound = "at most " if len(self.lengths) > 1 else ""
+        return KernelError(
+            f"kernel {self.name} takes {bound}{max(self.lengths) // WORD} arguments, "
+            f"but was given {len(words) // WORD}"
+        )
+
+    def describe(self, launch: Launch) -> str:
+        return (
+            f"kernel {self.name} with grid {launch.grid}, block {launch.block} "
+            f"and {launch.shared} bytes of dynamic shared memory"
+        )

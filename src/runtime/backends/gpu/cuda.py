@@ -1,0 +1,389 @@
+"""NVIDIA GPUs, through cuda-python. Importing this module needs neither it nor a driver."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from threading import get_ident
+from typing import Any, ClassVar
+from uuid import UUID
+
+from runtime.backends.gpu.device import GpuDevice, choose
+from runtime.backends.gpu.driver import (
+    FORK_ADVICE,
+    INVALID_VALUE,
+    NO_DEVICE,
+    Driver,
+    claim,
+    describe,
+    expect,
+    is_present,
+    missing,
+)
+from runtime.backends.gpu.graph import GpuGraph, GpuNode
+from runtime.backends.gpu.rtc import RuntimeCompiler
+from runtime.backends.interface import Compiler, Device, DeviceInfo, Dim3, Launch, PointerAttribute
+from runtime.errors import DeviceError, KernelError
+
+NOT_INITIALIZED = 3
+STUB_LIBRARY = 34
+OLDEST_DRIVER = 13000
+COMMON_ARCHITECTURE = "sm_80"  # to try the compiler on, where there is no GPU
+DRIVER_ADVICE = "install NVIDIA's driver, release 580 (CUDA 13.0) or later"
+
+
+def present() -> bool:
+    return is_present("cuda", _probe)
+
+
+def devices() -> list[DeviceInfo]:
+    cu = _bindings()
+    return [_describe(cu, index) for index in range(expect("counting", cu.cuDeviceGetCount()))]
+
+
+def open_device(index: int) -> Device:
+    return CudaDevice(choose(devices(), index, "cuda"))
+
+
+def compiler(architecture: str) -> Compiler:
+    return Nvrtc(architecture)
+
+
+def _probe() -> bool:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return library.cuInit(0) not in (NO_DEVICE, STUB_LIBRARY)
+
+
+def _import(module: str, what: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing(what, "cuda") from error
+
+
+def _bindings() -> Any:
+    """The driver's bindings, initialised."""
+    cu = _import("cuda.bindings.driver", "cuda-python")
+    if not present():
+        raise DeviceError(
+            "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+            f"or {DRIVER_ADVICE}"
+        )
+    claim("cuda")
+    version = ctypes.c_int()
+    # The bindings cannot load the oldest drivers at all, so this is asked without them.
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if version.value < OLDEST_DRIVER:
+        found = f"{version.value // 1000}.{version.value % 1000 // 10}"
+        raise DeviceError(f"the driver supports only CUDA {found}: {DRIVER_ADVICE}")
+    (status,) = cu.cuInit(0)
+    if status:
+        advice = FORK_ADVICE if status == NOT_INITIALIZED else "check that `nvidia-smi` works"
+        raise DeviceError(f"the NVIDIA driver does not start ({describe(status)}): {advice}")
+    return cu
+
+
+def _attribute(cu: Any, index: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    device = expect("finding a device", cu.cuDeviceGet(index))
+    return int(expect("describing a device", cu.cuDeviceGetAttribute(attribute, device)))
+
+
+def _describe(cu: Any, index: int) -> DeviceInfo:
+    def read(name: str) -> int:
+        return _attribute(cu, index, name)
+
+    device = expect("finding a device", cu.cuDeviceGet(index))
+    name = expect("naming a device", cu.cuDeviceGetName(256, device))
+    uuid = expect("naming a device", cu.cuDeviceGetUuid(device))
+    return DeviceInfo(
+        policy="cuda",
+        id=index,
+        name=name.partition(b"\0")[0].decode(),
+        uuid=str(UUID(bytes=uuid.bytes)),
+        architecture=f"sm_{read('COMPUTE_CAPABILITY_MAJOR')}{read('COMPUTE_CAPABILITY_MINOR')}",
+        processors=read("MULTIPROCESSOR_COUNT"),
+        warp_size=read("WARP_SIZE"),
+        shared_memory=read("MAX_SHARED_MEMORY_PER_BLOCK"),
+        constant_memory=read("TOTAL_CONSTANT_MEMORY"),
+        pci_address=(
+            f"{read('PCI_DOMAIN_ID'):04x}:{read('PCI_BUS_ID'):02x}:{read('PCI_DEVICE_ID'):02x}.0"
+        ),
+    )
+
+
+@cache
+def _context(cu: Any, index: int) -> Any:
+    """The primary context, which other libraries share.
+
+    It is never released: that would free memory which exported arrays may still use.
+    """
+    device = expect("finding a device", cu.cuDeviceGet(index))
+    return expect(f"opening cuda device {index}", cu.cuDevicePrimaryCtxRetain(device))
+
+
+@cache
+def _driver(cu: Any) -> Driver:
+    def location(device: int | None) -> Any:
+        kinds, place = cu.CUmemLocationType, cu.CUmemLocation()
+        on_host = device is None
+        place.type = (
+            kinds.CU_MEM_LOCATION_TYPE_HOST if on_host else kinds.CU_MEM_LOCATION_TYPE_DEVICE
+        )
+        place.id = device or 0
+        return place
+
+    def kernel_parameters(function: Any, grid: Dim3, block: Dim3, shared: int, table: int) -> Any:
+        node = cu.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.sharedMemBytes, node.kernelParams = function, shared, table
+        node.gridDimX, node.gridDimY, node.gridDimZ = grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = block
+        return node
+
+    def nodes(graph: Any) -> Any:
+        status, _, total = cu.cuGraphGetNodes(graph, 0)
+        return cu.cuGraphGetNodes(graph, total)[:2] if total else (status, [])
+
+    pinned = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+    attached = int(cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)
+    untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    thread_local = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    return Driver(
+        make_current=cu.cuCtxPushCurrent,
+        previous=cu.cuCtxPopCurrent,
+        create_stream=cu.cuStreamCreateWithPriority,
+        destroy_stream=cu.cuStreamDestroy,
+        wrap_stream=cu.CUstream,
+        priority_range=cu.cuCtxGetStreamPriorityRange,
+        launch=cu.cuLaunchKernel,
+        wrap_table=int,
+        no_extra=0,
+        copy=cu.cuMemcpyAsync,
+        set_bytes=cu.cuMemsetD8Async,
+        prefetch=lambda address, nbytes, device, stream: cu.cuMemPrefetchAsync(
+            address, nbytes, location(device), 0, stream
+        ),
+        record=cu.cuEventRecord,
+        wait=cu.cuStreamWaitEvent,
+        create_event=lambda timer: cu.cuEventCreate(0 if timer else untimed),
+        destroy_event=cu.cuEventDestroy,
+        query=cu.cuEventQuery,
+        synchronize=cu.cuEventSynchronize,
+        elapsed=cu.cuEventElapsedTime,
+        load_module=cu.cuModuleLoadData,
+        unload_module=cu.cuModuleUnload,
+        get_function=cu.cuModuleGetFunction,
+        allocate={
+            "device": cu.cuMemAlloc,
+            "pinned": lambda nbytes: cu.cuMemHostAlloc(nbytes, pinned),
+            "managed": lambda nbytes: cu.cuMemAllocManaged(nbytes, attached),
+        },
+        free={"device": cu.cuMemFree, "pinned": cu.cuMemFreeHost, "managed": cu.cuMemFree},
+        memory_info=cu.cuMemGetInfo,
+        advise=lambda address, nbytes, advice, device: cu.cuMemAdvise(
+            address, nbytes, cu.CUmem_advise(advice), location(device)
+        ),
+        create_graph=cu.cuGraphCreate,
+        destroy_graph=cu.cuGraphDestroy,
+        dependencies=list,
+        kernel_parameters=kernel_parameters,
+        add_kernel=cu.cuGraphAddKernelNode,
+        add_empty=cu.cuGraphAddEmptyNode,
+        add_record=cu.cuGraphAddEventRecordNode,
+        add_child=cu.cuGraphAddChildGraphNode,
+        begin_capture=lambda stream: cu.cuStreamBeginCapture(stream, thread_local),
+        end_capture=cu.cuStreamEndCapture,
+        nodes=nodes,
+        node_type=cu.cuGraphNodeGetType,
+        child_graph=cu.cuGraphChildGraphNodeGetGraph,
+        instantiate=cu.cuGraphInstantiate,
+        update_kernel=cu.cuGraphExecKernelNodeSetParams,
+        launch_graph=cu.cuGraphLaunch,
+        destroy_executable=cu.cuGraphExecDestroy,
+    )
+
+
+class CudaDevice(GpuDevice):
+    default_streams = 8
+    has_loops = True
+    default_stream_numbers: ClassVar = {None: 1, 1: 1, 2: 2}
+    compiler_for = staticmethod(compiler)
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.cu = cu = _bindings()
+        self.context = _context(cu, info.id)
+        self.dlpack_types = {"device": 2, "pinned": 3, "managed": 13}
+        self.has_chaining = _attribute(cu, info.id, "COMPUTE_CAPABILITY_MAJOR") >= 9
+        self.migrates = bool(_attribute(cu, info.id, "CONCURRENT_MANAGED_ACCESS"))
+        self._most_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._not_entered: list[int] = []
+        _nvtx()  # Importing it takes too long to leave to the first range.
+        super().__init__(_driver(cu), info)
+
+    def __enter__(self) -> None:
+        (status,) = self.driver.make_current(self.context)
+        if status:
+            # Raising here would keep a faulted runner from closing. The calls inside will raise.
+            self.fail("making its context current", status)
+            self._not_entered.append(get_ident())
+
+    def __exit__(self, *exception: object) -> None:
+        if self._not_entered and get_ident() in self._not_entered:
+            self._not_entered.remove(get_ident())
+        else:
+            self.driver.previous()
+
+    def graph(self) -> CudaGraph:
+        return CudaGraph(self, self.call("creating a graph", self.driver.create_graph, 0))
+
+    def prepare(self, function: Any, binary: bytes, entry: str) -> list[int]:
+        cu, doing = self.cu, f"loading kernel {entry}"
+        # A function gets more than 48 KiB of shared memory only if it has asked beforehand.
+        names = cu.CUfunction_attribute
+        static = names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        room = self._most_shared - self.call(doing, cu.cuFuncGetAttribute, static, function)
+        self.call(doing, cu.cuFuncSetAttribute, function, dynamic, room)
+        sizes: list[int] = []
+        while True:
+            status, _, size = cu.cuFuncGetParamInfo(function, len(sizes))
+            if status == INVALID_VALUE:
+                return sizes
+            if status:
+                raise self.error(doing, status)
+            sizes.append(size)
+
+    def copy_ends(self, node: Any) -> list[int]:
+        copy = self.call("reading a captured copy", self.cu.cuGraphMemcpyNodeGetParams, node)
+        kinds = self.cu.CUmemorytype
+        return [
+            int(host if kind == kinds.CU_MEMORYTYPE_HOST else device)
+            for kind, host, device in (
+                (copy.srcMemoryType, copy.srcHost, copy.srcDevice),
+                (copy.dstMemoryType, copy.dstHost, copy.dstDevice),
+            )
+            if kind != kinds.CU_MEMORYTYPE_ARRAY
+        ]
+
+    def pointer_attribute(self, address: int) -> PointerAttribute:
+        cu = self.cu
+        names = "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "HOST_POINTER", "DEVICE_POINTER"
+        asked = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+        # Before 13.5 the bindings give 0 for every ordinal, so this call goes round them.
+        answers = [ctypes.c_uint64() for _ in asked]
+        arguments = (
+            (ctypes.c_int * 5)(*asked),
+            (ctypes.c_void_p * 5)(*map(ctypes.addressof, answers)),
+        )
+        ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttributes
+        self.call("describing a pointer", lambda: (ask(5, *arguments, ctypes.c_uint64(address)),))
+        kind, managed, device, on_host, on_device = (answer.value for answer in answers)
+        if managed:
+            return PointerAttribute("managed", device, address, address)
+        if kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST:
+            return PointerAttribute("pinned", device, on_host, on_device or None)
+        if kind == cu.CUmemorytype.CU_MEMORYTYPE_DEVICE:
+            return PointerAttribute("device", device, None, address)
+        return PointerAttribute("unregistered", None, address, None)
+
+    def start_range(self, name: str, color: int | None) -> object:
+        opaque = None if color is None else 0xFF000000 | color
+        return _nvtx() and _nvtx().start_range(name, opaque)
+
+    def end_range(self, token: object) -> None:
+        if token is not None:
+            _nvtx().end_range(token)
+
+    def set_profiling(self, on: bool) -> None:
+        self.call(
+            "switching the profiler", self.cu.cuProfilerStart if on else self.cu.cuProfilerStop
+        )
+
+
+@cache
+def _nvtx() -> Any:
+    try:
+        return import_module("nvtx")
+    except ImportError:
+        return None
+
+
+class CudaGraph(GpuGraph):
+    """Adds conditional nodes and programmatic edges."""
+
+    _device: CudaDevice
+
+    def __init__(self, device: CudaDevice, native: Any, is_body: bool = False) -> None:
+        super().__init__(device, native)
+        # NVIDIA does not say that a conditional body may hold programmatic edges. Under an
+        # ordinary edge a chained kernel is as right: its wait returns at once.
+        self._chains = device.has_chaining and not is_body
+
+    def add_launch(
+        self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
+    ) -> GpuNode:
+        if not (chained and self._chains and len(after) == 1 and after[0].is_kernel):
+            return super().add_launch(launch, after)
+        cu, node = self._device.cu, super().add_launch(launch, ())
+        edge = cu.CUgraphEdgeData()
+        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        ends = [after[0].native], [node.native]
+        self._device.call("chaining", cu.cuGraphAddDependencies, self._native, *ends, [edge], 1)
+        return node
+
+    def condition(self, word: int) -> int:
+        device = self._device
+        create, reset = (
+            device.cu.cuGraphConditionalHandleCreate,
+            device.cu.CU_GRAPH_COND_ASSIGN_DEFAULT,
+        )
+        return int(
+            device.call("making a condition", create, self._native, device.context, 0, reset)
+        )
+
+    def add_loop(
+        self, condition: int, repeat: bool, after: Sequence[GpuNode]
+    ) -> tuple[GpuNode, CudaGraph]:
+        device, cu = self._device, self._device.cu
+        kinds, parameters = cu.CUgraphConditionalNodeType, cu.CUgraphNodeParams()
+        parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        loop = parameters.conditional
+        loop.handle, loop.size, loop.ctx = condition, 1, device.context
+        loop.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeat else kinds.CU_GRAPH_COND_TYPE_IF
+        nodes, total = self._dependencies(after)
+        arguments = self._native, nodes, None, total, parameters
+        node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, refusal=KernelError)
+        body = cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
+        return GpuNode(node), CudaGraph(device, body, is_body=True)
+
+
+class Nvrtc(RuntimeCompiler):
+    """Makes a cubin, which unlike PTX loads on a driver that is older than the compiler."""
+
+    def __init__(self, architecture: str) -> None:
+        self._nvrtc = nvrtc = _import("cuda.bindings.nvrtc", "cuda-python")
+        try:
+            major, minor = expect("starting NVRTC", nvrtc.nvrtcVersion())
+        except RuntimeError as error:
+            raise missing("NVRTC", "cuda") from error
+        known = [f"sm_{n}" for n in expect("starting NVRTC", nvrtc.nvrtcGetSupportedArchs())]
+        if architecture not in known:
+            raise DeviceError(
+                f"NVRTC {major}.{minor} cannot compile for {architecture}, only for "
+                f"{', '.join(known)}; a newer GPU needs a newer nvidia-cuda-nvrtc"
+            )
+        self.create, self.build = nvrtc.nvrtcCreateProgram, nvrtc.nvrtcCompileProgram
+        self.log = nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog
+        self.binary = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        options = [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false"]
+        options += ["--prec-div=true", "--prec-sqrt=true", "--ftz=false"]
+        super().__init__("cuda", f"NVRTC {major}.{minor}", options)
+
+    def destroy(self, program: Any) -> None:
+        self._nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,145 @@
+"""The table of calls that each GPU vendor fills in, and what their statuses mean."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from runtime.backends.interface import Dim3, Memory
+from runtime.errors import DeviceError
+
+Call: TypeAlias = Callable[..., Any]
+"""A function of the bindings. It returns `(status, *outputs)`; after an error outputs are junk."""
+
+# HIP numbers its statuses as CUDA does.
+INVALID_VALUE = 1
+OUT_OF_MEMORY = 2
+NO_DEVICE = 100
+NOT_FOUND = 500
+NOT_READY = 600
+CAPTURE_INVALIDATED = 901
+FORKED = -1
+FATAL = frozenset(
+    {FORKED, 4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999}
+)
+"""The statuses after which a context does no more work: bad accesses, traps, lost hardware."""
+
+FORK_ADVICE = (
+    "a GPU cannot be used in a process that was forked after its driver was initialised; "
+    'use the "spawn" start method, as in multiprocessing.get_context("spawn")'
+)
+
+_owners: dict[str, int] = {}
+
+
+def claim(policy: str) -> None:
+    """Note that this process uses a vendor's driver, unless it inherited it by a fork."""
+    if _owners.setdefault(policy, os.getpid()) != os.getpid():
+        raise DeviceError(FORK_ADVICE)
+
+
+def is_present(policy: str, probe: Callable[[], bool]) -> bool:
+    """Probing initialises the driver, so a GPU that was found is never looked for again."""
+    if policy not in _owners and probe():
+        claim(policy)
+    return policy in _owners
+
+
+def missing(what: str, policy: str) -> DeviceError:
+    return DeviceError(
+        f'{what} is not installed: install the "{policy}" extra, '
+        f'with `pip install ".[{policy}]"` in a clone of Anabranch'
+    )
+
+
+def describe(status: int) -> str:
+    return FORK_ADVICE if status == FORKED else getattr(status, "name", f"status {status}")
+
+
+def expect(doing: str, result: tuple[Any, ...]) -> Any:
+    """The output of a call that belongs to no open device."""
+    if result[0]:
+        raise DeviceError(f"{doing} failed: {describe(result[0])}")
+    return outputs(result)
+
+
+def outputs(result: tuple[Any, ...]) -> Any:
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@dataclass(kw_only=True)
+class Driver:
+    """A vendor's calls, with the arguments of CUDA's. There is one for each vendor in a process.
+
+    In a forked child every entry answers `FORKED`, so the hot path needs no test of its own.
+    """
+
+    make_current: Call
+    previous: Call
+    """What was current before: CUDA restores it, and HIP tells it ahead of the change."""
+
+    create_stream: Call
+    destroy_stream: Call
+    wrap_stream: Callable[[int], Any]
+    priority_range: Call
+    launch: Call
+    wrap_table: Callable[[int], Any]
+    """The address of a table of arguments, in the form that `launch` takes fastest."""
+    no_extra: Any
+    """The cheapest value that the bindings take as a null last argument of `launch`."""
+    copy: Call
+    set_bytes: Call
+    prefetch: Call
+    """Takes an address, a size, a device number or None for the host, and a stream."""
+    record: Call
+    wait: Call
+
+    create_event: Call
+    """Takes whether the event is a timer."""
+    destroy_event: Call
+    query: Call
+    synchronize: Call
+    elapsed: Call
+
+    load_module: Call
+    unload_module: Call
+    get_function: Call
+
+    allocate: Mapping[Memory, Call]
+    free: Mapping[Memory, Call]
+    memory_info: Call
+    advise: Call
+    """Takes an address, a size, the advice's number, and a device number or None for the host."""
+
+    create_graph: Call
+    destroy_graph: Call
+    dependencies: Callable[[list[Any]], Any]
+    """Node handles in the form that the `add_` calls take."""
+    kernel_parameters: Callable[[Any, Dim3, Dim3, int, int], Any]
+    """Describes a node by its function, grid, block, shared bytes and table of arguments."""
+    add_kernel: Call
+    add_empty: Call
+    add_record: Call
+    add_child: Call
+    begin_capture: Call
+    end_capture: Call
+    nodes: Call
+    node_type: Call
+    child_graph: Call
+    instantiate: Call
+    update_kernel: Call
+    launch_graph: Call
+    destroy_executable: Call
+
+    forked: bool = False
+
+    def __post_init__(self) -> None:
+        os.register_at_fork(after_in_child=self._disconnect)
+
+    def _disconnect(self) -> None:
+        for name, entry in list(vars(self).items()):
+            if callable(entry):
+                setattr(self, name, lambda *arguments: (FORKED,))
+        self.forked = True

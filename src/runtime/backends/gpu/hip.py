@@ -1,0 +1,349 @@
+"""AMD GPUs, through hip-python. Importing this module needs neither it nor ROCm."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from array import array
+from functools import cache
+from importlib import import_module
+from typing import Any, ClassVar
+from uuid import UUID
+
+from runtime.backends.gpu.code_object import parameter_sizes
+from runtime.backends.gpu.device import GpuDevice, choose
+from runtime.backends.gpu.driver import (
+    INVALID_VALUE,
+    NO_DEVICE,
+    NOT_READY,
+    Driver,
+    claim,
+    expect,
+    is_present,
+    missing,
+)
+from runtime.backends.gpu.rtc import RuntimeCompiler
+from runtime.backends.interface import Compiler, Device, DeviceInfo, Dim3, PointerAttribute
+from runtime.errors import DeviceError, KernelError
+
+ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt/rocm"
+OLDEST_RUNTIME = 60_300_000
+COMMON_ARCHITECTURE = "gfx90a"  # to try the compiler on, where there is no GPU
+LAUNCH_FAILURE = 719
+LONGEST_NAP = 1e-3
+
+
+def present() -> bool:
+    return is_present("hip", _probe)
+
+
+def devices() -> list[DeviceInfo]:
+    hip = _bindings()
+    return [_describe(hip, index) for index in range(expect("counting", hip.hipGetDeviceCount()))]
+
+
+def open_device(index: int) -> Device:
+    return HipDevice(choose(devices(), index, "hip"))
+
+
+def compiler(architecture: str) -> Compiler:
+    return Hiprtc(architecture)
+
+
+def _path(library: str) -> str:
+    """Where the bindings look for one of ROCm's libraries, or would if they were installed."""
+    try:
+        return os.fsdecode(import_module("rocm.bindings.util.paths").get_library_path(library))
+    except (ImportError, LookupError, OSError):
+        root = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
+        path = f"{root}/lib/lib{library}.so"
+        return path if os.path.exists(path) else f"lib{library}.so"
+
+
+def _library(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(_path(name))
+    except OSError:
+        return None
+
+
+def _probe() -> bool:
+    library, count = _library("amdhip64"), ctypes.c_int()
+    if library is None:
+        return False
+    status = library.hipGetDeviceCount(ctypes.byref(count))
+    return bool(status != NO_DEVICE if status else count.value)
+
+
+def _import(module: str) -> Any:
+    try:
+        return import_module(f"rocm.bindings.{module}")
+    except ImportError as error:
+        raise missing("hip-python", "hip") from error
+
+
+def _bindings() -> Any:
+    """The runtime's bindings, initialised."""
+    hip = _import("hip")
+    if not present():
+        raise DeviceError(
+            f"no AMD GPU is visible: check `rocminfo` and HIP_VISIBLE_DEVICES, or {ROCM_ADVICE}"
+        )
+    claim("hip")
+    expect("starting HIP (check that `rocminfo` works)", hip.hipInit(0))
+    version = expect("starting HIP", hip.hipRuntimeGetVersion())
+    if version < OLDEST_RUNTIME:
+        found = f"{version // 10_000_000}.{version // 100_000 % 100}"
+        raise DeviceError(f"HIP {found} is too old: {ROCM_ADVICE}")
+    return hip
+
+
+def _describe(hip: Any, index: int) -> DeviceInfo:
+    device = expect("describing a device", hip.hipGetDeviceProperties(index))
+    return DeviceInfo(
+        policy="hip",
+        id=index,
+        name=device.name,
+        uuid=str(UUID(bytes=device.uuid.bytes)),
+        # Code built without the features after the colon runs whichever way they are set.
+        architecture=device.gcnArchName.partition(":")[0],
+        processors=device.multiProcessorCount,
+        warp_size=device.warpSize,
+        shared_memory=device.sharedMemPerBlock,
+        constant_memory=device.totalConstMem,
+        pci_address=f"{device.pciDomainID:04x}:{device.pciBusID:02x}:{device.pciDeviceID:02x}.0",
+    )
+
+
+@cache
+def _driver(hip: Any) -> Driver:
+    def place(device: int | None) -> Any:
+        return hip.hipCpuDeviceId if device is None else device
+
+    def synchronize(event: Any) -> Any:
+        # hipEventSynchronize holds the event's lock, and so would stall the event loop's queries.
+        nap = 1e-5
+        while (result := hip.hipEventQuery(event))[0] == NOT_READY:
+            time.sleep(nap)
+            nap = min(2 * nap, LONGEST_NAP)
+        return result
+
+    def kernel_parameters(function: Any, grid: Dim3, block: Dim3, shared: int, table: int) -> Any:
+        node = hip.hipKernelNodeParams()
+        node.func, node.sharedMemBytes, node.kernelParams = function, shared, table
+        node.gridDim.x, node.gridDim.y, node.gridDim.z = grid
+        node.blockDim.x, node.blockDim.y, node.blockDim.z = block
+        return node
+
+    def nodes(graph: Any) -> Any:
+        # The bindings' hipGraphGetNodes has room for one node, whatever the graph holds.
+        get_nodes = ctypes.CDLL(_path("amdhip64")).hipGraphGetNodes
+        handle, total = ctypes.c_void_p(int(graph)), ctypes.c_size_t()
+        status = get_nodes(handle, None, ctypes.byref(total))
+        found = (ctypes.c_void_p * total.value)()
+        if total.value:
+            status = get_nodes(handle, found, ctypes.byref(total))
+        return hip.hipError_t(status), list(found)
+
+    # Without these two flags the host may see an event before what kernels wrote ahead of it.
+    pinned = hip.hipHostMallocPortable | hip.hipHostMallocMapped | hip.hipHostMallocCoherent
+    released = hip.hipEventReleaseToSystem & 0xFFFFFFFF  # The bindings give it as a signed int.
+    inferred = hip.hipMemcpyKind.hipMemcpyDefault
+    thread_local = hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
+    return Driver(
+        make_current=hip.hipSetDevice,
+        previous=hip.hipGetDevice,
+        create_stream=hip.hipStreamCreateWithPriority,
+        destroy_stream=hip.hipStreamDestroy,
+        wrap_stream=hip.ihipStream_t.fromObj,
+        priority_range=hip.hipDeviceGetStreamPriorityRange,
+        launch=hip.hipModuleLaunchKernel,
+        wrap_table=_import("util.types").ListOfPointer.fromObj,
+        no_extra=None,
+        copy=lambda destination, source, nbytes, stream: hip.hipMemcpyAsync(
+            destination, source, nbytes, inferred, stream
+        ),
+        set_bytes=hip.hipMemsetAsync,
+        prefetch=lambda address, nbytes, device, stream: hip.hipMemPrefetchAsync(
+            address, nbytes, place(device), stream
+        ),
+        record=hip.hipEventRecord,
+        wait=hip.hipStreamWaitEvent,
+        create_event=lambda timer: hip.hipEventCreateWithFlags(
+            released if timer else released | hip.hipEventDisableTiming
+        ),
+        destroy_event=hip.hipEventDestroy,
+        query=hip.hipEventQuery,
+        synchronize=synchronize,
+        elapsed=hip.hipEventElapsedTime,
+        load_module=hip.hipModuleLoadData,
+        unload_module=hip.hipModuleUnload,
+        get_function=hip.hipModuleGetFunction,
+        allocate={
+            "device": hip.hipMalloc,
+            "pinned": lambda nbytes: hip.hipHostMalloc(nbytes, pinned),
+            "managed": lambda nbytes: hip.hipMallocManaged(nbytes, hip.hipMemAttachGlobal),
+        },
+        free={"device": hip.hipFree, "pinned": hip.hipHostFree, "managed": hip.hipFree},
+        memory_info=hip.hipMemGetInfo,
+        advise=lambda address, nbytes, advice, device: hip.hipMemAdvise(
+            address, nbytes, hip.hipMemoryAdvise(advice), place(device)
+        ),
+        create_graph=hip.hipGraphCreate,
+        destroy_graph=hip.hipGraphDestroy,
+        dependencies=lambda nodes: array("Q", map(int, nodes)),
+        kernel_parameters=kernel_parameters,
+        add_kernel=hip.hipGraphAddKernelNode,
+        add_empty=hip.hipGraphAddEmptyNode,
+        add_record=hip.hipGraphAddEventRecordNode,
+        add_child=hip.hipGraphAddChildGraphNode,
+        begin_capture=lambda stream: hip.hipStreamBeginCapture(stream, thread_local),
+        end_capture=hip.hipStreamEndCapture,
+        nodes=nodes,
+        node_type=hip.hipGraphNodeGetType,
+        child_graph=hip.hipGraphChildGraphNodeGetGraph,
+        instantiate=hip.hipGraphInstantiateWithFlags,
+        update_kernel=hip.hipGraphExecKernelNodeSetParams,
+        launch_graph=hip.hipGraphLaunch,
+        destroy_executable=hip.hipGraphExecDestroy,
+    )
+
+
+class _Entries(threading.local):
+    """The devices that were current in this thread before each open `with device:`."""
+
+    def __init__(self) -> None:
+        self.previous: list[int] = []
+
+
+class HipDevice(GpuDevice):
+    default_streams = 4
+    has_loops = False
+    has_chaining = False
+    max_updates = 4096  # each takes a new slot for arguments, which only closing the graph frees
+    default_stream_numbers: ClassVar = {None: 0, 0: 0}
+    compiler_for = staticmethod(compiler)
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self._hip = hip = _bindings()
+        self._index = info.id
+        self._entries = _Entries()
+        # DLPack has no type for ROCm's managed memory, which kernels reach as any other.
+        self.dlpack_types = {"device": 10, "pinned": 11, "managed": 10}
+        properties = expect("describing a device", hip.hipGetDeviceProperties(info.id))
+        self.migrates = bool(properties.concurrentManagedAccess)
+        _roctx()  # Looking for it takes too long to leave to the first range.
+        super().__init__(_driver(hip), info)
+
+    def __enter__(self) -> None:
+        result = self.driver.previous()
+        previous = self._index if result[0] else result[1]
+        if previous != self._index:
+            result = self.driver.make_current(self._index)
+        if result[0]:
+            # Raising here would keep a faulted runner from closing. The calls inside will raise.
+            self.fail("making it current", result[0])
+        self._entries.previous.append(previous)
+
+    def __exit__(self, *exception: object) -> None:
+        previous = self._entries.previous.pop()
+        if previous != self._index:
+            self.driver.make_current(previous)
+
+    def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
+        self._forget_error()
+        return super().error(doing, status, refusal)
+
+    def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
+        # This is also how HIP refuses a block that exceeds a kernel's launch bounds. If it was a
+        # fault after all, the next query says so.
+        refused = status == LAUNCH_FAILURE and refusal is KernelError
+        return not refused and super().is_fatal(status, refusal)
+
+    def _forget_error(self) -> None:
+        # HIP keeps each thread's last error, and another library would take ours for its own.
+        self.attempt(self._hip.hipGetLastError)
+
+    def prepare(self, function: Any, binary: bytes, entry: str) -> list[int] | None:
+        return parameter_sizes(binary, entry)
+
+    def copy_ends(self, node: Any) -> list[int]:
+        # Older releases leave out the ends of a plain copy, which is then refused as unknown.
+        copy = self.call("reading a captured copy", self._hip.hipGraphMemcpyNodeGetParams, node)
+        return [int(copy.srcPtr.ptr), int(copy.dstPtr.ptr)]
+
+    def pointer_attribute(self, address: int) -> PointerAttribute:
+        status, *found = self.attempt(self._hip.hipPointerGetAttributes, address)
+        if status == INVALID_VALUE:
+            self._forget_error()
+        elif status:
+            raise self.error("describing a pointer", status)
+        else:
+            (pointer,), kinds = found, self._hip.hipMemoryType
+            if pointer.isManaged or pointer.type == kinds.hipMemoryTypeManaged:
+                return PointerAttribute("managed", pointer.device, address, address)
+            if pointer.type == kinds.hipMemoryTypeHost:
+                on_host, on_device = int(pointer.hostPointer), int(pointer.devicePointer)
+                return PointerAttribute("pinned", pointer.device, on_host, on_device or None)
+            if pointer.type == kinds.hipMemoryTypeDevice:
+                return PointerAttribute("device", pointer.device, None, address)
+        return PointerAttribute("unregistered", None, address, None)
+
+    def start_range(self, name: str, color: int | None) -> object:
+        # ROCTX has no colours.
+        roctx = _roctx()
+        return roctx and ctypes.c_uint64(roctx.roctxRangeStartA(name.encode()))
+
+    def end_range(self, token: object) -> None:
+        if roctx := _roctx():
+            roctx.roctxRangeStop(token)
+
+    def set_profiling(self, on: bool) -> None:
+        # hipProfilerStart only ever answers "not supported". ROCTX has the switch, for all threads.
+        switch = getattr(_roctx(), "roctxProfilerResume" if on else "roctxProfilerPause", None)
+        if switch:
+            switch(ctypes.c_uint64(0))
+
+
+@cache
+def _roctx() -> ctypes.CDLL | None:
+    library = _library("rocprofiler-sdk-roctx") or _library("roctx64")
+    if library:
+        library.roctxRangeStartA.restype = ctypes.c_uint64
+    return library
+
+
+class Hiprtc(RuntimeCompiler):
+    def __init__(self, architecture: str) -> None:
+        self._hiprtc = hiprtc = _import("hiprtc")
+        manager = _library("amd_comgr")
+        if manager is None or _library("hiprtc") is None:
+            raise DeviceError(f"hipRTC is not installed: {ROCM_ADVICE}")
+        # hipRTC ends the process when it is given a target that it does not know.
+        if architecture not in _architectures(manager):
+            raise DeviceError(f"this hipRTC cannot compile for {architecture}: {ROCM_ADVICE}")
+        self.create, self.build = hiprtc.hiprtcCreateProgram, hiprtc.hiprtcCompileProgram
+        self.log = hiprtc.hiprtcGetProgramLogSize, hiprtc.hiprtcGetProgramLog
+        self.binary = hiprtc.hiprtcGetCodeSize, hiprtc.hiprtcGetCode
+        options = [f"--offload-arch={architecture}", "-std=c++17", "-O3", "-ffp-contract=off"]
+        options += ["-fhip-fp32-correctly-rounded-divide-sqrt", "-fno-gpu-flush-denormals-to-zero"]
+        # hiprtcVersion stays the same from one release to the next; the library's file does not.
+        path = os.path.realpath(_path("hiprtc"))
+        size = os.path.getsize(path) if os.path.exists(path) else None
+        version = expect("starting hipRTC", hiprtc.hiprtcVersion())
+        super().__init__("hip", f"hipRTC {version} {path} {size}", options)
+
+    def destroy(self, program: Any) -> None:
+        self._hiprtc.hiprtcDestroyProgram(program.createRef())
+
+
+def _architectures(manager: ctypes.CDLL) -> set[str]:
+    """The targets of the code object manager, which is what hipRTC compiles with."""
+    total, name, names = ctypes.c_size_t(), ctypes.c_char_p(), set()
+    manager.amd_comgr_get_isa_count(ctypes.byref(total))
+    for index in range(total.value):
+        manager.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
+        names.add((name.value or b"").decode().partition("--")[2])
+    return names

@@ -1,0 +1,69 @@
+"""Host values as people bring them: lists, other widths, any layout, other libraries' tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.device import dlpack
+from runtime.streams.pool import host_view
+
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+
+
+def _kind(dtype: np.dtype[Any]) -> int | None:
+    return _KINDS["f"] if dtype.name == "bfloat16" else _KINDS.get(dtype.kind)
+
+
+def check_kind(have: np.dtype[Any], want: np.dtype[Any], what: str) -> None:
+    kind, limit = _kind(have), _kind(want)
+    if kind is None or limit is None:
+        raise TypeError(f"{what} must hold booleans or numbers of up to 64 bits, not {have} values")
+    if kind > limit:
+        raise TypeError(
+            f"{what} is {want}, and {have} values would lose their kind; cast them first"
+        )
+
+
+def as_host_array(value: object, dtype: np.dtype[Any] | None, what: str) -> NDArray[Any]:
+    """`value` as NumPy, uncopied where it can be, if its kind converts to `dtype`."""
+    if isinstance(value, np.ndarray | np.generic):
+        if np.ma.is_masked(value):
+            raise ValueError(f"{what} has masked values; choose what they are with .filled()")
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        tensor = dlpack.read(value, None)
+        strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
+        array = host_view(tensor.address, tensor.shape, tensor.dtype, tensor.owner, strides, True)
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{what} is not rectangular: {error}") from None
+    if array.dtype == object and array.size and all(type(each) is int for each in array.flat):
+        if dtype is None or dtype.kind not in "fc":
+            raise ValueError(
+                f"{what} cannot hold {max(array.ravel().tolist(), key=abs)}, which exceeds 64 bits"
+            )
+        array = array.astype(float)
+    if dtype is not None and array.dtype != dtype and array.size:
+        check_kind(array.dtype, dtype, what)
+    return array
+
+
+def convert(source: NDArray[Any], destination: NDArray[Any], what: str) -> None:
+    """Copy values whose kind has been checked, refusing an integer that does not fit."""
+    dtype = destination.dtype
+    if (
+        source.dtype is not dtype
+        and dtype.kind in "iu"
+        and source.size
+        and not np.can_cast(source.dtype, dtype)
+    ):
+        bounds = np.iinfo(dtype)
+        for value in (int(source.min()), int(source.max())):
+            if not bounds.min <= value <= bounds.max:
+                raise ValueError(f"{what} is {dtype}, which cannot hold {value}")
+    destination[...] = source

@@ -1,0 +1,230 @@
+"""`@kernel`: a Python function of one work item, from which commands are made."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from runtime.errors import KernelError
+from runtime.kernels.kernel_command import KernelCommand, WorkGroups
+from runtime.kernels.reducers import Reducer
+from runtime.language.analysis.linear import Unsettled
+from runtime.language.analysis.summary import Body, analyse
+from runtime.language.codegen.program import KernelProgram, Part, Slot, program
+from runtime.language.frontend.context import Accumulator, Value
+from runtime.language.frontend.translate import Translator
+from runtime.language.tree import Memory, Scalar
+from runtime.language.types import INT, INT64, UINT64, type_of, type_of_number
+from runtime.limits import MAX_ELEMENTS
+from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
+from runtime.model.hazards import overlap
+from runtime.model.size import Size, resolve
+
+__all__ = ["Kernel", "KernelCommand", "WorkGroups", "kernel"]
+
+
+class _Specialised(NamedTuple):
+    """A kernel for one signature, and the arguments that feed its program's words."""
+
+    body: Body
+    program: KernelProgram
+    buffers: list[int]
+    targets: list[int]
+
+
+class Kernel:
+    """Calling it runs the Python function; `command` describes a launch."""
+
+    def __init__(self, function: Callable[..., Any], *, fastmath: bool = False) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"a kernel is made of a Python function, not {function!r}")
+        functools.update_wrapper(self, function)
+        self.name = function.__name__
+        self.__kernel_function__ = function
+        self._translator = Translator(function, fastmath)
+        code = function.__code__
+        self._parameters = code.co_varnames[1 : code.co_argcount]
+        self._specialised: dict[Hashable, _Specialised] = {}
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__kernel_function__(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+    def command(self, extent: ShapeLike | WorkGroups, *arguments: Any) -> KernelCommand:
+        """One call of the function for each index in `extent`. Nothing runs yet."""
+        group_size = None
+        if type(extent) is int and 0 <= extent <= MAX_ELEMENTS:
+            shape: Shape = (extent,)
+        elif isinstance(extent, WorkGroups):
+            shape, group_size = (extent.count,), extent.size
+        else:
+            shape = self._shape(extent)
+        signature: list[object] = [len(shape), group_size]
+        for each in arguments:
+            if isinstance(each, Buffer):
+                signature.append((each.dtype, each.ndim, each.unit_stride))
+            elif isinstance(each, Reducer):
+                signature.append((type(each), each.target.dtype, each.target.ndim))
+            else:
+                signature.append(type(each))
+        key = tuple(signature)
+        found = self._specialised.get(key)
+        if found is None:
+            found = self._specialised[key] = self._specialise(len(shape), group_size, arguments)
+        body, launched, positions, reducers = found
+
+        buffers = [arguments[position] for position in positions]
+        targets = [arguments[position].target for position in reducers]
+        scalars = [self._scalar(each, arguments[each.position]) for each in body.scalars]
+        if body.races or body.narrowings:
+            self._check(body, shape, scalars)
+        for position in reducers:
+            arguments[position].check_extent(shape)
+        if len({buffer.storage for buffer in buffers + targets}) < len(buffers) + len(targets):
+            launched, buffers = self._merge(body, shape, buffers, targets)
+        command = KernelCommand(launched, shape, buffers, scalars, targets)
+        check_writable(self.name, command.writes)
+        return command
+
+    def _shape(self, extent: ShapeLike) -> Shape:
+        problem = f"kernel {self.name}: the first argument of command is the extent"
+        if isinstance(extent, Buffer | Reducer):
+            raise TypeError(f"{problem}, such as x.shape, not {extent!r}")
+        try:
+            return as_shape(extent)
+        except TypeError as error:
+            raise TypeError(f"{problem}: {error}") from None
+
+    def _check(self, body: Body, shape: Shape, scalars: list[Any]) -> None:
+        """Refuse what goes wrong with this extent or these scalars, with sizes at their maxima."""
+        for name, axes in body.races:
+            if math.prod(resolve(shape[axis]) for axis in axes) > 1:
+                raise KernelError(
+                    f"kernel {self.name}: several items load and store one element of {name!r}, "
+                    "which is a race: use a reducer such as Sum, or atomic_add"
+                )
+        values = [resolve(each) if isinstance(each, Size) else each for each in scalars]
+        for form, type, guards in body.narrowings:
+            try:
+                value, reached = form.at(values), all(each.at(values) >= 0 for each in guards)
+            except Unsettled:
+                continue
+            if reached and value not in type.span:
+                raise OverflowError(
+                    f"kernel {self.name}: the Python int {value}, from its arguments, meets {type} "
+                    "values and does not fit: widen those with int()"
+                )
+
+    def _label(self, position: int) -> str:
+        names = self._parameters
+        return names[position] if position < len(names) else f"argument {position + 1}"
+
+    def _describe(self, position: int, argument: object) -> Value:
+        name = self._label(position)
+        if isinstance(argument, Buffer):
+            return Memory(name, position, type_of(argument.dtype), argument.ndim)
+        if isinstance(argument, Reducer):
+            if argument.target.ndim:
+                raise ValueError(
+                    f"kernel {self.name}: the result of {name!r} needs a 0-d buffer or view, "
+                    f"such as x[0], not {argument.target!r}"
+                )
+            return Accumulator(position, argument.rule, type_of(argument.target.dtype))
+        if scalar := INT if isinstance(argument, Size) else type_of_number(argument):
+            return Scalar(position, None, scalar)
+        if isinstance(argument, np.ndarray):
+            raise TypeError(
+                f"kernel {self.name}: {name!r} is a NumPy array, which a kernel cannot reach; "
+                "pass the result of runner.array, g.input or g.constant"
+            )
+        raise TypeError(
+            f"kernel {self.name}: {name!r} must be a buffer, a number, a size or a reducer, "
+            f"not {type(argument).__name__}"
+        )
+
+    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialised:
+        values = list(itertools.starmap(self._describe, enumerate(arguments)))
+        self._translator.check_arity(len(values))
+        body = analyse(self._translator.translate(rank, size, values))
+        positions = [use.memory.position for use in body.uses]
+        slots = tuple(slot_for(arguments[position]) for position in positions)
+        launched = program((Part(body, tuple(range(len(slots)))),), slots)
+        return _Specialised(body, launched, positions, [fold.position for fold in body.tree.folds])
+
+    def _scalar(self, scalar: Scalar, argument: Any) -> Any:
+        if scalar.axis is not None:
+            return argument.shape[scalar.axis]
+        if isinstance(argument, np.generic):
+            return argument.tobytes() if scalar.type.opaque else argument.item()
+        if isinstance(argument, int) and not -(1 << 63) <= argument < 1 << 63:
+            advice = "; pass a numpy.uint64" * (argument in UINT64.span)
+            label = self._label(scalar.position)
+            raise OverflowError(f"kernel {self.name}: {label!r} does not fit in {INT64}{advice}")
+        return argument
+
+    def _merge(
+        self, body: Body, shape: Shape, buffers: list[Buffer], targets: list[Buffer]
+    ) -> tuple[KernelProgram, list[Buffer]]:
+        """Refuse arguments that race, and give a written view one slot however often it comes."""
+        labels = [self._label(use.memory.position) for use in body.uses]
+        labels += [self._label(fold.position) for fold in body.tree.folds]
+        alone = shape in ((), (1,))
+        slots = list(range(len(buffers)))
+        for (one, first), (two, second) in itertools.combinations(enumerate(buffers + targets), 2):
+            uses = [body.uses[number] for number in (one, two) if number < len(buffers)]
+            if (len(uses) == 2 and not any(use.writes for use in uses)) or not overlap(
+                first, second
+            ):
+                continue
+            private = len(uses) == 2 and (alone or all(use.pointwise for use in uses))
+            if not (private and first.same_view(second)):
+                raise ValueError(
+                    f"kernel {self.name}: {labels[one]!r} and {labels[two]!r} overlap in "
+                    f"{first.storage.name} while one is written; they may only be the same view, "
+                    "used at the index"
+                )
+            slots = [slots[one] if slot == slots[two] else slot for slot in slots]
+        kept = sorted(set(slots))
+        buffers = [buffers[slot] for slot in kept]
+        key = (body, tuple(slots), *[buffer.unit_stride for buffer in buffers])
+        if key not in self._specialised:
+            part = Part(body, tuple(map(kept.index, slots)))
+            merged = program((part,), tuple(map(slot_for, buffers)))
+            self._specialised[key] = _Specialised(body, merged, [], [])
+        return self._specialised[key].program, buffers
+
+
+def slot_for(buffer: Buffer, private: bool = False) -> Slot:
+    return Slot(type_of(buffer.dtype), buffer.ndim, private or buffer.unit_stride, private)
+
+
+def check_writable(name: str, buffers: Sequence[Buffer]) -> None:
+    for buffer in buffers:
+        if buffer.storage.readonly:
+            raise ValueError(
+                f"kernel {name} writes to {buffer!r}, but inputs and constants are read-only"
+            )
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(*, fastmath: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None, /, *, fastmath: bool = False
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Make a kernel of a function whose first parameter is the index.
+
+    With `fastmath`, a product and a sum in one expression may round once between them.
+    """
+    if function is None:
+        return functools.partial(Kernel, fastmath=fastmath)
+    return Kernel(function, fastmath=fastmath)

@@ -1,0 +1,133 @@
+"""The commands that come ready made: `copy`, `fill` and `reduce`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from runtime.kernels.axis_reduction import AxisReduction
+from runtime.kernels.kernel import Kernel, check_writable
+from runtime.kernels.kernel_command import KernelCommand
+from runtime.kernels.reducers import ArgMax, ArgMin, Reducer
+from runtime.language.frontend.calls import narrows
+from runtime.language.operations import ends
+from runtime.language.tree import Scalar
+from runtime.language.types import same_kind, type_of, type_of_number
+from runtime.model.buffer import Buffer, Storage
+from runtime.model.command import LaunchCommand
+from runtime.model.hazards import overlap
+from runtime.model.size import Size, resolve
+
+
+class _Kernels:
+    """Gives each kernel the name of the function that users call."""
+
+    @Kernel
+    def copy(index: Any, source: Any, target: Any) -> None:
+        target[index] = source[index] if source.ndim else source
+
+    @Kernel
+    def fill(index: Any, value: Any, target: Any) -> None:
+        target[index] = value
+
+    @Kernel
+    def reduce(index: Any, source: Any, result: Any) -> None:
+        result.combine(source[index])
+
+
+def _check_buffers(name: str, *buffers: object) -> None:
+    for buffer in buffers:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                f"{name} works on buffers, not on a {type(buffer).__name__}: "
+                "pass the result of runner.array, g.input or g.constant"
+            )
+
+
+def _check_apart(name: str, source: Buffer, target: Buffer) -> None:
+    if overlap(source, target):
+        raise ValueError(f"{name}: the source {source!r} and the target {target!r} overlap")
+
+
+def _check_cast(name: str, source: Buffer, target: Buffer) -> None:
+    opaque = type_of(source.dtype).opaque or type_of(target.dtype).opaque
+    if not np.can_cast(source.dtype, target.dtype, "no" if opaque else "same_kind"):
+        raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
+
+
+def copy(source: Buffer, target: Buffer) -> KernelCommand:
+    """Copy between buffers of one shape, or from a 0-d buffer, converting within a dtype's kind."""
+    _check_buffers("copy", source, target)
+    if source.ndim and source.shape != target.shape:
+        raise ValueError(f"copy needs equal shapes, not {source!r} and {target!r}")
+    _check_cast("copy", source, target)
+    _check_apart("copy", source, target)
+    return _Kernels.copy.command(target.shape, source, target)
+
+
+def fill(target: Buffer, value: Any) -> KernelCommand:
+    """Set every element to a number, a size, or what a 0-d buffer holds when the command runs."""
+    _check_buffers("fill", target)
+    if isinstance(value, Buffer):
+        if value.ndim:
+            raise ValueError(f"fill takes a number or a 0-d buffer, not {value!r}: use copy")
+        _check_cast("fill", value, target)
+        _check_apart("fill", value, target)
+    elif isinstance(value, Size):
+        _element(resolve(value), target.dtype)
+    else:
+        value = _element(value, target.dtype)
+    return _Kernels.fill.command(target.shape, value, target)
+
+
+def _element(value: Any, dtype: np.dtype[Any]) -> Any:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if type_of_number(value) is None and not isinstance(value, complex):
+        raise TypeError(f"fill takes a number or a 0-d buffer, not a {type(value).__name__}")
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, complex) and dtype.kind != "c":
+        raise TypeError(f"fill cannot convert {value!r} to {dtype}")
+    if dtype.kind in "biu":
+        if not (isinstance(number, int) or number.is_integer()):
+            raise TypeError(f"fill cannot convert {value!r} to {dtype}")
+        if int(number) not in type_of(dtype).span:
+            raise OverflowError(f"fill: {value!r} does not fit in {dtype}")
+    with np.errstate(over="ignore"):
+        return dtype.type(number)
+
+
+def reduce(
+    source: Buffer, reducer: Reducer, axis: int | tuple[int, ...] | None = None
+) -> LaunchCommand:
+    """Fold `source` along `axis`, or all of it, into a target of the shape NumPy would give."""
+    _check_buffers("reduce", source)
+    if not isinstance(reducer, Reducer):
+        raise TypeError(f"reduce takes a reducer such as Sum(result), not {reducer!r}")
+    name, target = type(reducer).__name__, reducer.target
+    axes = range(source.ndim) if axis is None else sorted(normalize_axis_tuple(axis, source.ndim))
+    shape = tuple(dim for number, dim in enumerate(source.shape) if number not in axes)
+    if target.shape != shape:
+        raise ValueError(f"{name} of {source!r} has shape {shape}, which {target!r} has not")
+    reducer.result_dtype(source.dtype)
+    reducer.check_extent(tuple(source.shape[number] for number in axes))
+    given, wanted = type_of(source.dtype), type_of(target.dtype)
+    lossy = not same_kind(given, wanted) or narrows(
+        reducer.rule, ends(Scalar(0, None, given)), wanted
+    )
+    if lossy and not isinstance(reducer, ArgMin | ArgMax):
+        raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
+    _check_apart("reduce", source, target)
+    check_writable("reduce", [target])
+    if_empty = f"{name} of {source!r} has no value: it is empty" if reducer.needs_items else None
+    if if_empty and not all(resolve(source.shape[number]) for number in axes):
+        raise ValueError(if_empty)
+    if not shape:
+        command = _Kernels.reduce.command(source.shape, source, reducer)
+        command.if_empty = if_empty
+        return command
+    one, result = (Buffer(Storage((), each.dtype, "")) for each in (source, target))
+    whole = _Kernels.reduce.command((), one, type(reducer)(result))
+    return AxisReduction(source, target, tuple(axes), whole.program.parts[0].body, if_empty)

@@ -1,0 +1,143 @@
+"""Reducers: arguments that fold one value from every work item into a buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from runtime.language.types import type_of, type_of_number
+from runtime.model.buffer import Buffer, Shape, as_dtype
+from runtime.model.size import elements
+
+
+class Reducer:
+    """Wraps the buffer that gets the result. A kernel contributes with `.combine(value)`."""
+
+    rule: ClassVar[str | tuple[FunctionType, object]]
+    needs_items: ClassVar[bool] = False
+    """Whether `reduce` refuses an empty source, as NumPy does."""
+
+    def __init__(self, target: Buffer) -> None:
+        name = type(self).__name__
+        if not hasattr(self, "rule"):
+            raise TypeError(
+                f"{name} has no operator: use Sum, Min, ... or define one with @reducer"
+            )
+        if not isinstance(target, Buffer):
+            raise TypeError(f"{name} takes the buffer for its result, not {type(target).__name__}")
+        _numeric(name, target.dtype)
+        if not isinstance(self.rule, str) and target.dtype.kind != "f":
+            identity: Any = self.rule[1]
+            whole = math.isfinite(identity) and identity == int(identity)
+            if not whole or int(identity) not in type_of(target.dtype).span:
+                raise ValueError(f"{name}: the identity {identity!r} is not a {target.dtype} value")
+        self.target = target
+
+    def check_extent(self, shape: Shape) -> None:
+        """Raise unless the result can stand for a fold over this many items."""
+
+    @classmethod
+    def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
+        """The dtype that NumPy gives this reduction of a `source`."""
+        return _numeric(cls.__name__, source)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.target!r})"
+
+
+def _numeric(name: str, given: DTypeLike) -> np.dtype[Any]:
+    dtype = as_dtype(given)
+    if type_of(dtype).opaque:
+        raise TypeError(f"{name} works on booleans, integers and floats, not on {dtype}")
+    return dtype
+
+
+class _Widening(Reducer):
+    @classmethod
+    def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
+        dtype = super().result_dtype(source)
+        return dtype if dtype.kind == "f" else np.dtype("uint64" if dtype.kind == "u" else "int64")
+
+
+class _Locating(Reducer):
+    needs_items = True
+
+    def __init__(self, target: Buffer) -> None:
+        super().__init__(target)
+        if target.dtype.kind not in "iu":
+            raise TypeError(f"{type(self).__name__} gives an index, which {target!r} cannot hold")
+
+    def check_extent(self, shape: Shape) -> None:
+        if (last := elements(shape) - 1) > type_of(self.target.dtype).span[-1]:
+            raise OverflowError(
+                f"{type(self).__name__} gives an index up to {last:,}, "
+                f"which {self.target!r} cannot hold"
+            )
+
+    @classmethod
+    def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
+        super().result_dtype(source)
+        return np.dtype("int64")
+
+
+class Sum(_Widening):
+    """The sum; 0 if nothing contributes. Floats are added in float64 or better."""
+
+    rule = "Sum"
+
+
+class Prod(_Widening):
+    """The product; 1 if nothing contributes."""
+
+    rule = "Prod"
+
+
+class Min(Reducer):
+    """The least value, or NaN if there is one; the dtype's greatest if nothing contributes."""
+
+    rule = "Min"
+    needs_items = True
+
+
+class Max(Reducer):
+    """The greatest value, or NaN if there is one; the dtype's least if nothing contributes."""
+
+    rule = "Max"
+    needs_items = True
+
+
+class ArgMin(_Locating):
+    """The lowest index of the least value or of a NaN; -1 if nothing contributes.
+
+    `combine(value)` uses the item's flat index, and `combine(value, index)` any other.
+    """
+
+    rule = "ArgMin"
+
+
+class ArgMax(_Locating):
+    """As `ArgMin`, for the greatest value."""
+
+    rule = "ArgMax"
+
+
+def reducer(*, identity: object) -> Callable[[Callable[[Any, Any], Any]], type[Reducer]]:
+    """Make a reducer of a function of two values, which must be associative and commutative.
+
+    The function is written in the kernel subset, and folds in the dtype of the result.
+    """
+    if (kind := type_of_number(identity)) is None or kind.opaque:
+        raise TypeError(f"a reducer's identity is a number, not {identity!r}")
+
+    def define(function: Callable[[Any, Any], Any]) -> type[Reducer]:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"a reducer is made of a Python function, not {function!r}")
+        members = {name: getattr(function, name) for name in ("__doc__", "__module__")}
+        return type(function.__name__, (Reducer,), {**members, "rule": (function, identity)})
+
+    return define

@@ -1,0 +1,283 @@
+"""Translates calls of built-ins, of `math` and NumPy, and of groups' and reducers' methods."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from runtime.language import intrinsics, operations
+from runtime.language.frontend.context import (
+    NONE,
+    Accumulator,
+    Group,
+    Method,
+    Static,
+    Value,
+    describe,
+)
+from runtime.language.frontend.expressions import Expressions
+from runtime.language.operations import apply_operator, as_index, cast, constant, float_function
+from runtime.language.tree import LOCATING, Apply, Barrier, Combine, Expression, Memory, Steer
+from runtime.language.types import (
+    BOOL,
+    FLOAT,
+    FLOAT64,
+    INT,
+    UINT64,
+    Refusal,
+    Type,
+    computable,
+    same_kind,
+    type_of,
+)
+from runtime.model.buffer import as_dtype
+
+_Handler = Callable[..., Value]
+
+
+def _convert(type: Type, builder: Expressions, value: Value) -> Value:
+    return cast(builder.number(value), type)
+
+
+def _float(builder: Expressions, value: Value) -> Value:
+    if isinstance(value, Static) and isinstance(value.value, str):
+        try:
+            return constant(float(value.value))
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+    return _convert(FLOAT, builder, value)
+
+
+def _index(value: Expression) -> Value:
+    if not value.type.integral and value.type != BOOL:
+        raise Refusal(f"expected an integer, not a {value.type}")
+    return cast(value, INT)
+
+
+def _round(name: str, builder: Expressions, value: Value) -> Value:
+    number = builder.number(value)
+    return cast(float_function(name, number) if number.type.kind == "f" else number, INT)
+
+
+def _numpy_round(builder: Expressions, value: Value) -> Value:
+    number = builder.number(value)
+    return number if number.type.integral else operations.ufunc("rint", number)
+
+
+def _numbers(
+    arity: int, apply: Callable[..., Value], builder: Expressions, *values: Value
+) -> Value:
+    if len(values) != arity:
+        raise Refusal(f"in a kernel this function takes {arity} argument(s), not {len(values)}")
+    return apply(*map(builder.number, values))
+
+
+def _log(builder: Expressions, value: Value, base: Value | None = None) -> Value:
+    logarithm = float_function("log", builder.number(value))
+    if base is None:
+        return logarithm
+    return apply_operator("divide", logarithm, float_function("log", builder.number(base)))
+
+
+def _extreme(name: str, builder: Expressions, first: Value, *others: Value) -> Value:
+    values = (first, *others) if others else builder.sequence(first)
+    if not values:
+        raise Refusal("an empty tuple has no minimum or maximum")
+    return reduce(
+        lambda left, right: builder.bounded(operations.extreme(name, left, right)),
+        map(builder.number, values),
+    )
+
+
+def _length(builder: Expressions, value: Value) -> Value:
+    if isinstance(value, Memory) and value.ndim:
+        return builder.shape(value)[0]
+    if not isinstance(value, tuple):
+        raise Refusal(f"{describe(value)} has no length")
+    return constant(len(value))
+
+
+def _divmod(left: Expression, right: Expression) -> Value:
+    return tuple(apply_operator(name, left, right) for name in ("floor_divide", "remainder"))
+
+
+def _strong(value: Expression) -> Expression:
+    return cast(value, Type(value.type.kind, value.type.size))
+
+
+def _clip(builder: Expressions, value: Value, min: Value = NONE, max: Value = NONE) -> Value:
+    """As in NumPy, a Python int beyond the end of the value's type is no bound at all."""
+    result = _strong(builder.number(value))
+    type = result.type
+    for name, given, limit, end in (
+        ("maximum", min, operations.at_least, 0),
+        ("minimum", max, operations.at_most, -1),
+    ):
+        if given != NONE:
+            bound = builder.number(given)
+            if bound.type == INT and type.integral:
+                bound = limit(bound, type.span[end])
+            result = operations.ufunc(name, result, bound)
+    return result
+
+
+def _where(condition: Expression, first: Expression, second: Expression) -> Value:
+    return _strong(operations.select(condition, first, second))
+
+
+def _atomic(action: str, builder: Expressions, buffer: Value, index: Value, value: Value) -> Value:
+    if not isinstance(buffer, Memory):
+        raise Refusal(f"{action} changes a buffer, not {describe(buffer)}")
+    type, indices, number = buffer.type, builder.indices(buffer, index), builder.number(value)
+    computable(type, number.type)
+    if type.size < 4:
+        raise Refusal(f"{action} needs 32- or 64-bit elements, and {buffer.name!r} holds {type}")
+    if not same_kind(number.type, type):
+        raise Refusal(f"{action} cannot put a {number.type} in {type} without an explicit cast")
+    return builder.access(action, buffer, indices, number)
+
+
+def _steer(builder: Expressions, handle: Value, value: Value) -> Value:
+    builder.emit(Steer((cast(builder.number(handle), UINT64), cast(builder.number(value), BOOL))))
+    return NONE
+
+
+def operand_type(builder: Expressions, reducer: Accumulator) -> Type:
+    """What a contribution is converted to. Sums and products keep all of a float's precision."""
+    if reducer.rule in LOCATING:
+        given = builder.found.operands.get(reducer.position)
+        return operations.common(given) if given else INT
+    if reducer.rule in ("Sum", "Prod") and reducer.target.kind == "f":
+        return FLOAT64
+    return reducer.target
+
+
+def _check_holds(reducer: Accumulator, value: Expression) -> None:
+    # A Python int is mostly an index or a count, for which 32 bits are a fair choice.
+    trusted = value.type.weak and reducer.target.size >= 4
+    if not trusted and narrows(reducer.rule, operations.ends(value), reducer.target):
+        raise Refusal(
+            f"{reducer.target} cannot hold every {value.type} that is combined into it: "
+            "give the reducer a wider result, or cast"
+        )
+
+
+def narrows(rule: object, span: operations.Ends, target: Type) -> bool:
+    """Whether converting integers first would change a fold. A sum or product wraps either way."""
+    return target.integral and rule not in ("Sum", "Prod") and not operations.within(span, target)
+
+
+def _combine(
+    reducer: Accumulator, builder: Expressions, value: Value, index: Value | None = None
+) -> Value:
+    number = builder.number(value)
+    computable(number.type)
+    if reducer.rule in LOCATING:
+        given, kind = builder.found.operands, (number.type, operations.ends(number))
+        given[reducer.position] = given.get(reducer.position, frozenset()) | {kind}
+        operands = [builder.merged(number, operand_type(builder, reducer))]
+        if index is None and builder.grouped:
+            raise Refusal(f"in a work group, {reducer.rule} takes the index too: combine(value, i)")
+        place = Apply("item", (), INT) if index is None else builder.number(index)
+        operands.append(as_index(place))
+        if index is not None:
+            _check_holds(reducer, place)
+    elif index is not None:
+        raise Refusal("only ArgMin and ArgMax take an index")
+    elif not same_kind(number.type, reducer.target):
+        raise Refusal(f"a {number.type} cannot be reduced into {reducer.target} without a cast")
+    else:
+        operands = [cast(number, operand_type(builder, reducer))]
+        _check_holds(reducer, number)
+    builder.emit(Combine(reducer.position, tuple(operands)))
+    return NONE
+
+
+def _active_item(group: Group, builder: Expressions, k: Value) -> Value:
+    return Apply("active_item", (as_index(builder.number(k)),), INT)
+
+
+def _barrier(group: Group, builder: Expressions) -> Value:
+    builder.emit(Barrier())
+    return NONE
+
+
+def _local(group: Group, builder: Expressions, count: Value, dtype: Value) -> Value:
+    length = builder.integer(count, "the length of local memory")
+    if length < 1:
+        raise Refusal(f"local memory needs at least one element, not {length}")
+    given: Any = dtype.value if isinstance(dtype, Static) else None
+    try:
+        type = type_of(as_dtype("" if given is None else given))
+    except TypeError:
+        raise Refusal(f"{describe(dtype)} is not a dtype that local memory can hold") from None
+    builder.locals.append(Memory("local", -1 - len(builder.locals), type, 1, length))
+    return builder.locals[-1]
+
+
+_METHODS: dict[str, _Handler] = {
+    "combine": _combine,
+    "active_item": _active_item,
+    "barrier": _barrier,
+    "local": _local,
+}
+_HANDLERS: dict[object, _Handler] = {
+    bool: partial(_convert, BOOL),
+    int: partial(_convert, INT),
+    float: _float,
+    operator.index: partial(_numbers, 1, _index),
+    abs: partial(_numbers, 1, partial(apply_operator, "absolute")),
+    pow: partial(_numbers, 2, partial(apply_operator, "power")),
+    divmod: partial(_numbers, 2, _divmod),
+    min: partial(_extreme, "lesser"),
+    max: partial(_extreme, "greater"),
+    len: _length,
+    round: partial(_round, "rint"),
+    math.log: _log,
+    np.round: _numpy_round,
+    np.clip: _clip,
+    np.where: partial(_numbers, 3, _where),
+    intrinsics.steer: _steer,
+}
+for _name in ("atomic_add", "atomic_min", "atomic_max"):
+    _HANDLERS[getattr(intrinsics, _name)] = partial(_atomic, _name)
+for _name in operations.UFUNCS:
+    _ufunc = getattr(np, _name)
+    _HANDLERS[_ufunc] = partial(_numbers, _ufunc.nin, partial(operations.ufunc, _name))
+for _name in ("floor", "ceil", "trunc"):
+    _HANDLERS[getattr(math, _name)] = partial(_round, _name)
+for _name in ("erf", "erfc", "gamma", "lgamma"):
+    _HANDLERS[getattr(math, _name)] = partial(_numbers, 1, partial(float_function, f"math_{_name}"))
+for _name in (
+    *(operations.TRANSCENDENTAL - {"log"}),
+    *("isnan", "isinf", "isfinite", "fabs", "fmod", "copysign", "power", "radians", "degrees"),
+):
+    _HANDLERS[getattr(math, _name.replace("arc", "a").replace("power", "pow"))] = partial(
+        _numbers, getattr(np, _name).nin, partial(float_function, _name)
+    )
+for _code in "?bhilqBHILQefd":
+    _HANDLERS[np.dtype(_code).type] = partial(_convert, type_of(np.dtype(_code)))
+
+
+def handler(callee: Value) -> _Handler | None:
+    """What translates a call of something that is not written in the subset itself."""
+    if isinstance(callee, Method):
+        return partial(_METHODS[callee.name], callee.owner)
+    if isinstance(callee, Static) and type(callee.value).__hash__ is not None:
+        return _HANDLERS.get(callee.value)
+    return None
+
+
+def arguments_for(
+    function: Callable[..., object], name: str, *values: object, **keywords: object
+) -> inspect.BoundArguments:
+    try:
+        return inspect.signature(function, follow_wrapped=False).bind(*values, **keywords)
+    except TypeError as error:
+        raise Refusal(f"in this call of {name}: {error}") from None

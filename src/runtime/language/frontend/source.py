@@ -1,0 +1,156 @@
+"""Finds a Python function's syntax, and the values of the names it takes from outside."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import builtins
+import contextlib
+import dis
+import linecache
+import sys
+import tokenize
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import NamedTuple, TypeAlias
+
+from runtime.errors import KernelError
+from runtime.language.types import Refusal
+
+_Node: TypeAlias = ast.FunctionDef | ast.Lambda
+_INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+
+
+class Source:
+    """One function, with each outside name and attribute fixed as it was when first asked for."""
+
+    def __init__(self, function: FunctionType) -> None:
+        code = function.__code__
+        self.function = function
+        self.name = function.__name__
+        self.file = code.co_filename
+        self.text = _text(function)
+        self.node = _find(code, self.text)
+        body = self.node.body
+        self.body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
+        self.locals = {*code.co_varnames, *code.co_cellvars}
+        nodes = [node for statement in self.body for node in ast.walk(statement)]
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+        self.returns = sum(isinstance(node, ast.Return) for node in nodes)
+        self._outside: dict[str, object] = {}
+        self._attributes: dict[tuple[int, str], tuple[object, object]] = {}
+
+    def attribute(self, owner: object, name: str) -> object:
+        # The owner is kept, so that nothing else can take its id.
+        return self._attributes.setdefault((id(owner), name), (owner, getattr(owner, name)))[1]
+
+    def outside(self, name: str) -> object:
+        if name not in self._outside:
+            function = self.function
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            try:
+                if cell := dict(cells).get(name):
+                    self._outside[name] = cell.cell_contents
+                elif name in function.__globals__:
+                    self._outside[name] = function.__globals__[name]
+                else:
+                    self._outside[name] = vars(builtins)[name]
+            except (KeyError, ValueError):
+                raise Refusal(f"the name {name!r} is not defined") from None
+        return self._outside[name]
+
+    def quote(self, line: int) -> str:
+        text = self.text.split("\n")[line - 1].strip()
+        return f'  File "{self.file}", line {line}, in {self.name}\n    {text[:200]}'
+
+
+def _text(function: FunctionType) -> str:
+    file = function.__code__.co_filename
+    # The file itself comes first, because linecache can miss an edit.
+    with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as stream:
+        return stream.read()
+    if lines := linecache.getlines(file, function.__globals__):
+        return "".join(lines)
+    if file == "<string>" and sys.argv[:1] == ["-c"]:
+        return sys.orig_argv[-len(sys.argv)]
+    return ""
+
+
+class _File(NamedTuple):
+    """A file's functions by first line."""
+
+    nodes: dict[int, list[_Node]]
+    codes: dict[int, list[CodeType]]
+
+
+@lru_cache(maxsize=16)
+def _parse(text: str) -> _File:
+    file = _File(defaultdict(list), defaultdict(list))
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
+        module = ast.parse(text)
+        compiled = compile(text, "", "exec", flags, dont_inherit=True)
+    for node in ast.walk(module):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = [*getattr(node, "decorator_list", ()), node][0]
+            file.nodes[first.lineno].append(node)
+    for code in _nested(compiled):
+        file.codes[code.co_firstlineno].append(code)
+    return file
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _outline(code: CodeType) -> object:
+    """Its instructions, less what depends on whether its file was compiled whole or by cell."""
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _INCIDENTAL]
+    offsets = [each.offset for each in steps]
+
+    def argument(step: dis.Instruction) -> object:
+        if step.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, step.argval)
+        if isinstance(step.argval, CodeType | frozenset):
+            return None  # only in what the subset refuses
+        return repr(step.argval)
+
+    names = [each.opname.replace("LOAD_METHOD", "LOAD_ATTR") for each in steps]
+    return code.co_name, code.co_varnames, names, list(map(argument, steps))
+
+
+def _encloses(node: _Node, code: CodeType) -> bool:
+    body = node.body
+    if isinstance(body, list):
+        return code.co_name != "<lambda>"
+    span = (body.lineno, body.end_lineno, body.col_offset, body.end_col_offset)
+    return code.co_name == "<lambda>" and span in code.co_positions()
+
+
+def _find(code: CodeType, text: str) -> _Node:
+    line, place = code.co_firstlineno, f"{code.co_name} ({code.co_filename})"
+    if not text:
+        raise KernelError(
+            f"the source of {place} cannot be read: define it in a file or a notebook"
+        )
+    try:
+        file = _parse(text)
+    except (SyntaxError, ValueError):
+        file = _File({}, {})
+    nodes = file.nodes.get(line, [])
+    if len(nodes) > 1:
+        nodes = [node for node in nodes if _encloses(node, code)]
+    # A statement that only pytest rewrites is refused later, with its line.
+    asserts = any(isinstance(each, ast.Assert) for node in nodes for each in ast.walk(node))
+    if len(nodes) != 1 or not (asserts or _outline(code) in map(_outline, file.codes[line])):
+        raise KernelError(
+            f"{place} is not a plain function, or its file has changed since Python read it"
+        )
+    return nodes[0]

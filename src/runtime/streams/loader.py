@@ -1,0 +1,71 @@
+"""From programs to functions on the device, each once, and never on the event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from runtime.backends.cache import compiled
+from runtime.backends.interface import Function, Launch
+from runtime.concurrency.wakeups import Job
+from runtime.concurrency.workers import CORES
+from runtime.model.buffer import Storage
+from runtime.model.command import CONTEXT, LaunchCommand, Program
+from runtime.model.size import Sizes
+from runtime.streams.engine import Engine, log
+
+
+class Loader:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._functions: dict[tuple[Program, bool], Function] = {}
+        self._compiling: dict[tuple[Program, bool], Job[bytes]] = {}
+
+    async def load(self, programs: Iterable[tuple[Program, bool]]) -> None:
+        """Make `launch` work for these programs, each given with whether it is chained."""
+        missing = [key for key in dict.fromkeys(programs) if key not in self._functions]
+        if not missing:
+            return
+        self._engine.check()
+        binaries = {}
+        for index, key in enumerate(missing):
+            job = self._compile(key)
+            for ahead in missing[index + 1 : index + CORES]:
+                self._compile(ahead)
+            try:
+                binaries[key] = await job.result()
+            except Exception:
+                self._compiling.pop(key, None)
+                raise
+        # Loading waits for an idle device, so a plan's kernels go in together.
+        await self._engine.offload(partial(self._install, binaries), stalls=True).result()
+
+    def launch(
+        self,
+        command: LaunchCommand,
+        address: Callable[[Storage], int],
+        sizes: Sizes,
+        context: tuple[int, int, int],
+        chained: bool = False,
+    ) -> Launch:
+        grid, block, words, shared = command.bind(self._engine.device.target, address, sizes)
+        if not command.opaque:
+            words += CONTEXT.pack(*context)
+        cost = None if self._engine.gpu else command.cost(sizes)
+        return Launch(self._functions[command.program, chained], grid, block, shared, words, cost)
+
+    def _compile(self, key: tuple[Program, bool]) -> Job[bytes]:
+        if (job := self._compiling.get(key)) is None:
+            device, (program, chained) = self._engine.device, key
+            job = Job(lambda: compiled(device.compiler, program.source(device.target, chained)))
+            self._compiling[key] = job
+        return job
+
+    def _install(self, binaries: dict[tuple[Program, bool], bytes]) -> None:
+        self._engine.check()
+        for key, binary in binaries.items():
+            if key not in self._functions:
+                self._functions[key] = self._engine.device.load(binary, key[0].entry)
+                self._engine.stats.loads += 1
+                log.debug("loaded %s", key[0].entry)
+            self._compiling.pop(key, None)

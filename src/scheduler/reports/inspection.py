@@ -1,0 +1,87 @@
+"""What a plan is made of: its generated code and its memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from runtime import LaunchCommand, Program
+from scheduler.ir.dag import walk
+from scheduler.planning.layout import Blueprint
+from scheduler.reports import labels
+
+
+class MemoryUse(NamedTuple):
+    """In bytes, with every size at its maximum. The caller's own Arrays are not counted."""
+
+    instances: int
+    temporaries: int
+    """For each instance, after fusion and sharing."""
+    workspaces: int
+    """For each instance: the partial results and counters of reductions."""
+    device: int
+    """For each instance: those two, its copies of small inputs, and its control words."""
+    pinned: int
+    """For each instance: small inputs and outputs, and status words."""
+    constants: int
+    """On the device, once for the plan."""
+    per_run: int
+    """Large inputs and outputs, which a run takes from the runner's pool while it needs them."""
+
+    @property
+    def total_device(self) -> int:
+        """What the plan holds until it closes."""
+        return self.instances * self.device + self.constants
+
+    @property
+    def total_pinned(self) -> int:
+        return self.instances * self.pinned
+
+    def __str__(self) -> str:
+        def row(title: str, nbytes: int) -> list[str]:
+            return [title, f"{nbytes:,}", f"{nbytes * self.instances:,}"]
+
+        rows = [
+            ["bytes", "each instance", labels.count(self.instances, "instance")],
+            row("temporaries", self.temporaries),
+            row("workspaces", self.workspaces),
+            row("small inputs, control", self.device - self.temporaries - self.workspaces),
+            ["constants", "", f"{self.constants:,}"],
+            ["device, in all", f"{self.device:,}", f"{self.total_device:,}"],
+            row("pinned", self.pinned),
+            row("pooled, while running", self.per_run),
+        ]
+        return "\n".join(labels.table(rows, "<>>"))
+
+
+def memory_use(blueprint: Blueprint, instances: int) -> MemoryUse:
+    return MemoryUse(
+        instances,
+        blueprint.temporary_bytes,
+        blueprint.workspace_bytes,
+        blueprint.device_bytes,
+        blueprint.pinned_bytes,
+        sum(storage.nbytes() for storage in blueprint.constants),
+        sum(blueprint.pooled),
+    )
+
+
+def source(blueprint: Blueprint, programs: Sequence[tuple[Program, bool]], node: Hashable) -> str:
+    """Each of the `programs` once, under the names of its nodes. Given a node, only its own."""
+    users: dict[Program, list[Hashable]] = {}
+    for key, command, _, members in walk(blueprint.dag):
+        if isinstance(command, LaunchCommand):
+            users.setdefault(command.program, []).extend(members or [key])
+    chosen = [p for p in dict.fromkeys(programs) if node is None or node in users.get(p[0], ())]
+    if node is not None and not chosen:
+        raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
+    texts = [program.source(blueprint.target, chained) for program, chained in chosen]
+    # Generated kernels start with the same headers, which dwarf them, so those are given once.
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    shared = shared[: max(shared.rfind("\nnamespace "), 0)]
+    sections = [shared]
+    for (program, _), text in zip(chosen, texts, strict=True):
+        nodes = ", ".join(labels.names(users.get(program, ["built in"])))
+        sections.append(f"\n// ==== {program.entry} ({nodes}) ====\n{text.removeprefix(shared)}")
+    return "".join(sections)

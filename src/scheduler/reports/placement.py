@@ -1,0 +1,86 @@
+"""An outline as people think of it: each node on a numbered stream, with no segments between."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from scheduler.ir.dag import Dag, Nested, without
+from scheduler.ir.storage import Ready
+from scheduler.planning.partition import Outline
+from scheduler.planning.schedule import Schedule, Step
+from scheduler.planning.segments import Segment
+
+
+class Place(NamedTuple):
+    stream: int
+    waits: tuple[Hashable, ...]
+    """The predecessors that it waits for by an event. Stream order implies the others."""
+
+
+class Placement(NamedTuple):
+    dag: Dag
+    places: Mapping[Hashable, Place]
+    """For every node, those inside loops too."""
+
+
+class _Slot(NamedTuple):
+    stream: int
+    step: Step
+    outer: Step
+    """The step of its segment, or its own again if it is in none."""
+    forks: bool
+    """Whether it starts a side stream of its segment, and so waits for all before the segment."""
+
+    def joins(self, later: Step) -> bool:
+        """Whether `later` follows it through the wait that closes its segment."""
+        return self.outer is not self.step and self.outer is not later and self.step.stream != 0
+
+
+def place(dag: Dag, outline: Outline) -> Placement:
+    """`outline` is one of `dag`'s, and marks no outputs.
+
+    The outermost streams keep their numbers. The first stream of a segment or of a loop's body
+    continues the stream that holds it, and the others take the next free numbers.
+    """
+    dag = without(dag, lambda node: isinstance(node.command, Ready))
+    numbers: defaultdict[object, int] = defaultdict(itertools.count(1).__next__)
+    slots: dict[Hashable, _Slot] = {}
+    places: dict[Hashable, Place] = {}
+
+    def assign(parts: Dag, schedule: Schedule, home: int, depth: int, segment: Step | None) -> None:
+        streams = [home, *(numbers[home, depth, side] for side in range(1, schedule.streams))]
+        started = {0}
+        for step in schedule.steps:
+            stream, command = streams[step.stream], parts[step.index].command
+            forks = segment is not None and step.stream not in started and not step.waits
+            started.add(step.stream)
+            slots[step.node] = _Slot(stream, step, segment or step, forks)
+            if isinstance(command, Nested) and step.body:
+                holder = step if isinstance(command, Segment) else None
+                assign(command.body, step.body, stream, depth + 1, holder)
+
+    def connect(nodes: Dag) -> None:
+        for key, command, after, _ in nodes:
+            stream, step, outer, forks = slots[key]
+            events = {*step.waits, *outer.waits}
+            waits = [
+                slot.step.node
+                for slot in [slots[nodes[each].key] for each in after]
+                if slot.stream != stream
+                and (
+                    forks
+                    or slot.joins(outer)
+                    or slot.step.node in events
+                    or slot.outer.node in events
+                )
+            ]
+            places[key] = Place(stream, tuple(waits))
+            if isinstance(command, Nested):
+                connect(command.body)
+
+    assign(outline.dag, outline.schedule, 0, 0, None)
+    connect(dag)
+    return Placement(dag, places)

@@ -1,0 +1,560 @@
+"""The CUDA and HIP back ends at the seam, on a real GPU where there is one and else simulated."""
+
+import ctypes
+import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from types import SimpleNamespace
+from uuid import UUID
+
+import numpy as np
+import pytest
+import simulator
+from simulator.rig import Rig, until, vendor
+from support import python
+
+from runtime.backends.gpu import cuda, hip
+from runtime.backends.interface import PointerAttribute
+from runtime.errors import DeviceError, KernelError, OutOfMemory
+
+
+@pytest.fixture(params=["cuda", "hip"])
+def policy(request):
+    if not vendor(request.param).present():
+        pytest.skip(f"no {request.param} GPU, and no bindings to simulate one")
+    return request.param
+
+
+@pytest.fixture
+def simulated(policy):
+    if policy not in simulator.install():
+        pytest.skip("needs the simulator's controls")
+    return policy
+
+
+@pytest.fixture
+def rig(policy):
+    before = simulator.live()
+    with Rig(policy) as rig:
+        yield rig
+    assert all(count <= before[kind] for kind, count in simulator.live().items())
+
+
+@pytest.fixture
+def output_of(tmp_path):
+    def run(script):
+        # Python warns of any fork beside other threads.
+        result = python(script, tmp_path, environment={"PYTHONWARNINGS": "ignore"})
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return run
+
+
+def native(policy):
+    """Calls that another library would make, by itself."""
+    if policy == "cuda":
+        cu = import_module("cuda.bindings.driver")
+        return SimpleNamespace(
+            current=lambda: int(cu.cuCtxGetCurrent()[1]),
+            priority=lambda stream: cu.cuStreamGetPriority(stream)[1],
+            allocate=cu.cuMemAllocAsync,
+            synchronize=cu.cuStreamSynchronize,
+        )
+    bindings = import_module("rocm.bindings.hip")
+    return SimpleNamespace(
+        current=lambda: bindings.hipGetDevice()[1],
+        priority=lambda stream: bindings.hipStreamGetPriority(stream)[1],
+        allocate=bindings.hipMallocAsync,
+        synchronize=bindings.hipStreamSynchronize,
+    )
+
+
+# Devices
+
+
+def test_devices_describe_themselves(policy):
+    devices = vendor(policy).devices()
+    assert [device.id for device in devices] == list(range(len(devices)))
+    assert len({UUID(device.uuid) for device in devices}) == len(devices) > 0
+    for device in devices:
+        assert device.policy == policy
+        assert device.name.isprintable()
+        assert device.architecture.startswith("sm_" if policy == "cuda" else "gfx")
+        assert device.architecture.replace("_", "").isalnum()
+        assert device.warp_size in (32, 64)
+        assert min(device.shared_memory, device.constant_memory) >= 48 << 10
+        assert [len(part) for part in device.pci_address.split(":")] == [4, 2, 4]
+
+
+def test_a_bad_device_number_says_how_many_there_are(policy):
+    count = len(vendor(policy).devices())
+    for index in (-1, count):
+        with pytest.raises(ValueError, match=f"no {policy} device {index}: .* has {count}"):
+            vendor(policy).open_device(index)
+
+
+def test_entries_nest_and_leave_the_callers_device_as_it_was(simulated):
+    current = native(simulated).current
+    outside = current()
+    with Rig(simulated, 1) as second:
+        inside = current()
+        with Rig(simulated, 0) as first:
+            assert current() != inside
+            with second.device:
+                assert current() == inside
+            first.finish()
+        assert current() == inside
+        second.finish()
+    assert current() == outside != inside
+
+
+def test_a_fresh_thread_can_use_a_device(rig):
+    out = rig.words()
+
+    def work():
+        with rig.device:
+            rig.run("store", out, 7)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    assert out[0] == 7
+
+
+def test_streams_take_their_priority(rig):
+    priorities = rig.device.priorities
+    assert priorities[0] < 0 in priorities
+    assert native(rig.policy).priority(rig.stream(priorities[0]).handle) == priorities[0]
+
+
+def test_foreign_streams_are_numbered_as_in_dlpack(rig):
+    good, bad = ([None, 1, 2], [0]) if rig.policy == "cuda" else ([None, 0], [1, 2])
+    out = rig.words()
+    for value, number in enumerate([*good, rig.main.handle], 1):
+        stream = rig.device.foreign_stream(number)
+        stream.launch(rig.kernel("store", out, value))
+        rig.finish(stream)
+        stream.close()
+        assert out[0] == value
+    for number in [*bad, -2, 1 << 64]:
+        with pytest.raises(ValueError, match="is not a stream"):
+            rig.device.foreign_stream(number)
+
+
+def test_ranges_end_in_any_order_and_profiling_switches(rig, monkeypatch):
+    log = []
+
+    def start(name, color=None):
+        log.append((name, color))
+        return len(log)
+
+    def stop(token):
+        log.append(getattr(token, "value", token))
+
+    nvtx = SimpleNamespace(start_range=start, end_range=stop)
+    roctx = SimpleNamespace(roctxRangeStartA=start, roctxRangeStop=stop)
+    rig.device.end_range(rig.device.start_range("unobserved", 0x123456))
+    monkeypatch.setattr(cuda, "_nvtx", lambda: nvtx)
+    monkeypatch.setattr(hip, "_roctx", lambda: roctx)
+    rig.device.set_profiling(True)
+    tokens = [rig.device.start_range("a", 0x00FF00), rig.device.start_range("b", None)]
+    for token in tokens:
+        rig.device.end_range(token)
+    rig.device.set_profiling(False)
+    opened = (
+        [("a", 0xFF00FF00), ("b", None)] if rig.policy == "cuda" else [(b"a", None), (b"b", None)]
+    )
+    assert log == [*opened, 1, 2]
+
+
+# Launches
+
+
+def test_narrow_arguments_are_the_low_bytes_of_their_words(rig):
+    out, values = rig.words(5), [-3, -300, -70_000, 1.5, -2.25]
+    words = [
+        struct.pack(f"<{c}", v).ljust(8, b"\xee") for c, v in zip("bhifd", values, strict=True)
+    ]
+    rig.run("widen", out, *words)
+    assert out.view(np.float64).tolist() == values
+
+
+def test_every_dimension_of_grid_and_block_arrives(rig):
+    out = rig.words(2 * 3 * 4 * 5 * 6 * 7)
+    geometry = {"grid": (2, 3, 4), "block": (5, 6, 7)}
+    rig.run("locate", out, **geometry)
+    assert (out == np.arange(out.size)).all()
+    out[:] = 0
+    graph = rig.graph()
+    graph.add_launch(rig.kernel("locate", out, **geometry), [])
+    graph.instantiate()
+    rig.replay(graph)
+    assert (out == np.arange(out.size)).all()
+
+
+def test_queued_launches_keep_their_own_words(rig):
+    out = rig.words(100)
+    launches = [rig.kernel("store", out[i:], i) for i in range(100)]
+    gate, _, opening = rig.gate()
+    with opening:
+        for launch in [gate, *launches]:
+            rig.main.launch(launch)
+    rig.finish()
+    assert out.tolist() == list(range(100))
+
+
+def test_dynamic_shared_memory_goes_past_48_kib(rig):
+    out = rig.words(7000)
+    rig.run("reverse", out, out.size, block=(128, 1, 1), shared=out.nbytes)
+    assert (out == np.arange(out.size)[::-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("extra", "geometry", "message"),
+    [
+        ((), {}, "takes 2 arguments, but was given 1"),
+        ((1,) * 600, {}, "takes 2 arguments, but was given 601"),
+        ((1,), {"block": (2048, 1, 1)}, r"store .* block \(2048, 1, 1\)"),
+        ((1,), {"block": (128, 1, 1)}, r"block \(128, 1, 1\)"),
+        ((1,), {"grid": (1 << 32, 1, 1)}, r"grid \(4294967296, 1, 1\)"),
+        ((1,), {"shared": 1 << 20}, "1048576 bytes of dynamic shared memory"),
+    ],
+)
+def test_a_refused_launch_leaves_the_device_healthy(rig, extra, geometry, message):
+    out, graph = rig.words(), rig.graph()
+    bad = rig.kernel("store", out, *extra, **geometry)
+    node = graph.add_launch(rig.kernel("store", out, 5), [])
+    with pytest.raises(KernelError, match=message):
+        rig.main.launch(bad)
+    with pytest.raises(KernelError, match=message):
+        rig.graph().add_launch(bad, [])
+    graph.instantiate()
+    with pytest.raises(KernelError, match=message):
+        graph.update(node, bad)
+    rig.replay(graph)
+    assert (out[0], rig.device.fault) == (5, None)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [("absent", 'extern "C"'), ("mangled", 'extern "C"'), ("wide", "parameter 2 .* 16 bytes")],
+)
+def test_a_kernel_that_cannot_be_called_is_refused_at_load(rig, entry, message):
+    with pytest.raises(KernelError, match=message):
+        rig.kernel(entry)
+
+
+def test_a_damaged_binary_is_refused(rig):
+    with pytest.raises(KernelError, match="loading kernel store"):
+        rig.device.load(bytes(256), "store")
+    assert rig.device.fault is None
+
+
+def test_a_wait_orders_one_stream_after_another_and_timers_time_it(rig):
+    out, other = rig.words(), rig.stream()
+    gate, words, opening = rig.gate(41)
+    follow = rig.kernel("add", out, words[2:], 1)
+    with opening:
+        start = rig.mark(timer=True)
+        rig.main.launch(gate)
+        other.wait(rig.mark())
+        other.launch(follow)
+        end = rig.mark(other, timer=True)
+        until(lambda: words[1])
+        assert not end.done()
+    end.wait()
+    assert end.done()
+    assert out[0] == 42
+    assert end.elapsed_ns(start) > 0
+
+
+def test_each_call_on_the_hot_path_is_one_frame_of_ours(rig):
+    stream, graph, first, second = rig.main, rig.graph(), rig.mark(), rig.event()
+    launch = rig.kernel("store", rig.words(), 1)
+    node = graph.add_launch(launch, [])
+    graph.instantiate()
+    graph.update(node, launch)
+    frames = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("runtime"):
+            frames.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        with rig.device:
+            stream.launch(launch), stream.wait(first), stream.record(second), second.done()
+            graph.update(node, launch), graph.launch(stream)
+    finally:
+        sys.setprofile(None)
+    assert " ".join(frames) == "__enter__ launch wait record done update launch __exit__"
+
+
+# Memory
+
+
+def test_copies_and_zeroing_reach_every_kind_of_memory(rig):
+    source, result, managed = rig.words(64), rig.words(64), rig.words(64, "managed")
+    device = rig.allocate(64)
+    source[:] = np.arange(1, 65)
+    rig.main.copy(source.ctypes.data, device, 512)
+    rig.main.zero(device + 8, 16)
+    rig.main.zero(device, 0)
+    rig.main.copy(device, managed.ctypes.data, 512)
+    rig.main.copy(managed.ctypes.data, result.ctypes.data, 512)
+    rig.finish()
+    assert result.tolist() == [1, 0, 0, *range(4, 65)]
+
+
+def test_pointers_are_told_apart(rig):
+    attribute, ordinary = rig.device.pointer_attribute, np.zeros(4)
+    device, pinned, managed = (
+        rig.allocate(4, kind) + 8 for kind in ("device", "pinned", "managed")
+    )
+    assert {device % 256, pinned % 256, managed % 256} == {8}
+    assert attribute(device) == PointerAttribute("device", 0, None, device)
+    assert attribute(pinned) == PointerAttribute("pinned", 0, pinned, pinned)
+    assert attribute(managed) == PointerAttribute("managed", 0, managed, managed)
+    address = ordinary.ctypes.data
+    assert attribute(address) == PointerAttribute("unregistered", None, address, None)
+
+
+def test_advice_and_prefetches_keep_managed_values(rig):
+    managed = rig.words(1024, "managed")
+    address = managed.ctypes.data
+    places = [f"{a}_{b}" for a in ("preferred_location", "accessed_by") for b in ("device", "host")]
+    for advice in ["mostly_read", *places]:
+        for on in (True, False):
+            rig.device.advise(address, managed.nbytes, advice, on)
+            rig.main.prefetch(address, managed.nbytes, to_host=on)
+            rig.run("add", managed, managed, 1)
+    assert managed[0] == 10
+
+
+def test_running_out_of_memory_is_no_fault(rig):
+    free, total = rig.device.memory_info()
+    assert 0 < free <= total
+    with pytest.raises(OutOfMemory, match=f"{2 * total:,} bytes of device memory"):
+        rig.device.allocate(2 * total, "device")
+    rig.run("store", rig.allocate(), 1)
+    assert rig.device.fault is None
+
+
+def test_memory_outlives_its_device(policy):
+    device = vendor(policy).open_device(0)
+    with device:
+        address = device.allocate(8, "pinned")
+        device.close()
+    ctypes.c_int64.from_address(address).value = 1
+    with device:
+        assert device.pointer_attribute(address).memory == "pinned"
+        device.free(address, "pinned")
+        assert device.pointer_attribute(address).memory == "unregistered"
+
+
+# Graphs
+
+
+def test_a_graph_follows_its_edges_and_takes_new_words_and_geometry(rig):
+    a, b, c, graph = rig.words(64), rig.words(64), rig.words(64), rig.graph()
+    first = graph.add_launch(rig.kernel("add", a, a, 1), [])
+    second = graph.add_launch(rig.kernel("add", b, a, 10), [first, first])
+    graph.add_launch(rig.kernel("add", c, b, 100), [graph.add_join([first, second])])
+    graph.instantiate()
+    rig.replay(graph)
+    assert c[0] == 111
+    for amount in (20, 30):
+        graph.update(second, rig.kernel("add", b, a, amount, grid=(2, 1, 1), block=(32, 1, 1)))
+        rig.replay(graph)
+        assert (c[0], b[63]) == (a[0] + amount + 100, amount)
+
+
+def test_a_recorded_event_is_pending_from_each_launch_until_its_node(rig):
+    graph, event = rig.graph(), rig.event()
+    (early, before, _), (late, after, _) = rig.gate(), rig.gate()
+    graph.add_launch(late, [graph.add_record(event, [graph.add_launch(early, [])])])
+    graph.instantiate()
+    for _ in range(2):
+        before[:] = after[:] = 0
+        graph.launch(rig.main)
+        end, pending = rig.mark(), not event.done()
+        before[0] = 1
+        event.wait()
+        running = not end.done()
+        after[0] = 1
+        end.wait()
+        assert pending and running
+
+
+def test_chained_kernels_see_each_others_writes(rig):
+    total, graph, nodes = rig.words(), rig.graph(), []
+    for amount in range(50):
+        nodes = [graph.add_launch(rig.kernel("add_chained", total, total, amount), nodes, True)]
+    graph.instantiate()
+    rig.replay(graph)
+    assert total[0] == sum(range(50))
+
+
+def test_loops_nest_and_their_bodies_take_updates(rig):
+    if not rig.device.has_loops:
+        pytest.skip("HIP has no conditional nodes")
+
+    def loop(graph, limit, repeat=True):
+        """Returns the body of `for _ in range(limit)`."""
+        count, condition = rig.words(), graph.condition(0)
+        start = graph.add_launch(rig.kernel("count_to", count, 0, limit, condition), [])
+        _, body = graph.add_loop(condition, repeat, [start])
+        body.add_launch(rig.kernel("count_to", count, 1, limit, condition), [])
+        return body
+
+    total, once, never, graph = rig.words(), rig.words(), rig.words(), rig.graph()
+    node = loop(loop(graph, 3), 4).add_launch(rig.kernel("add", total, total, 1), [])
+    loop(graph, 5, repeat=False).add_launch(rig.kernel("add", once, once, 1), [])
+    loop(graph, 0).add_launch(rig.kernel("add", never, never, 1), [])
+    graph.instantiate()
+    rig.replay(graph)
+    assert (total[0], once[0], never[0]) == (12, 1, 0)
+    graph.update(node, rig.kernel("add", total, total, 100))
+    rig.replay(graph)
+    assert (total[0], once[0], never[0]) == (1212, 2, 0)
+
+
+def test_captured_work_runs_only_in_replays(rig):
+    total, graph, scratch = rig.words(), rig.graph(), rig.allocate()
+    step = rig.kernel("add", total, total, 1)
+
+    def work():
+        for _ in range(3):
+            rig.main.launch(step)
+        rig.main.zero(scratch, 8)
+
+    first = graph.add_captured(rig.main, work, [])
+    graph.add_launch(step, [graph.add_captured(rig.main, lambda: None, [first])])
+    graph.instantiate()
+    rig.finish()
+    assert total[0] == 0
+    rig.replay(graph)
+    rig.replay(graph)
+    assert total[0] == 8
+
+
+def test_an_unsafe_capture_is_refused_and_always_ended(simulated, rig):
+    out, pageable, device, graph = rig.words(), np.zeros(1), rig.allocate(), rig.graph()
+    stream, theirs, mine = rig.main, native(rig.policy), ZeroDivisionError()
+
+    def fail():
+        theirs.synchronize(stream.handle)
+        raise mine
+
+    for work, message in [
+        (lambda: stream.copy(pageable.ctypes.data, device, 8), "pageable"),
+        (lambda: stream.copy(device, pageable.ctypes.data, 8), "pageable"),
+        (lambda: theirs.allocate(8, stream.handle), "allocates"),
+        (lambda: stream.record(rig.event()), "records an event"),
+        (lambda: theirs.synchronize(stream.handle), "must not allocate, free or synchronise"),
+    ]:
+        with pytest.raises(KernelError, match=message):
+            graph.add_captured(stream, work, [])
+    with pytest.raises(ZeroDivisionError) as caught:
+        graph.add_captured(stream, fail, [])
+    assert caught.value is mine
+    stored = graph.add_launch(rig.kernel("store", device, 9), [])
+    graph.add_captured(stream, lambda: stream.copy(device, out.ctypes.data, 8), [stored])
+    graph.instantiate()
+    rig.replay(graph)
+    assert (out[0], rig.device.fault) == (9, None)
+
+
+# Faults, forks and missing parts
+
+
+def test_a_fault_is_sticky_and_closing_still_returns(simulated):
+    with Rig(simulated, 1) as other, Rig(simulated) as rig:
+        good, graph = rig.kernel("store", rig.allocate(), 1), rig.graph()
+        graph.instantiate()
+        with pytest.raises(DeviceError, match=r"(?i)device 0 has faulted.*illegal_?address"):
+            rig.run("store", 8, 1)
+        for action in (
+            lambda: rig.main.launch(good),
+            lambda: graph.launch(rig.main),
+            rig.allocate,
+            rig.event,
+        ):
+            with pytest.raises(DeviceError) as caught:
+                action()
+            assert str(caught.value) == str(rig.device.fault)
+        with pytest.raises(DeviceError, match="faulted"):
+            vendor(simulated).open_device(0)
+        with other.device:
+            other.finish()
+
+
+def test_a_forked_child_is_told_to_spawn_and_leaves_the_driver_alone(policy, output_of):
+    printed = output_of(f"""
+        import os, simulator
+        from runtime.errors import DeviceError
+        from simulator.rig import Rig, vendor
+
+        def in_child(*actions):
+            if pid := os.fork():
+                return os.waitpid(pid, 0)
+            for action in actions:
+                try:
+                    print(action(), flush=True)
+                except DeviceError as error:
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
+
+        simulator.install()
+        in_child(lambda: Rig({policy!r}).__enter__().finish())
+        rig = Rig({policy!r}).__enter__()
+        launch, event = rig.kernel("store", rig.allocate(), 1), rig.mark()
+        before = simulator.calls()
+        in_child(
+            vendor({policy!r}).present, vendor({policy!r}).devices, lambda: Rig({policy!r}),
+            lambda: rig.main.launch(launch), event.done, rig.allocate, rig.graph,
+            rig.__exit__, lambda: simulator.calls() == before,
+        )
+        # The parent goes on, and exits with work in flight.
+        rig.main.launch(launch)
+    """)
+    assert printed.split() == ["None", *["True"] * 7, "None", "True"]
+
+
+def test_an_old_driver_names_the_release_to_install(policy, monkeypatch):
+    monkeypatch.setattr(cuda, "OLDEST_DRIVER", 99_000)
+    monkeypatch.setattr(hip, "OLDEST_RUNTIME", 990_000_000)
+    with pytest.raises(DeviceError, match=r"(CUDA|HIP) \d+\.\d.*install .* or later"):
+        vendor(policy).open_device(0)
+
+
+def test_missing_bindings_name_the_extra(policy, output_of):
+    printed = output_of(f"""
+        import sys
+        sys.modules["cuda"] = sys.modules["rocm"] = None
+        from runtime.backends.gpu import {policy} as vendor
+        from runtime.errors import DeviceError
+
+        assert vendor.present() in (True, False)
+        for action in vendor.devices, lambda: vendor.open_device(0), lambda: vendor.compiler(""):
+            try:
+                action()
+            except DeviceError as error:
+                print(error)
+    """)
+    assert printed.count(f'pip install ".[{policy}]"') == 3
+
+
+def test_bindings_without_a_gpu_are_not_a_gpu(simulated, output_of):
+    printed = output_of(f"""
+        from runtime.backends.gpu import {simulated} as vendor
+        from runtime.errors import DeviceError
+
+        try:
+            vendor.open_device(0)
+        except DeviceError as error:
+            print(vendor.present(), error)
+    """)
+    assert printed.startswith("False no ")
+    assert "GPU is visible" in printed

@@ -19,7 +19,7 @@ from runtime.device.runner import Runner
 from runtime.device.tasks import StreamTask, Task, TaskStream, host_task, prefetch, stream_task
 from runtime.device.transfer import SMALL_BYTES
 from runtime.device.values import as_host_array, convert
-from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
+from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory, install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel import Kernel, KernelCommand, WorkGroups, kernel
 from runtime.kernels.primitives import copy, fill, reduce
@@ -129,6 +129,7 @@ __all__ += [
     "covers",
     "elements",
     "fuse",
+    "install_hint",
     "on_device",
     "overlap",
     "resolve",

@@ -19,3 +19,7 @@ class KernelError(Exception):
 
 class KernelWarning(RuntimeWarning):
     """A kernel compiles, but may not compute what its author meant."""
+
+
+def install_hint(extra: str) -> str:
+    return f'install the "{extra}" extra, with `pip install ".[{extra}]"` in a clone of Anabranch'

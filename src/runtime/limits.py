@@ -2,6 +2,8 @@
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
+MAX_INLINE_COPY = 1 << 20
+"""The most bytes that the event loop's thread copies itself. Worker threads copy more."""
 
 MAX_WORDS = 500
 """The 8-byte arguments of one launch."""

@@ -74,9 +74,7 @@ class Workshop:
         self.runner, self.blueprint, self._streams, self._costs = runner, blueprint, streams, costs
         self.mode: Mode = "replay" if mode == "auto" else mode
         self.constants: dict[Storage, Array] = {}
-        chaining = (
-            self.mode == "replay" and runner.engine.device.has_chaining and blueprint.optimize
-        )
+        chaining = self.mode == "replay" and blueprint.target.early_launch and blueprint.optimize
         plain = self._dag("plain")
         self._chained = chained_edges(plain) if chaining else {}
         self.outlines: dict[Variant, Outline] = {"plain": self._outline("plain", plain)}
@@ -91,7 +89,13 @@ class Workshop:
 
     def _outline(self, variant: Variant, dag: Dag) -> Outline:
         device, replay = self.runner.engine.device, self.mode == "replay" and variant != "timed"
-        outliner = Outliner(replay, device.target.gpu, device.has_loops, self._streams, self._costs)
+        outliner = Outliner(
+            replay,
+            device.target.separate_memory,
+            device.target.graph_loops,
+            self._streams,
+            self._costs,
+        )
         return outliner.outline(dag)
 
     def programs(self, outline: Outline) -> list[tuple[Program, bool]]:
@@ -103,7 +107,7 @@ class Workshop:
             command = command.block if isinstance(command, HostLoop) else command
             command = command.test if isinstance(command, Conditional) else command
             if isinstance(command, Test):
-                steered = self.blueprint.target.gpu and command.loop not in driven
+                steered = self.blueprint.target.separate_memory and command.loop not in driven
                 command = command.launchable(0 if steered else None)
             if isinstance(command, LaunchCommand):
                 programs.append((command.program, key in members))
@@ -145,7 +149,7 @@ def _check_count(name: str, value: object, least: int, most: int) -> None:
 
 def _default_instances(workshop: Workshop) -> int:
     runner, blueprint = workshop.runner, workshop.blueprint
-    useful = 32 if blueprint.target.gpu else max(4, blueprint.target.processors)
+    useful = 32 if blueprint.target.separate_memory else max(4, blueprint.target.processors)
     passing = sum(blueprint.pooled)
     affordable = min(
         useful if workshop.mode == "replay" else 4,
@@ -166,7 +170,7 @@ async def _stock_pool(runner: Runner, blueprint: Blueprint) -> None:
     copied = [
         resolve(b.nbytes) for task in tasks if task.waits(runner) for b in task.reads + task.writes
     ]
-    if copied and blueprint.target.gpu:
+    if copied and blueprint.target.separate_memory:
         stock += [await runner.staging.bounce(nbytes) for nbytes in (0, max(copied))]
     if blueprint.pooled or max(copied, default=0) > blueprint.small:
         await runner.staging.reserve()
@@ -186,7 +190,7 @@ async def compile_plan(
         raise TypeError(f"a graph is compiled for a Runner, not for {runner!r}")
     engine = runner.engine
     engine.check()
-    streams = engine.device.default_streams if streams is None else streams
+    streams = engine.device.target.streams if streams is None else streams
     if mode not in get_args(Mode):
         raise ValueError(f"the mode is one of {get_args(Mode)}, not {mode!r}")
     _check_count("streams", streams, 1, MAX_STREAMS)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from runtime import install_hint
+
 
 @contextmanager
 def from_extra(extra: str) -> Iterator[None]:
@@ -12,8 +14,4 @@ def from_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImportError(
-            f'{error}: install the "{extra}" extra, '
-            f'with `pip install ".[{extra}]"` in a clone of Anabranch',
-            name=error.name,
-        ) from error
+        raise ImportError(f"{error}: {install_hint(extra)}", name=error.name) from error

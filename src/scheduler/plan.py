@@ -41,7 +41,7 @@ class Plan:
         self._lasting = bool(blueprint.array_writes or blueprint.opaque)
         # While its caller waits, a run on the host may read the caller's own memory. After a
         # cancellation that memory may change, so nothing that lasts may depend on it.
-        self._may_borrow = not (blueprint.target.gpu or self._lasting)
+        self._may_borrow = not (blueprint.target.separate_memory or self._lasting)
 
     async def __call__(self, /, **inputs: object) -> dict[str, Any]:
         """Run once, and give the outputs by name."""

@@ -99,7 +99,7 @@ def test_a_missing_edge_between_nodes_shows(rig):
 
 
 def test_a_chained_kernel_that_does_not_wait_shows(rig):
-    if not rig.device.has_chaining:
+    if not rig.device.target.early_launch:
         pytest.skip("HIP has no programmatic edges")
     word, graph = rig.words(), rig.graph()
     first = graph.add_launch(rig.kernel("store", word, 1), [])

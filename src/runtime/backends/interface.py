@@ -11,12 +11,14 @@ name it. `close` and `free` never raise.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from runtime.errors import DeviceError
+from runtime.limits import MAX_INLINE_COPY
 
 MAX_DEPTH = 960
 
@@ -35,10 +37,62 @@ Node: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Target:
-    """All that generated code and launch geometry may know about a device."""
+    """What a device can do. Code above the back ends asks this, and never names a vendor."""
 
-    gpu: bool
     processors: int
+    thread_blocks: bool
+    """A launch is a grid of blocks of threads. Otherwise it is chunks of vectorised loops."""
+    separate_memory: bool
+    """Its memory is across a bus, so values reach it through pinned memory."""
+    driver_streams: bool
+    """Its streams belong to a driver: other libraries can queue work on them, that work can be
+    captured, and the host must poll to learn how far they have got."""
+    graph_loops: bool
+    """A native graph can hold loops and conditions."""
+    early_launch: bool
+    """A kernel in a native graph can start before its predecessor has ended."""
+    streams: int
+    """How many streams are worth scheduling onto."""
+    concurrent_runs: int
+    """How many runs of one plan are worth having in flight."""
+    seconds_per_operation: float
+    """A rough figure, good only for ranking work."""
+    staged_input_bytes: int
+    """A plan copies a NumPy input up to this size into memory that it keeps for the purpose.
+    Above it, pointing the kernels at other memory is cheaper."""
+    max_graph_updates: float = math.inf
+    """Finite if updating a native graph takes memory that only closing the graph frees."""
+
+
+def host_target(cores: int) -> Target:
+    return Target(
+        cores,
+        thread_blocks=False,
+        separate_memory=False,
+        driver_streams=False,
+        graph_loops=True,
+        early_launch=False,
+        streams=8,
+        concurrent_runs=max(cores, 4),
+        seconds_per_operation=2e-10,
+        staged_input_bytes=64 << 10,
+    )
+
+
+def gpu_target(processors: int) -> Target:
+    """What every GPU can do. A vendor's device adds to it."""
+    return Target(
+        processors,
+        thread_blocks=True,
+        separate_memory=True,
+        driver_streams=True,
+        graph_loops=False,
+        early_launch=False,
+        streams=4,
+        concurrent_runs=32,
+        seconds_per_operation=1e-12,
+        staged_input_bytes=MAX_INLINE_COPY,
+    )
 
 
 @dataclass(frozen=True)
@@ -174,7 +228,7 @@ class NativeGraph(ABC):
 
     @abstractmethod
     def condition(self, word: int) -> int:
-        """Make the condition of one `add_loop` on this graph, if `Device.has_loops`.
+        """Make the condition of one `add_loop` on this graph, if `Target.graph_loops`.
 
         A GPU returns a handle for kernels to `steer`. The host reads the byte at `word`.
         """
@@ -206,11 +260,6 @@ class Device(ABC):
     info: DeviceInfo
     target: Target
     compiler: Compiler
-    default_streams: int
-    has_loops: bool
-    has_chaining: bool
-    max_updates: int | None = None
-    """Set if each `NativeGraph.update` takes memory until the graph closes: how many to allow."""
     dlpack_types: dict[Memory, int]
     fault: DeviceError | None = None
     waiting = 0

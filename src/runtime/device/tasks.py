@@ -170,7 +170,7 @@ def prefetch(array: Array, to: Literal["device", "host"] = "device") -> StreamTa
 
     def prefetch(stream: TaskStream, borrowed: Array) -> None:
         device = array.runner.engine.device
-        if device.target.gpu and borrowed.size:
+        if device.target.separate_memory and borrowed.size:
             device.foreign_stream(stream.handle).prefetch(*borrowed.extent, to == "host")
 
     return StreamTask(prefetch, [Access(array, reads=True, writes=False)], capture=False)

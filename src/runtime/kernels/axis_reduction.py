@@ -102,7 +102,7 @@ def _power_of_two(least: int, most: int) -> int:
 
 
 def _tile(target: Target, results: int, length: int, across: bool) -> _Tiling:
-    if target.gpu:
+    if target.thread_blocks:
         team = _power_of_two(-(-length // UNROLL), _BLOCK)
         width = _BLOCK // team
         if across:
@@ -181,7 +181,7 @@ class AxisReduction(LaunchCommand):
         for buffer, layout in zip(buffers, (source, result), strict=True):
             words.append(address(buffer.storage) + layout.offset * buffer.dtype.itemsize)
         packed = struct.pack(f"<{len(words)}Q", *[word % (1 << 64) for word in words])
-        if target.gpu:
+        if target.thread_blocks:
             return Bound(
                 (min(tiling.tiles, _WAVES * target.processors), tiling.splits, 1),
                 (_BLOCK, 1, 1),

@@ -171,7 +171,7 @@ class KernelCommand(LaunchCommand):
             blocks, threads, share = geometry.for_groups(target, items, program.group_size, reduces)
         else:
             blocks, threads, share = geometry.for_items(target, items, reduces, program.light)
-        if target.gpu:
+        if target.thread_blocks:
             cover = settled + (settled and items <= blocks * threads)
         else:
             cover = settled + 2 * program.runs_strips(values)

@@ -23,7 +23,7 @@ class _Source:
     entry: str
 
     def source(self, target: Target, chained: bool = False) -> str:
-        if not target.gpu:
+        if not target.thread_blocks:
             raise KernelError(
                 f"RawKernel {self.entry} needs a GPU; a @kernel also runs on the host"
             )

@@ -58,7 +58,7 @@ class Engine:
     def __init__(self, device: Device, loop: LoopHandle) -> None:
         """*Blocks*, and needs the device current."""
         self.device, self.loop = device, loop
-        self.gpu = device.target.gpu
+        self.gpu = device.target.separate_memory
         self.stats = Stats()
         self.broken: Exception | None = None
         self.closing = self.orphaned = False

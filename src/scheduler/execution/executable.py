@@ -55,7 +55,7 @@ class Routine:
         self.milestones: dict[str, RunQueueEvent] = {}
         """The points at which the latest run's outputs are ready."""
         self.origin = self.bindings.event(timer=True) if timed else None
-        limit = instance.runner.engine.device.max_updates if outline.replay else None
+        limit = instance.runner.engine.device.target.max_graph_updates if outline.replay else None
         builder = _Builder(self.bindings, outline.replay, self.milestones)
         self._enqueue = builder.build(outline.dag, outline.schedule, ())
         self.max_updates = (

@@ -160,7 +160,9 @@ class Instance:
 
     async def _result(self, ready: Ready) -> Array:
         storage, room = ready.buffer.storage, ready.buffer.storage.nbytes()
-        if ready.on_device or not self.blueprint.target.gpu:  # the caller keeps this very memory
+        if (
+            ready.on_device or not self.blueprint.target.separate_memory
+        ):  # the caller keeps this very memory
             room = min(room, 1 << (storage.nbytes(self.sizes) - 1).bit_length())
         shape = tuple([resolve(dim, self.sizes) for dim in storage.shape])
         return await self.runner.empty(shape, storage.dtype, room=room)

@@ -213,7 +213,7 @@ def _form_groups(
         group.level = 1 + max([each.level for each in before], default=-1)
         if isinstance(command, KernelCommand) and command.fusable and not slow[index]:
             _describe(group, command, costs[index], stages[index])
-            if not target.gpu:
+            if not target.thread_blocks:
                 program = command.program
                 group.loops = _Loops(program.strip, program.edges, program.reducers > 0)
             group = _join_predecessors(group, before, users)

@@ -47,7 +47,11 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
         return False
     if any(isinstance(command, StreamTask) and command.capture for command in users):
         return False  # a recording holds its addresses for good
-    if not target.gpu or ready.on_device or (buffer.fixed and storage.nbytes(MAXIMA) > SMALL_BYTES):
+    if (
+        not target.separate_memory
+        or ready.on_device
+        or (buffer.fixed and storage.nbytes(MAXIMA) > SMALL_BYTES)
+    ):
         return True
     # A small result lies in pinned memory, which kernels should cross the bus to reach only once.
     return all(

@@ -51,7 +51,7 @@ class Blueprint:
 
     def __init__(self, snapshot: Snapshot, target: Target, optimize: bool) -> None:
         self.target, self.optimize = target, optimize
-        self.small = SMALL_BYTES if target.gpu else _SMALL_ON_HOST
+        self.small = SMALL_BYTES if target.separate_memory else _SMALL_ON_HOST
         dag = prepare(snapshot, target, optimize)
         top = [node.command for node in dag if node.command is not None]
         self.array_reads = _claims([b for command in top for b in command.reads])
@@ -138,12 +138,12 @@ class Blueprint:
                 once = once and buffer.unit_stride
                 reads[buffer.storage] += 1 if once and self.optimize else 2
         for command in self.commands.values():
-            if isinstance(command, StreamTask) and command.capture and self.target.gpu:
+            if isinstance(command, StreamTask) and command.capture and self.target.separate_memory:
                 captured.update(buffer.storage for buffer in command.reads)
 
         # Neighbours here are neighbours in both memories, so that one copy can serve them all.
         def crosses_bus_once(inlet: Inlet) -> bool:
-            return not self.target.gpu or reads[inlet.storage] < 2
+            return not self.target.separate_memory or reads[inlet.storage] < 2
 
         for inlet in sorted(self.inlets, key=crosses_bus_once):
             inlet.resident = inlet.storage in captured

@@ -10,9 +10,10 @@ import pytest
 from oracle import load, on_device
 from samples import COMMANDS
 
-from runtime import DeviceError, KernelError, Runner, Target
+from runtime import DeviceError, KernelError, Runner
 from runtime.backends.cache import compiled
 from runtime.backends.host.compiler import HostCompiler
+from runtime.backends.interface import host_target
 
 
 class Counting:
@@ -104,7 +105,7 @@ async def test_the_ziglang_wheel_serves_where_there_is_no_compiler(monkeypatch, 
     compiler = HostCompiler()
     assert "zig" in compiler.name
     for command in COMMANDS:
-        assert compiled(compiler, command.program.source(Target(False, 1))).startswith(b"\x7fELF")
+        assert compiled(compiler, command.program.source(host_target(1))).startswith(b"\x7fELF")
     module = load(tmp_path, "@kernel\ndef wave(i, x): x[i] = math.sin(x[i]) + math.floor(x[i])")
     async with Runner("thread") as runner:
         (x,) = await on_device(runner, module.wave, 100, np.arange(100.0))

@@ -10,11 +10,11 @@ from simulator.rig import KERNELS, vendor
 
 from runtime import WorkGroups, atomic_max, atomic_min, kernel
 from runtime.backends.gpu.code_object import parameter_sizes
-from runtime.backends.interface import Target
+from runtime.backends.interface import gpu_target
 from runtime.errors import DeviceError, KernelError
 from runtime.model.command import CONTEXT
 
-TARGET = Target(gpu=True, processors=132)
+TARGET = gpu_target(132)
 MACHINES = {"cuda": 190, "hip": 224}
 NEWEST = {"cuda": "sm_90", "hip": "gfx942"}
 each_vendor = pytest.mark.parametrize("policy", NEWEST)

@@ -397,7 +397,7 @@ def test_chained_kernels_see_each_others_writes(rig):
 
 
 def test_loops_nest_and_their_bodies_take_updates(rig):
-    if not rig.device.has_loops:
+    if not rig.device.target.graph_loops:
         pytest.skip("HIP has no conditional nodes")
 
     def loop(graph, limit, repeat=True):

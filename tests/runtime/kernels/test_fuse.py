@@ -5,7 +5,8 @@ import pytest
 from oracle import assert_same, run
 from samples import axpy, buffer
 
-from runtime import KernelError, Sum, Target, WorkGroups, copy, fuse, kernel, reduce, reducer
+from runtime import KernelError, Sum, WorkGroups, copy, fuse, kernel, reduce, reducer
+from runtime.backends.interface import gpu_target
 
 
 @reducer(identity=0.0)
@@ -81,7 +82,7 @@ def test_what_a_fused_command_says():
     assert (fused.names, fused.extent, fused.may_fail) == (("axpy",) * 200, (100,), False)
     assert fused.words <= sum(command.words for command in commands)
     assert fused.program is fuse(*chain(200)[1:]).program
-    assert fused.program.source(Target(gpu=True, processors=1)).count("void axpy_") == 2
+    assert fused.program.source(gpu_target(1)).count("void axpy_") == 2
     first, second, third = stages[:3]
     assert fuse([copy(first, second), copy(second, third)], set()).reads == (first,)
     with pytest.raises(KernelError, match="limit of 500"):

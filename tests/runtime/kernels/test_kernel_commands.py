@@ -16,7 +16,6 @@ from runtime import (
     Min,
     Size,
     Sum,
-    Target,
     WorkGroups,
     atomic_add,
     copy,
@@ -25,8 +24,9 @@ from runtime import (
     reduce,
     reducer,
 )
+from runtime.backends.interface import gpu_target
 
-GPU = Target(gpu=True, processors=132)
+GPU = gpu_target(132)
 
 
 @kernel

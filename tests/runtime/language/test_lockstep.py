@@ -7,7 +7,8 @@ import pytest
 from oracle import assert_agrees, assert_same, in_python, run
 from samples import axpy, buffer
 
-from runtime import ArgMax, Sum, Target, atomic_add, fuse, kernel, normal, reduce, reducer
+from runtime import ArgMax, Sum, atomic_add, fuse, kernel, normal, reduce, reducer
+from runtime.backends.interface import gpu_target, host_target
 from runtime.language.analysis.lockstep import NARROW, WIDE
 from scheduler import Graph
 from scheduler.passes import prepare
@@ -194,6 +195,6 @@ def test_the_host_fuses_a_stencil_only_where_that_saves_memory(gpu, kept, launch
     g.output("sum", g.sum(outs[1]), on="device")
     if kept:
         g.output("second", outs[1], on="device")
-    dag = prepare(g.snapshot(), Target(gpu=gpu, processors=4), optimize=True)
+    dag = prepare(g.snapshot(), (gpu_target if gpu else host_target)(4), optimize=True)
     names = [getattr(node.command, "names", ()) for node in dag]
     assert sum(bool({"smear", "reduce"} & set(each)) for each in names) == launches

@@ -1,5 +1,7 @@
 """One plan for every size up to a maximum."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import simulator
@@ -95,7 +97,8 @@ async def test_runs_of_many_large_sizes_reuse_the_same_memory(gpu):
 
 
 async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
-    simulated.engine.device.max_updates, before = 20, simulator.live()["graphs"]
+    device, before = simulated.engine.device, simulator.live()["graphs"]
+    device.target = dataclasses.replace(device.target, max_graph_updates=20)
     g = Graph()
     g.output("total", g.sum(g.input("x", g.size(max=100), "int64")))
     plan = await g.compile(simulated, instances=1)

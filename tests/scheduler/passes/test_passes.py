@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support import add, bump, gather, shift
 
-from runtime import Max, Sum, Target, copy, fill, host_task, kernel, read
+from runtime import Max, Sum, copy, fill, host_task, kernel, read
+from runtime.backends.interface import gpu_target, host_target
 from scheduler import Graph
 from scheduler.ir.dag import walk
 from scheduler.ir.storage import Ready
@@ -14,7 +15,7 @@ from scheduler.passes.chain import chained_edges
 from scheduler.passes.fuse import MAX_PARTS
 from scheduler.planning.layout import Blueprint
 
-GPU, HOST = Target(gpu=True, processors=132), Target(gpu=False, processors=4)
+GPU, HOST = gpu_target(132), host_target(4)
 
 
 @kernel

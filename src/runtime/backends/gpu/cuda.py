@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from threading import get_ident
@@ -24,7 +25,15 @@ from runtime.backends.gpu.driver import (
 )
 from runtime.backends.gpu.graph import GpuGraph, GpuNode
 from runtime.backends.gpu.rtc import RuntimeCompiler
-from runtime.backends.interface import Compiler, Device, DeviceInfo, Dim3, Launch, PointerAttribute
+from runtime.backends.interface import (
+    Compiler,
+    Device,
+    DeviceInfo,
+    Dim3,
+    Launch,
+    PointerAttribute,
+    gpu_target,
+)
 from runtime.errors import DeviceError, KernelError
 
 NOT_INITIALIZED = 3
@@ -209,8 +218,6 @@ def _driver(cu: Any) -> Driver:
 
 
 class CudaDevice(GpuDevice):
-    default_streams = 8
-    has_loops = True
     default_stream_numbers: ClassVar = {None: 1, 1: 1, 2: 2}
     compiler_for = staticmethod(compiler)
 
@@ -218,12 +225,14 @@ class CudaDevice(GpuDevice):
         self.cu = cu = _bindings()
         self.context = _context(cu, info.id)
         self.dlpack_types = {"device": 2, "pinned": 3, "managed": 13}
-        self.has_chaining = _attribute(cu, info.id, "COMPUTE_CAPABILITY_MAJOR") >= 9
+        hopper_or_later = _attribute(cu, info.id, "COMPUTE_CAPABILITY_MAJOR") >= 9
         self.migrates = bool(_attribute(cu, info.id, "CONCURRENT_MANAGED_ACCESS"))
         self._most_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._not_entered: list[int] = []
         _nvtx()  # Importing it takes too long to leave to the first range.
-        super().__init__(_driver(cu), info)
+        common = gpu_target(info.processors)
+        target = replace(common, graph_loops=True, early_launch=hopper_or_later, streams=8)
+        super().__init__(_driver(cu), info, target)
 
     def __enter__(self) -> None:
         (status,) = self.driver.make_current(self.context)
@@ -322,7 +331,7 @@ class CudaGraph(GpuGraph):
         super().__init__(device, native)
         # NVIDIA does not say that a conditional body may hold programmatic edges. Under an
         # ordinary edge a chained kernel is as right: its wait returns at once.
-        self._chains = device.has_chaining and not is_body
+        self._chains = device.target.early_launch and not is_body
 
     def add_launch(
         self, launch: Launch, after: Sequence[GpuNode], chained: bool = False

@@ -61,10 +61,10 @@ class GpuDevice(Device):
     migrates: bool
     """Whether managed memory moves on demand. Without that, drivers refuse hints about it."""
 
-    def __init__(self, driver: Driver, info: DeviceInfo) -> None:
+    def __init__(self, driver: Driver, info: DeviceInfo, target: Target) -> None:
         self.driver = driver
         self.info = info
-        self.target = Target(gpu=True, processors=info.processors)
+        self.target = target
         self.compiler = self.compiler_for(info.architecture)
         self._modules: list[tuple[Any, bytes]] = []
         with self:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from runtime.backends.interface import Dim3, Memory
-from runtime.errors import DeviceError
+from runtime.errors import DeviceError, install_hint
 
 Call: TypeAlias = Callable[..., Any]
 """A function of the bindings. It returns `(status, *outputs)`; after an error outputs are junk."""
@@ -48,10 +48,7 @@ def is_present(policy: str, probe: Callable[[], bool]) -> bool:
 
 
 def missing(what: str, policy: str) -> DeviceError:
-    return DeviceError(
-        f'{what} is not installed: install the "{policy}" extra, '
-        f'with `pip install ".[{policy}]"` in a clone of Anabranch'
-    )
+    return DeviceError(f"{what} is not installed: {install_hint(policy)}")
 
 
 def describe(status: int) -> str:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from array import array
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar
@@ -25,7 +26,14 @@ from runtime.backends.gpu.driver import (
     missing,
 )
 from runtime.backends.gpu.rtc import RuntimeCompiler
-from runtime.backends.interface import Compiler, Device, DeviceInfo, Dim3, PointerAttribute
+from runtime.backends.interface import (
+    Compiler,
+    Device,
+    DeviceInfo,
+    Dim3,
+    PointerAttribute,
+    gpu_target,
+)
 from runtime.errors import DeviceError, KernelError
 
 ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt/rocm"
@@ -219,10 +227,6 @@ class _Entries(threading.local):
 
 
 class HipDevice(GpuDevice):
-    default_streams = 4
-    has_loops = False
-    has_chaining = False
-    max_updates = 4096  # each takes a new slot for arguments, which only closing the graph frees
     default_stream_numbers: ClassVar = {None: 0, 0: 0}
     compiler_for = staticmethod(compiler)
 
@@ -235,7 +239,8 @@ class HipDevice(GpuDevice):
         properties = expect("describing a device", hip.hipGetDeviceProperties(info.id))
         self.migrates = bool(properties.concurrentManagedAccess)
         _roctx()  # Looking for it takes too long to leave to the first range.
-        super().__init__(_driver(hip), info)
+        target = replace(gpu_target(info.processors), max_graph_updates=4096)
+        super().__init__(_driver(hip), info, target)
 
     def __enter__(self) -> None:
         result = self.driver.previous()

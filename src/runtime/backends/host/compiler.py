@@ -13,7 +13,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from runtime.errors import DeviceError, KernelError
+from runtime.errors import DeviceError, KernelError, install_hint
 
 # Nothing here may change a value: no contraction and no reassociation. Dropping errno and traps
 # is what lets square roots and conditional arithmetic vectorise.
@@ -80,7 +80,7 @@ def _find() -> list[str]:
         return [str(Path(wheel.origin).with_name("zig")), "c++"]
     raise DeviceError(
         "kernels need a C++ compiler to run on the host: install g++ or clang++, set $CXX, or "
-        'install the "cpu" extra, with `pip install ".[cpu]"` in a clone of Anabranch'
+        + install_hint("cpu")
     )
 
 

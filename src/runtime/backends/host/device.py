@@ -25,7 +25,7 @@ from runtime.backends.interface import (
     MemoryInfo,
     PointerAttribute,
     Stream,
-    Target,
+    host_target,
 )
 from runtime.concurrency.workers import CORES
 from runtime.errors import OutOfMemory
@@ -42,14 +42,11 @@ def describe(policy: str = "thread") -> DeviceInfo:
 
 
 class HostDevice(Device):
-    default_streams = 8
-    has_loops = True
-    has_chaining = False
     priorities = range(1)
 
     def __init__(self, policy: str) -> None:
         self.info = describe(policy)
-        self.target = Target(gpu=False, processors=CORES)
+        self.target = host_target(CORES)
         self.compiler = HostCompiler()
         self.dlpack_types = {"device": _DLPACK_CPU, "pinned": _DLPACK_CPU, "managed": _DLPACK_CPU}
         self._helpers = CORES - 1 if policy == "thread" else 0

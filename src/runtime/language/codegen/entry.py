@@ -20,8 +20,8 @@ class Entry:
     """Collects an entry point's parameters, each one word wide, in the order they are asked for."""
 
     def __init__(self, target: Target, chained: bool) -> None:
-        self._gpu = target.gpu
-        self._chained = chained and target.gpu
+        self._gpu = target.thread_blocks
+        self._chained = chained and target.thread_blocks
         self._types: list[str] = []
 
     def word(self, type: str) -> str:

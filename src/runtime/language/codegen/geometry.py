@@ -41,7 +41,7 @@ def most_threads(reduces: bool) -> int:
 
 
 def for_items(target: Target, items: int, reduces: bool, light: bool) -> Geometry:
-    if not target.gpu:
+    if not target.thread_blocks:
         return _chunks(items, reduces)
     threads, processors = most_threads(reduces), target.processors
     if items <= threads:
@@ -60,7 +60,7 @@ def for_items(target: Target, items: int, reduces: bool, light: bool) -> Geometr
 
 def for_groups(target: Target, items: int, size: int, reduces: bool) -> Geometry:
     groups = -(-items // size)
-    if not target.gpu:
+    if not target.thread_blocks:
         return _chunks(groups, reduces)
     most = _LONG_WAVES * target.processors if reduces else _MOST_BLOCKS
     return Geometry(min(max(groups, 1), most), size, 1)
@@ -68,7 +68,7 @@ def for_groups(target: Target, items: int, size: int, reduces: bool) -> Geometry
 
 def most_partials(target: Target, items: int) -> int:
     """A bound on the blocks or chunks of a reduction over up to this many items."""
-    if target.gpu:
+    if target.thread_blocks:
         return min(items // WARP + 1, _LONG_WAVES * target.processors)
     return _wanted_chunks(items, reduces=True)
 

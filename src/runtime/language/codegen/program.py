@@ -255,7 +255,7 @@ class KernelProgram:
         launch = f"launch_groups<{self.group_size}>" if self.group_size else "launch_items"
         threads = self.group_size or geometry.most_threads(self.reducers > 0)
         work = "Work" + braced(*members.values())
-        definitions = self._work(list(members), 0 if target.gpu else self.strip)
+        definitions = self._work(list(members), 0 if target.thread_blocks else self.strip)
         return entry.source(self.entry, threads, definitions, launch, space, work)
 
     @cached_property

@@ -11,24 +11,20 @@ from runtime import (
     Max,
     Min,
     Prod,
-    Storage,
     Sum,
     WorkGroups,
-    as_dtype,
-    as_shape,
     atomic_add,
     atomic_max,
     atomic_min,
     copy,
     fill,
-    fuse,
     kernel,
     normal,
     reduce,
     reducer,
-    steer,
     uniform,
 )
+from runtime.lowlevel import Storage, as_dtype, as_shape, fuse, steer
 
 
 def buffer(shape, dtype="float32", name="x", **options):

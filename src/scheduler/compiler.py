@@ -7,16 +7,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from runtime import (
-    Array,
-    Job,
-    LaunchCommand,
-    Program,
-    Runner,
-    Storage,
-    Task,
-    resolve,
-)
+from runtime import Array, Runner
+from runtime.lowlevel import Job, LaunchCommand, Program, Storage, Task, resolve
 from scheduler.execution.admission import Admission
 from scheduler.execution.executable import Routine
 from scheduler.execution.instance import Instance, Region
@@ -105,10 +97,10 @@ class Workshop:
         programs: list[tuple[Program, bool]] = []
         for key, command, _, _ in nodes:
             command = command.block if isinstance(command, HostLoop) else command
-            command = command.test if isinstance(command, Conditional) else command
+            command = command.entry if isinstance(command, Conditional) else command
             if isinstance(command, Test):
                 steered = self.blueprint.target.separate_memory and command.loop not in driven
-                command = command.launchable(0 if steered else None)
+                command = command.as_launch(0 if steered else None)
             if isinstance(command, LaunchCommand):
                 programs.append((command.program, key in members))
             elif isinstance(command, Task):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime import install_hint
+from runtime.lowlevel import install_hint
 
 
 @contextmanager

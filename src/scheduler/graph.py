@@ -13,25 +13,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from runtime import (
+from runtime import ArgMax, ArgMin, Buffer, Max, Min, RunCommand, Runner, Size, Sum, reduce
+from runtime.lowlevel import (
     Allocation,
-    ArgMax,
-    ArgMin,
-    Buffer,
     HazardTracker,
-    Max,
-    Min,
-    RunCommand,
-    Runner,
     ShapeLike,
-    Size,
     Storage,
-    Sum,
     as_dtype,
     as_host_array,
     as_shape,
     convert,
-    reduce,
 )
 from scheduler.compiler import compile_plan
 from scheduler.ir.control import UNBOUNDED, Conditional, Loop, Test

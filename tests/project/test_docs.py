@@ -39,5 +39,4 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_reference_has_every_name_for_users():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "reference.md").read_text()))
-    for_users = runtime.__all__[: runtime.__all__.index("write") + 1]
-    assert {*for_users, *scheduler.__all__} <= listed
+    assert {*runtime.__all__, *scheduler.__all__} <= listed

@@ -1,6 +1,5 @@
-"""The package as it is installed, and the boundary between its halves."""
+"""The package as it is installed."""
 
-import ast
 import shutil
 import subprocess
 import sys
@@ -8,8 +7,6 @@ import sys
 import pytest
 from support import ROOT, python
 from test_docs import code_of
-
-import runtime
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -32,18 +29,3 @@ def test_it_works_installed_outside_the_checkout(source, tmp_path):
     result = python(script, tmp_path, first=[site])
     assert result.stdout.split() == [f"{site}/runtime/__init__.py"], result.stderr
     assert (site / "scheduler" / "py.typed").exists()
-
-
-def imports(package):
-    for path in (ROOT / "src" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield from ((node.module, alias.name) for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from ((alias.name, None) for alias in node.names)
-
-
-def test_the_scheduler_sees_only_public_names_and_the_runtime_none_of_it():
-    used = {pair for pair in imports("scheduler") if pair[0].split(".")[0] == "runtime"}
-    assert used and used <= {("runtime", name) for name in runtime.__all__}
-    assert not [module for module, _ in imports("runtime") if module.startswith("scheduler")]

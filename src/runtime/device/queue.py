@@ -61,7 +61,7 @@ class RunQueue(Timeline):
 
     async def submit(self, command: RunCommand) -> None:
         """Return once the command is queued. If this is cancelled, it was not queued."""
-        prepared = getattr(command, "_prepared", None)
+        prepared = getattr(command, "prepared", None)
         if prepared is None or prepared.queue is not self:
             if isinstance(command, Task):
                 return await self._submit_task(command)
@@ -123,7 +123,7 @@ class RunQueue(Timeline):
         context = (workspace.address if workspace else 0, 0, 0)
         launch = runner.loader.launch(command, runner.locate, MAXIMA, context)
         issue = None if command.may_fail else methodcaller("launch", launch)
-        command._prepared = prepared = _Prepared(self, launch, issue, workspace)
+        command.prepared = prepared = _Prepared(self, launch, issue, workspace)
         return prepared
 
     def _arrays_of(self, command: RunCommand) -> tuple[Buffer, ...]:
@@ -140,7 +140,13 @@ class RunQueue(Timeline):
         statuses[slot] = 0
         launch = Launch(function, grid, block, shared, words, cost)
         self._accept(1, methodcaller("launch", launch))
-        self._expect(lambda: [Failure(command.error(statuses[slot]))] if statuses[slot] else None)
+        self._expect(
+            lambda: (
+                [Failure(cast(Exception, command.error(statuses[slot])))]
+                if statuses[slot]
+                else None
+            )
+        )
 
     async def _submit_task(self, task: Task) -> None:
         await self.runner.reserve(self._arrays_of(task), task.writes)

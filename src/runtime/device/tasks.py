@@ -36,6 +36,8 @@ Locate: TypeAlias = Callable[[Storage], tuple[int, object]]
 class Task(OpaqueCommand, ABC):
     """A host step. Its queue issues nothing more until `run` has returned."""
 
+    awaited = True
+
     def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
         if not callable(function):
             raise TypeError(f"a task takes a function first, not {function!r}")
@@ -117,7 +119,7 @@ class StreamTask(Task):
         self, function: Callable[..., object], args: Sequence[object], capture: bool
     ) -> None:
         super().__init__(function, args)
-        self.capture = capture
+        self.capture = self.captured = capture
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"{self.name} is async, and a stream_task runs in a worker thread")
         if capture and self.variables:

@@ -132,7 +132,7 @@ class AxisReduction(LaunchCommand):
     """Made by `reduce`. `whole` is the body that reduces a buffer of the same dtype to a scalar."""
 
     name = "reduce"
-    opaque = False
+    opaque, guardable = False, True
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class WorkGroups:
 class KernelCommand(LaunchCommand):
     """Made by `Kernel.command` and by `fuse`. It holds no Python function, and pickles."""
 
-    opaque = False
+    opaque, guardable = False, True
     program: KernelProgram
 
     def __init__(
@@ -73,7 +73,7 @@ class KernelCommand(LaunchCommand):
         return self.program.names
 
     @property
-    def fusable(self) -> bool:
+    def fusable(self) -> bool:  # type: ignore[override]
         tree = self.program.parts[0].body.tree
         return not (tree.group_size or tree.fastmath)
 

@@ -1,10 +1,10 @@
-"""Commands: immutable descriptions of work, taken alike by queues and graphs."""
+"""Commands: immutable descriptions of work, which queues and graphs both take."""
 
 from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from runtime.backends.interface import Dim3, Target
@@ -14,10 +14,10 @@ from runtime.model.size import Size, Sizes
 CONTEXT = struct.Struct("<3Q")
 """The three words that follow a generated kernel's own: the addresses of its
 
-- workspace: `LaunchCommand.workspace` bytes, aligned to 256, that no running launch shares. The
+- workspace: `RunCommand.workspace` bytes, aligned to 256, that no running launch shares. The
   first `COUNTER_BYTES` are zero before the launch and after it; the rest is junk.
 - status: a 64-bit word in host-visible memory, zero before the launch. An index out of range
-  stores a nonzero code there, for `LaunchCommand.error`.
+  stores a nonzero code there, for `RunCommand.error`.
 - guard: 0, or 64-bit words in device memory: a flag, a count, and that many addresses of other
   flags. A launch whose flag is set does no work. If it is set, or the launch fails, the launch
   sets the others. Only finished launches write a flag, so all blocks see the same value.
@@ -27,9 +27,15 @@ COUNTER_BYTES = 4096
 
 
 class RunCommand:
-    """One piece of work with the regions it reads and writes. Building one runs nothing."""
+    """One piece of work with the regions it reads and writes. Building one runs nothing.
+
+    Passes and executors ask a command these questions in place of testing its class. The answers
+    here are the cautious ones, so a new kind of command overrides only what it can promise.
+    """
 
     name: str
+    kind = "kernel"
+    """What drawings call it."""
     reads: tuple[Buffer, ...] = ()
     """Buffers whose earlier contents may matter."""
     writes: tuple[Buffer, ...] = ()
@@ -38,8 +44,27 @@ class RunCommand:
     opaque: bool = True
     """Whether it may do more than its reads and writes say."""
     may_fail: bool = False
-    """Whether it may report an index out of range."""
-    _prepared: Any = None  # what the last queue to take it worked out
+    """Whether it may report an error through its status word, such as an index out of range."""
+    fusable: bool = False
+    """Whether it can share a launch with other kernels of its extent."""
+    guardable: bool = False
+    """Whether it does nothing when its guard flag is set. See `CONTEXT`."""
+    awaited: bool = False
+    """Whether the host waits for the work before it."""
+    captured: bool = False
+    """Whether a replay records its work once, with the addresses that it had then."""
+    prepared: Any = None
+    """What the last queue to take it worked out, kept for that queue's next `submit`."""
+
+    @property
+    def essential(self) -> bool:
+        """Whether it must run even if nothing reads what it writes."""
+        return self.opaque or self.may_fail
+
+    @property
+    def can_halt(self) -> bool:
+        """Whether it can fail on the device, and so stop the commands that depend on it."""
+        return self.may_fail
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -48,6 +73,33 @@ class RunCommand:
 
     def cost(self, sizes: Sizes) -> float | None:
         """A bound on its work, in simple operations. None if that depends on the data."""
+        return None
+
+    def pointwise(self, buffer: Buffer) -> bool:
+        """Whether each item touches only its own element of `buffer`, and has one."""
+        return False
+
+    def workspace(self, target: Target) -> int:
+        """The scratch bytes that it needs at any size up to the maxima, counters included."""
+        return 0
+
+    def needs_host(self, target: Target, replay: bool) -> bool:
+        """Whether Python must take part each time that it runs."""
+        return False
+
+    def as_launch(self, condition: int | None = None) -> LaunchCommand | None:
+        """The one kernel launch that carries it out, if there is one.
+
+        `condition` is the handle of the native graph's loop around it, which a loop's test sets.
+        """
+        return None
+
+    def helpers(self) -> Sequence[Program]:
+        """The kernels that it launches from the host, which must be loaded beforehand."""
+        return ()
+
+    def error(self, code: int) -> Exception | None:
+        """The exception that a nonzero status stands for. None if it only passes a failure on."""
         return None
 
     def __repr__(self) -> str:
@@ -76,7 +128,7 @@ class Bound(NamedTuple):
 class LaunchCommand(RunCommand, ABC):
     """A command that is exactly one kernel launch, even over an empty extent.
 
-    Unless it is opaque, its kernel takes the `CONTEXT` words after those from `bind`.
+    If it is `guardable`, its kernel takes the `CONTEXT` words after those from `bind`.
     """
 
     program: Program
@@ -85,10 +137,5 @@ class LaunchCommand(RunCommand, ABC):
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
         """Raises ValueError or IndexError if it cannot run at these sizes."""
 
-    def workspace(self, target: Target) -> int:
-        """The bytes it needs at any size up to the maxima, counters included; 0 for none."""
-        return 0
-
-    def error(self, code: int) -> Exception:
-        """The exception that a nonzero status stands for."""
-        raise NotImplementedError
+    def as_launch(self, condition: int | None = None) -> LaunchCommand:
+        return self

@@ -49,7 +49,7 @@ class Loader:
         chained: bool = False,
     ) -> Launch:
         grid, block, words, shared = command.bind(self._engine.device.target, address, sizes)
-        if not command.opaque:
+        if command.guardable:
             words += CONTEXT.pack(*context)
         cost = None if self._engine.gpu else command.cost(sizes)
         return Launch(self._functions[command.program, chained], grid, block, shared, words, cost)

@@ -16,7 +16,8 @@ from typing import Any, Self
 
 import anyio
 
-from runtime import Allocation, Condition, Runner
+from runtime import Runner
+from runtime.lowlevel import Allocation, Condition
 from scheduler.extras import from_extra
 from scheduler.graph import Graph
 from scheduler.ir.dag import walk

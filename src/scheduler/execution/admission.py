@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from runtime import Busy, Condition, DeviceError, Engine, Flag
+from runtime import Busy, DeviceError
+from runtime.lowlevel import Condition, Engine, Flag
 from scheduler.execution.run import News, Run
 
 Seat = TypeVar("Seat")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from runtime import MAXIMA, Closable, Event, Launch, LaunchCommand, RunQueue, Storage, Stream
+from runtime import RunQueue
+from runtime.lowlevel import MAXIMA, Closable, Event, Launch, LaunchCommand, Storage, Stream
 from scheduler.execution.instance import Instance
 from scheduler.ir.control import Loop
 

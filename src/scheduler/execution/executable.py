@@ -14,17 +14,8 @@ from operator import methodcaller
 
 import anyio
 
-from runtime import (
-    Launch,
-    Milestone,
-    RunQueue,
-    RunQueueEvent,
-    Scope,
-    Stream,
-    Task,
-    as_failure,
-    checkpoint,
-)
+from runtime import RunQueue, RunQueueEvent
+from runtime.lowlevel import Launch, Milestone, Scope, Stream, Task, as_failure, checkpoint
 from scheduler.execution.bindings import Bindings, Piece, Timer
 from scheduler.execution.instance import Instance
 from scheduler.execution.replay import build_replay
@@ -152,14 +143,14 @@ class _Builder:
         queue, inner = instance.queue(path), instance.queue((*path, 0))
         body = self.build(loop.body, schedule, path)
         go = instance.blueprint.pinned[block.loop.go]
-        test = block.test.launchable(None)
-        launch = self._bindings.launch(block.test, test)
+        test = block.entry.as_launch(None)
+        launch = self._bindings.launch(block.entry, test)
 
         def replace(newer: Launch) -> None:
             nonlocal launch
             launch = newer
 
-        self._bindings.watch(block.test, test, replace)
+        self._bindings.watch(block.entry, test, replace)
 
         async def drive() -> None:
             while instance.memory[go] and not instance.stopped():

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime import (
+from runtime import Array, Runner, RunQueue
+from runtime.lowlevel import (
     Allocation,
-    Array,
     Block,
     Failure,
-    Runner,
-    RunQueue,
     Scope,
     Sizes,
     Storage,

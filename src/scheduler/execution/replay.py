@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import partial
 
-from runtime import Block, LaunchCommand, NativeGraph, Storage, StreamTask
+from runtime.lowlevel import Block, LaunchCommand, NativeGraph, Storage, StreamTask
 from scheduler.execution.bindings import Bindings, Piece
 from scheduler.ir.control import Conditional, Test
 from scheduler.ir.dag import Dag
@@ -37,7 +37,7 @@ class _Builder:
                 chained = len(after) == 1 and dag[positions[0]].key == earlier
                 native = self._launch(graph, key, command, after, chained)
             elif isinstance(command, Test):
-                native = self._launch(graph, key, command.launchable(handle), after)
+                native = self._launch(graph, key, command.as_launch(handle), after)
             elif isinstance(command, Conditional):
                 native = self._loop(graph, command, after)
             elif isinstance(command, Ready):
@@ -64,7 +64,7 @@ class _Builder:
     def _loop(self, graph: NativeGraph, block: Conditional, after: Sequence[object]) -> object:
         condition = graph.condition(self._instance.addresses[block.loop.go])
         handle = condition if self._engine.gpu else None
-        first = self._launch(graph, block.test, block.test.launchable(handle), after)
+        first = self._launch(graph, block.entry, block.entry.as_launch(handle), after)
         native, body = graph.add_loop(condition, block.loop.repeat, [first])
         self.add(body, block.body, handle)
         return native

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime import Array, Block, Failure, Outcome, RunQueueEvent
+from runtime import Array, RunQueueEvent
+from runtime.lowlevel import Block, Failure, Outcome
 from scheduler.execution.executable import Routine
 from scheduler.execution.instance import Instance, Staged
 from scheduler.ir.storage import Ready

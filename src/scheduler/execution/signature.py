@@ -8,18 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime import (
-    Array,
-    Buffer,
-    LaunchCommand,
-    Runner,
-    Size,
-    Sizes,
-    as_host_array,
-    on_device,
-    resolve,
-    variables,
-)
+from runtime import Array, Buffer, Runner, Size
+from runtime.lowlevel import LaunchCommand, Sizes, as_host_array, on_device, resolve, variables
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.planning.layout import Blueprint

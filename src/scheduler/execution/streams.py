@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
-from runtime import MAX_CALLS, Event, Launch, LaunchCommand, RunQueue, Stream
+from runtime import RunQueue
+from runtime.lowlevel import MAX_CALLS, Event, Launch, LaunchCommand, Stream
 from scheduler.execution.bindings import Bindings, Piece
 from scheduler.ir.control import Test
 from scheduler.ir.dag import Dag
@@ -74,7 +75,7 @@ def _add_work(tape: _Tape, dag: Dag, step: Step, queue: RunQueue, bindings: Bind
         bindings.marks[command.name] = bindings.event()
         tape.append(partial(stream.record, bindings.marks[command.name]))
     if isinstance(command, Test):
-        command = command.launchable(None)
+        command = command.as_launch(None)
     if not isinstance(command, LaunchCommand):
         return
     if timer := bindings.timer(key, queue):

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from runtime import Buffer, LaunchCommand, RunCommand, Size, Storage, kernel, steer
+from runtime import Buffer, RunCommand, Size, kernel
+from runtime.lowlevel import LaunchCommand, Storage, Target, steer
 from scheduler.ir.dag import Dag, Nested
 from scheduler.ir.storage import Temporary
 
 UNBOUNDED = 2**63 - 1
-_PASSES_BETWEEN_LOOKS = 16
+_PASSES_BETWEEN_BRAKE_CHECKS = 16
 
 
 @kernel
@@ -33,14 +34,15 @@ def loop_test(
     go = wanted and done < limit
     count[()] = done + (go and not repeat)
     exhausted[()] = wanted and done >= limit
-    # The brake is across the bus, so most passes do not look.
-    braked = go and done % _PASSES_BETWEEN_LOOKS == 0 and brake[0] != 0
+    # The brake is in pinned memory, which is slow to read from a GPU, so most passes skip it.
+    braked = go and done % _PASSES_BETWEEN_BRAKE_CHECKS == 0 and brake[0] != 0
     if answer.ndim:
         answer[0] = go and not braked
     else:
         steer(answer, go and not braked)
     if braked or stop != 0:
-        brake[1] = 1  # out of range: that is how a kernel fails, and stops what depends on it
+        # Out of range on purpose: that is how a kernel fails, and stops what depends on it.
+        brake[1] = 1
 
 
 class Loop:
@@ -65,10 +67,12 @@ class Loop:
 
 
 class Test(RunCommand):
-    """Decides on a loop's first pass, or on another."""
+    """Decides whether a loop makes its first pass, or another."""
+
+    name, kind, opaque = "test", "test", False
+    essential = can_halt = True
 
     def __init__(self, loop: Loop, first: bool) -> None:
-        self.name = "test"
         self.loop, self.first = loop, first
         given = tuple(each for each in (loop.flag, loop.limit) if isinstance(each, Buffer))
         self.reads = given if first else (*given, loop.iterations)
@@ -76,41 +80,40 @@ class Test(RunCommand):
 
     @property
     def variables(self) -> frozenset[Size]:
-        return self.launchable(None).variables
+        return self.as_launch().variables
 
-    def launchable(self, handle: int | None) -> LaunchCommand:
-        """The kernel that tells the device through `handle`, or with None tells the host."""
+    def as_launch(self, condition: int | None = None) -> LaunchCommand:
+        """With no `condition` to set, the kernel writes its answer to `loop.go` for the host."""
         loop = self.loop
-        given = (
-            self.first,
-            loop.repeat,
-            loop.flag,
-            loop.limit,
-            Buffer(loop.stop),
-            Buffer(loop.brake),
-        )
-        answer = Buffer(loop.go) if handle is None else np.uint64(handle)
-        return loop_test.command(1, *given, loop.iterations, loop.exhausted, answer)
+        given = self.first, loop.repeat, loop.flag, loop.limit
+        control = Buffer(loop.stop), Buffer(loop.brake), loop.iterations, loop.exhausted
+        answer = Buffer(loop.go) if condition is None else np.uint64(condition)
+        return loop_test.command(1, *given, *control, answer)
 
 
 class Conditional(Nested):
-    """A loop with its body. The first test is implied; a repeating body holds the later ones."""
+    """A loop or a condition, with its body. A loop's body ends with the test for the next pass."""
+
+    kind, can_halt = "test", True
+    entry: Test
 
     def __init__(self, loop: Loop, body: Dag) -> None:
         self.name = "loop" if loop.repeat else "when"
-        self.loop, self.body, self.test = loop, body, Test(loop, first=True)
-        commands = [self.test, *(node.command for node in body if node.command is not None)]
+        self.loop, self.body, self.entry = loop, body, Test(loop, first=True)
+        self._commands = commands = [self.entry, *(node.command for node in body if node.command)]
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))
         self.writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))
-        self.opaque = any(each.opaque and not isinstance(each, Test) for each in commands)
-        # Whether its body can run at a run's sizes matters only if it is entered.
-        sized = any(command.variables for command in commands)
-        self.may_fail = sized or any(command.may_fail for command in commands)
+        self.opaque = any(command.opaque for command in commands)
+        # A body that cannot run at a run's sizes is an error only if the loop enters it.
+        self.may_fail = any(command.variables or command.may_fail for command in commands)
 
     @property
     def variables(self) -> frozenset[Size]:
-        inner = (node.command.variables for node in self.body if node.command is not None)
-        return self.test.variables.union(*inner)
+        return frozenset().union(*(command.variables for command in self._commands))
+
+    def needs_host(self, target: Target, replay: bool) -> bool:
+        native = replay and target.graph_loops
+        return not native or any(command.needs_host(target, replay) for command in self._commands)
 
     def with_body(self, body: Dag) -> Conditional:
         return Conditional(self.loop, body)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from runtime import RunCommand
 
-_WINDOW = 1024
-_FRONTIER = 16
+_WINDOW = 1024  # how many nodes back `Ancestry` remembers
+_FRONTIER = 16  # the most marked ancestors that `frontiers` keeps for a node
 
 
 class Node(NamedTuple):
@@ -19,6 +19,11 @@ class Node(NamedTuple):
     """The positions of its predecessors."""
     members: tuple[Hashable, ...] = ()
     """The keys of the nodes that were fused into it."""
+
+    @property
+    def nested(self) -> Nested | None:
+        """Its command, if that holds a DAG of its own."""
+        return self.command if isinstance(self.command, Nested) else None
 
 
 class Added(str):
@@ -41,6 +46,11 @@ class Nested(RunCommand):
     """A command that stands for a whole DAG."""
 
     body: Dag
+    entry: RunCommand | None = None
+    """What runs first, to decide whether the body does. It is its own key."""
+
+    def with_body(self, body: Dag) -> Nested:
+        raise NotImplementedError
 
 
 def walk(dag: Dag) -> Iterator[Node]:
@@ -48,8 +58,27 @@ def walk(dag: Dag) -> Iterator[Node]:
     for node in dag:
         if node.command is not None:
             yield node
-            if isinstance(node.command, Nested):
-                yield from walk(node.command.body)
+            if node.nested:
+                yield from walk(node.nested.body)
+
+
+def leaves(dag: Dag) -> Iterator[tuple[Hashable, RunCommand]]:
+    """Every command that does work of its own, with its key. A loop gives its entry test."""
+    for node in walk(dag):
+        if node.nested is None:
+            yield node.key, cast(RunCommand, node.command)
+        elif node.nested.entry:
+            yield node.nested.entry, node.nested.entry
+
+
+def map_bodies(dag: Dag, change: Callable[[Dag], Dag]) -> Dag:
+    """The same nodes, with `change` applied to the body of each that has one."""
+    return [
+        node._replace(command=nested.with_body(change(nested.body)))
+        if (nested := node.nested)
+        else node
+        for node in dag
+    ]
 
 
 def successors(dag: Dag) -> list[list[int]]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from runtime import HazardTracker, RunCommand
+from runtime import RunCommand
+from runtime.lowlevel import HazardTracker
 from scheduler.ir.dag import Ancestry, Dag, Node
 from scheduler.ir.storage import Input, Ready
 

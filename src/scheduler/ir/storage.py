@@ -6,7 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from runtime import Buffer, RunCommand, Storage
+from runtime import Buffer, RunCommand
+from runtime.lowlevel import Storage
 
 
 class Input(Storage):
@@ -25,6 +26,9 @@ class Constant(Storage):
 
 class Ready(RunCommand):
     """The point at which an output has its final values. It does no work."""
+
+    kind, opaque = "output", False
+    essential = awaited = True
 
     def __init__(self, name: str, buffer: Buffer, on_device: bool) -> None:
         self.name = name

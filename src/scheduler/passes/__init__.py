@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runtime import Target
+from runtime.lowlevel import Target
 from scheduler.ir.dag import Dag, simplify
 from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.fill import fill_zeros, postpone_fills

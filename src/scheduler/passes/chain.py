@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import cast
 
-from runtime import KernelCommand, elements
+from runtime.lowlevel import KernelCommand, elements
 from scheduler.ir.dag import Dag, Node, successors
 
 # An early start hides launch latency, but its waiting blocks take room from the running kernel:
@@ -12,21 +13,22 @@ from scheduler.ir.dag import Dag, Node, successors
 _MAX_ITEMS = 4096
 
 
-def _small(node: Node) -> bool:
-    command = node.command
-    if not isinstance(command, KernelCommand) or not command.fusable:
-        return False
-    return elements(command.shape) <= _MAX_ITEMS
+def _has_few_items(node: Node) -> bool:
+    command = cast("KernelCommand | None", node.command)
+    return command is not None and command.fusable and elements(command.shape) <= _MAX_ITEMS
 
 
 def chained_edges(dag: Dag) -> dict[Hashable, Hashable]:
-    """Each small kernel that alone follows a small kernel, and follows no other, with that one."""
+    """Map each kernel that may start early to its predecessor.
+
+    Both have few items, and the edge is the only one out of the first and into the second.
+    """
     following = successors(dag)
     return {
         node.key: dag[node.after[0]].key
         for node in dag
         if len(node.after) == 1
         and len(following[node.after[0]]) == 1
-        and _small(node)
-        and _small(dag[node.after[0]])
+        and _has_few_items(node)
+        and _has_few_items(dag[node.after[0]])
     }

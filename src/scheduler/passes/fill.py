@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from runtime import Buffer, Regions, RunCommand, Storage, covers, fill
-from scheduler.ir.control import Conditional
+from runtime import Buffer, RunCommand, fill
+from runtime.lowlevel import Regions, Storage, covers
 from scheduler.ir.dag import Added, Dag, Node, contract, simplify, successors
 from scheduler.ir.storage import Temporary
 
@@ -54,12 +54,11 @@ def _read_before_written(
             elif written := scopes[0].setdefault(buffer.storage, _Written()):
                 written.add(buffer)
 
-    for _, command, _, _ in dag:
-        if isinstance(command, Conditional):
-            visit(command.test)
-            _read_before_written(command.body, scopes, found)  # what it writes, it may not
-        elif command is not None:
+    for node in dag:
+        if command := node.nested.entry if node.nested else node.command:
             visit(command)
+        if node.nested:  # the body may be skipped, so its writes count only inside it
+            _read_before_written(node.nested.body, scopes, found)
 
 
 def fill_zeros(dag: Dag) -> Dag:

@@ -12,21 +12,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime import (
-    MAXIMA,
-    Buffer,
-    KernelCommand,
-    RunCommand,
-    Storage,
-    Target,
-    Task,
-    elements,
-    fuse,
-    overlap,
-)
-from scheduler.ir.control import Conditional
-from scheduler.ir.dag import Dag, Node, contract, frontiers, simplify, walk
-from scheduler.ir.storage import Ready, Temporary
+from runtime import Buffer, RunCommand
+from runtime.lowlevel import MAXIMA, KernelCommand, Storage, Target, elements, fuse, overlap
+from scheduler.ir.dag import Dag, Node, contract, frontiers, leaves, map_bodies, simplify
+from scheduler.ir.storage import Temporary
 
 MAX_PARTS = 256
 _MAX_WORDS = 450  # leaves room for the words that describe the extent
@@ -108,9 +97,8 @@ class _Budget:
 
 def fuse_kernels(dag: Dag, target: Target) -> Dag:
     users: Counter[Storage] = Counter()
-    for _, command, _, _ in walk(dag):
-        if command := command.test if isinstance(command, Conditional) else command:
-            users.update({buffer.storage for buffer in command.reads + command.writes})
+    for _, command in leaves(dag):
+        users.update({buffer.storage for buffer in command.reads + command.writes})
     lasting = any(_writes_array(node.command) for node in dag if node.command)
     return _fuse(dag, users, target, lasting, _Budget())
 
@@ -119,14 +107,7 @@ def _fuse(
     dag: Dag, users: Mapping[Storage, int], target: Target, lasting: bool, budget: _Budget
 ) -> Dag:
     """`lasting` says whether the plan writes an Array."""
-    dag = [
-        node._replace(
-            command=command.with_body(_fuse(command.body, users, target, lasting, budget))
-        )
-        if isinstance(command := node.command, Conditional)
-        else node
-        for node in dag
-    ]
+    dag = map_bodies(dag, lambda body: _fuse(body, users, target, lasting, budget))
     groups = _form_groups(dag, users, target, lasting)
     fused: defaultdict[object, list[tuple[_Group, KernelCommand]]] = defaultdict(list)
     for group in groups:
@@ -184,7 +165,7 @@ def _risks(dag: Dag) -> list[object]:
     unions: dict[frozenset[object], int] = {}
     for index, (_, command, after, _) in enumerate(dag):
         earlier = frozenset(risks[each] for each in after) - {None}
-        if isinstance(command, Conditional) or (command and command.may_fail):
+        if command and (dag[index].nested or command.may_fail):
             risks.append(index)
         elif len(earlier) > 1:
             risks.append(unions.setdefault(earlier, index))
@@ -204,7 +185,7 @@ def _form_groups(
     behind = frontiers([node.after for node in dag], marked)
     risks = _risks(dag) if lasting else [None] * len(dag)
     stages = [(behind[i][marked[i] :], risks[i]) for i in range(len(dag))]
-    awaited = {e for node in dag if isinstance(node.command, Ready | Task) for e in node.after}
+    awaited = {e for node in dag if node.command and node.command.awaited for e in node.after}
     homes: list[_Group] = []
     readers: dict[tuple[Storage, object], _Group] = {}
     for index, (_, command, after, _) in enumerate(dag):

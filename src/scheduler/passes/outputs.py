@@ -2,18 +2,9 @@
 
 from __future__ import annotations
 
-from runtime import (
-    MAXIMA,
-    SMALL_BYTES,
-    Buffer,
-    KernelCommand,
-    RunCommand,
-    Storage,
-    StreamTask,
-    Target,
-    copy,
-)
-from scheduler.ir.dag import Added, Dag, Nested, Node, walk
+from runtime import Buffer, RunCommand, copy
+from runtime.lowlevel import MAXIMA, SMALL_BYTES, Storage, Target
+from scheduler.ir.dag import Added, Dag, Node, leaves
 from scheduler.ir.snapshot import Snapshot, check_conflicts
 from scheduler.ir.storage import Ready, Temporary
 
@@ -22,11 +13,10 @@ def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:
     """Append a `Ready` node for each output, after a copy unless its own storage will serve."""
     dag, hazards = list(snapshot.dag), check_conflicts(snapshot.dag)
     users: dict[Storage, list[RunCommand]] = {each.buffer.storage: [] for each in snapshot.outputs}
-    for _, command, _, _ in walk(dag):
-        if command and not isinstance(command, Nested):
-            for buffer in command.reads + command.writes:
-                if buffer.storage in users:
-                    users[buffer.storage].append(command)
+    for _, command in leaves(dag):
+        for buffer in command.reads + command.writes:
+            if buffer.storage in users:
+                users[buffer.storage].append(command)
     taken: set[Storage] = set()
     for ready in snapshot.outputs:
         source, label = ready.buffer, f"output {ready.name!r}"
@@ -45,7 +35,7 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
     buffer, storage = ready.buffer, ready.buffer.storage
     if not (isinstance(storage, Temporary) and buffer.whole):
         return False
-    if any(isinstance(command, StreamTask) and command.capture for command in users):
+    if any(command.captured for command in users):
         return False  # a recording holds its addresses for good
     if (
         not target.separate_memory
@@ -55,12 +45,12 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
         return True
     # A small result lies in pinned memory, which kernels should cross the bus to reach only once.
     return all(
-        isinstance(command, KernelCommand)
+        command.guardable
         and all(each.storage is not storage for each in command.reads)
         and all(_streams_out(command, each) for each in command.writes if each.storage is storage)
         for command in users
     )
 
 
-def _streams_out(command: KernelCommand, buffer: Buffer) -> bool:
+def _streams_out(command: RunCommand, buffer: Buffer) -> bool:
     return not buffer.ndim or (command.pointwise(buffer) and buffer.unit_stride)

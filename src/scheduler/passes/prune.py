@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from runtime import Storage
-from scheduler.ir.control import Conditional
+from runtime.lowlevel import Storage
 from scheduler.ir.dag import Dag, Node, simplify
 from scheduler.ir.storage import Temporary
 
@@ -15,8 +14,7 @@ def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:
     for node in reversed(dag):
         command = node.command
         if command is None or not (
-            command.opaque
-            or command.may_fail
+            command.essential
             or (live is not None and command.variables)
             or any(
                 b.storage in needed or not isinstance(b.storage, Temporary) for b in command.writes
@@ -24,12 +22,12 @@ def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:
         ):
             result.append(node._replace(command=None))
             continue
-        if isinstance(command, Conditional):
+        if node.nested:
             # The next pass may read anything that the body reads.
             later = {b.storage for b in command.writes} & needed | {
                 b.storage for b in command.reads
             }
-            command = command.with_body(prune(command.body, frozenset(later)))
+            command = node.nested.with_body(prune(node.nested.body, frozenset(later)))
             node = node._replace(command=command)
         needed.difference_update([b.storage for b in command.overwrites if b.whole])
         needed.update([buffer.storage for buffer in command.reads])

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from runtime import aligned
+from runtime.lowlevel import aligned
 from scheduler.ir.dag import Ancestry, Dag
 
 Key = TypeVar("Key")

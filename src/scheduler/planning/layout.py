@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from runtime import (
+from runtime import Array, Buffer
+from runtime.lowlevel import (
     COUNTER_BYTES,
     SMALL_BYTES,
     Allocation,
-    Array,
-    Buffer,
     KernelCommand,
     LaunchCommand,
     Storage,
@@ -67,12 +66,12 @@ class Blueprint:
         self.holders = {node.key: block.loop for block in blocks for node in block.body}
         """The innermost loop around each node that is in one."""
         self.holders |= {
-            b.test: self.holders[b.loop.key] for b in blocks if b.loop.key in self.holders
+            b.entry: self.holders[b.loop.key] for b in blocks if b.loop.key in self.holders
         }
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
         ready = {command.name: command for command in top if isinstance(command, Ready)}
         self.outputs = [ready[each.name] for each in snapshot.outputs]
-        self.opaque = any(each.opaque and not isinstance(each, Ready) for each in top)
+        self.opaque = any(each.opaque for each in top)
         self.has_tasks = any(isinstance(each, Task) for each in self.commands.values())
         storages = {b.storage: None for command in top for b in command.reads + command.writes}
         self.constants = [storage for storage in storages if isinstance(storage, Constant)]
@@ -158,7 +157,7 @@ class Blueprint:
         self.risky: list[tuple[Hashable, LaunchCommand | Test]] = []
         for key, command in self.commands.items():
             if isinstance(command, Conditional):
-                self.risky.append((command.test, command.test))
+                self.risky.append((command.entry, command.entry))
             elif isinstance(command, Test) or (
                 isinstance(command, LaunchCommand) and command.may_fail
             ):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from runtime import MAXIMA, StreamTask, Task
+from runtime.lowlevel import MAXIMA, StreamTask, Task
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag, Nested, Node
 from scheduler.planning.lowering import lower

@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runtime import Buffer, HazardTracker, Storage, StreamTask, Task
+from runtime import Buffer
+from runtime.lowlevel import HazardTracker, Storage, StreamTask, Task
 from scheduler.extras import from_extra
 from scheduler.ir.control import Conditional, Test
 from scheduler.ir.dag import Added, Ancestry, Dag, Node, successors

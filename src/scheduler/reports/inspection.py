@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runtime import LaunchCommand, Program
+from runtime.lowlevel import LaunchCommand, Program
 from scheduler.ir.dag import walk
 from scheduler.planning.layout import Blueprint
 from scheduler.reports import labels

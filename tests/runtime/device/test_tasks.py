@@ -9,7 +9,8 @@ import pytest
 import simulator
 from support import bump, closed_gate, gather, run, same, shift, until
 
-from runtime import Job, KernelError, host_task, read, stream_task, write
+from runtime import KernelError, host_task, read, stream_task, write
+from runtime.lowlevel import Job
 from scheduler import Graph
 
 

@@ -5,8 +5,9 @@ import pytest
 from oracle import assert_same, run
 from samples import axpy, buffer
 
-from runtime import KernelError, Sum, WorkGroups, copy, fuse, kernel, reduce, reducer
+from runtime import KernelError, Sum, WorkGroups, copy, kernel, reduce, reducer
 from runtime.backends.interface import gpu_target
+from runtime.lowlevel import fuse
 
 
 @reducer(identity=0.0)

@@ -7,9 +7,10 @@ import pytest
 from oracle import assert_agrees, assert_same, in_python, run
 from samples import axpy, buffer
 
-from runtime import ArgMax, Sum, atomic_add, fuse, kernel, normal, reduce, reducer
+from runtime import ArgMax, Sum, atomic_add, kernel, normal, reduce, reducer
 from runtime.backends.interface import gpu_target, host_target
 from runtime.language.analysis.lockstep import NARROW, WIDE
+from runtime.lowlevel import fuse
 from scheduler import Graph
 from scheduler.passes import prepare
 

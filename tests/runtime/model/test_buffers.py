@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from runtime import Buffer, HazardTracker, Size, Storage, covers, overlap, resolve
+from runtime import Buffer, Size
+from runtime.lowlevel import HazardTracker, Storage, covers, overlap, resolve
 from runtime.model.size import least, minimum
 
 

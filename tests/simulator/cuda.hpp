@@ -171,6 +171,8 @@ CALL(cuStreamGetPriority, (Handle stream, int* priority), *priority = find_strea
 CALL(cuStreamDestroy, (Handle stream), destroy<Stream>(stream))
 CALL(cuStreamSynchronize, (Handle stream), synchronize_stream(stream))
 CALL(cuStreamWaitEvent, (Handle stream, Handle event, unsigned), wait_event(stream, event))
+CALL(cuStreamWriteValue64, (Handle stream, Word address, Word value, unsigned flags),
+     require(!flags); write_word(stream, address, value))
 CALL(cuStreamBeginCapture, (Handle stream, int mode), begin_capture(stream, mode))
 CALL(cuStreamEndCapture, (Handle stream, Handle* graph), *graph = end_capture(stream))
 CALL(cuLaunchHostFunc, (Handle stream, void*, void*), submit(stream, {HOST}))

@@ -303,7 +303,7 @@ inline Op admit(const shared_ptr<Stream>& stream, shared_ptr<const Work> work = 
   if (stream->depth >= QUEUE_DEPTH) blocks("until the launch queue has room");
   wait_until([&] { return gpu.fault || (!gpu.monopolists && stream->depth < QUEUE_DEPTH); });
   current();
-  Op op = operation(&gpu, instant ? nullptr : std::move(work));
+  Op op = operation(&gpu, instant && !(work && work->kind == WORD) ? nullptr : std::move(work));
   op->queue = stream;
   ++stream->depth;
   append(*stream, op);
@@ -311,7 +311,7 @@ inline Op admit(const shared_ptr<Stream>& stream, shared_ptr<const Work> work = 
 }
 
 inline void commit(const Op& op) {
-  if (instant && op->waits == 1) finish(op);
+  if (instant && op->waits == 1) advance(op);
   else release(op);
 }
 
@@ -358,6 +358,11 @@ inline void copy(Word destination, Word source, size_t size, Handle stream) {
 inline void fill(Word destination, int byte, size_t size, Handle stream) {
   require(check_range(current(), destination, size) && holding(destination));
   submit(stream, {FILL, {}, 0, destination, size, byte});
+}
+
+inline void write_word(Handle stream, Word address, Word value) {
+  require(check_range(current(), address, sizeof value) && holding(address) && address % 8 == 0);
+  submit(stream, {WORD, {}, value, address});
 }
 
 inline void launch_graph(Handle handle, Handle stream_handle) {
@@ -447,7 +452,7 @@ inline int query(const char* name, Gpu* gpu, Handle handle) {
       forbid_in_capture(stream.get());
     }
     pending = event->last && !event->last->done;
-    if (pending) hurry();
+    if (unfinished) hurry();
   });
   return pending ? NOT_READY : status;
 }

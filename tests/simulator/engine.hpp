@@ -10,7 +10,7 @@
 namespace sim {
 
 // The types of graph node, as CUDA numbers them. HIP agrees on those that it has.
-enum Kind { KERNEL, COPY, FILL, HOST, CHILD, EMPTY, RECORD = 7, ALLOCATE = 10, LOOP = 13 };
+enum Kind { KERNEL, COPY, FILL, HOST, CHILD, EMPTY, RECORD = 7, ALLOCATE = 10, WORD = 12, LOOP = 13 };
 
 struct Graph;
 struct Operation;
@@ -206,11 +206,17 @@ inline void run_transfer(Gpu& gpu, const Work& work) {
   else memmove(destination, reinterpret_cast<void*>(work.source), work.size);
 }
 
+inline void store_word(const Work& work) {
+  if (!holding(work.destination)) return violate("a word was written after it was freed");
+  __atomic_store_n(reinterpret_cast<Word*>(work.destination), work.source, __ATOMIC_RELEASE);
+}
+
 inline void advance(const Op& op) {
   if (!op->work || op->gpu->fault) return finish(op);
   const Work& work = *op->work;
   if (work.kind == KERNEL) return run_kernel(op);
   if (work.kind == COPY || work.kind == FILL) run_transfer(*op->gpu, work);
+  if (work.kind == WORD) store_word(work);
   bool may_enter = work.body && (!op->entered || work.repeats);
   if (may_enter && (work.kind == CHILD || work.condition->value)) {
     op->entered = true;

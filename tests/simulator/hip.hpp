@@ -117,6 +117,8 @@ CALL(hipStreamGetPriority, (Handle stream, int* priority),
 CALL(hipStreamDestroy, (Handle stream), drain_and_destroy(stream))
 CALL(hipStreamSynchronize, (Handle stream), synchronize_stream(stream))
 CALL(hipStreamWaitEvent, (Handle stream, Handle event, unsigned), wait_event(stream, event))
+CALL(hipStreamWriteValue64, (Handle stream, Word address, Word value, unsigned),
+     write_word(stream, address, value))
 CALL(hipStreamBeginCapture, (Handle stream, int mode), begin_capture(stream, mode))
 CALL(hipStreamEndCapture, (Handle stream, Handle* graph), *graph = end_capture(stream))
 CALL(hipLaunchHostFunc, (Handle stream, void*, void*), submit(stream, {HOST}))

@@ -1,4 +1,4 @@
-"""Drives a GPU through the back-end seam alone, for the tests of what lies below it."""
+"""Drives a GPU through the back-end interface alone, for the tests of what lies below it."""
 
 import ctypes
 import struct
@@ -83,8 +83,14 @@ class Rig:
         self.main.launch(self.kernel(name, *arguments, **geometry))
         self.finish()
 
+    def launch(self, graph, stream=None):
+        graph.prepare_replay(stream or self.main)(0, ())
+
+    def update(self, graph, node, launch):
+        graph.updates[node] = graph.prepare_update(node, launch)
+
     def replay(self, graph):
-        graph.launch(self.main)
+        self.launch(graph)
         self.finish()
 
     def gate(self, value=0):

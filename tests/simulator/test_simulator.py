@@ -232,8 +232,8 @@ def test_hip_is_held_to_its_stricter_rules(rig):
     node = graph.add_launch(launch, [])
     graph.instantiate()
     with breaking("updated in flight"), simulator.hold(rig.main.handle):
-        graph.launch(rig.main)
-        graph.update(node, launch)
+        rig.launch(graph)
+        graph.prepare_update(node, launch)()
 
     def close():
         with event_loop():
@@ -252,14 +252,14 @@ def test_hip_is_held_to_its_stricter_rules(rig):
 def test_a_call_on_the_wrong_device_is_caught(rig):
     event = rig.event()
     with Rig(rig.policy, 1), breaking("not the current one"):
-        rig.main.record(event)
+        rig.device.driver.record(event.native, rig.main.native)
 
 
 def test_a_call_with_no_context_is_caught(rig):
     if rig.policy != "cuda":
         pytest.skip("HIP always has a current device")
     with breaking("no context is current"), ThreadPoolExecutor(1) as pool:
-        assert isinstance(pool.submit(rig.mark().done).exception(), DeviceError)
+        assert pool.submit(rig.device.driver.query, rig.mark().native).result()[0]
 
 
 def test_calls_that_block_are_caught_on_the_event_loop_only(rig):
@@ -336,7 +336,7 @@ def test_held_and_spinning_work_stops_nothing_else(rig):
     with simulator.hold(held.handle), opening, also_opening:
         held.launch(rig.kernel("store", out[1:], 1))
         first.launch(one)
-        graph.launch(second)
+        rig.launch(graph, second)
         until(lambda: words[1] and others[1] and out[0])
         rig.finish()
         with Rig(rig.policy, 1) as other:
@@ -382,6 +382,6 @@ def test_instant_work_is_counted_but_not_run(rig):
     simulator.instant(True)
     for _ in range(2000):
         rig.main.launch(launch)
-    graph.launch(rig.main)
+    rig.launch(graph)
     assert event.done() and rig.mark().done() and out[0] == 0
     assert sum(n for call, n in simulator.calls().items() if "LaunchKernel" in call) == 2000

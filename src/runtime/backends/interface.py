@@ -1,8 +1,8 @@
 """What a back end provides: a device, its streams, its events and its native graphs.
 
-Every call is plain and synchronous. The layers above keep those marked *blocks* off the event
-loop, never leave a stream with more than `MAX_DEPTH` unfinished calls, and make every call inside
-`with device:`. Calls may come from any thread. Addresses are integers.
+Every call is plain and synchronous, may come from any thread, and leaves that thread's current
+device as it was. Addresses are integers. The layers above keep the calls that block off the event
+loop, and never leave a stream with more than `MAX_DEPTH` unfinished calls.
 
 A failed call raises `OutOfMemory`, `KernelError` (a compile or launch that was refused) or
 `DeviceError`. Once the device has faulted, `Device.fault` holds the first error and later errors
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -21,6 +21,7 @@ from runtime.errors import DeviceError
 from runtime.limits import MAX_INLINE_COPY
 
 MAX_DEPTH = 960
+"""A driver blocks the caller once a stream has 1,021 unfinished calls. This leaves a margin."""
 
 Dim3: TypeAlias = tuple[int, int, int]
 Memory: TypeAlias = Literal["device", "pinned", "managed"]
@@ -33,6 +34,10 @@ Advice: TypeAlias = Literal[
 ]
 Function: TypeAlias = Any
 Node: TypeAlias = Any
+Copy: TypeAlias = tuple[int, int, int]
+"""A source address, a destination address and a number of bytes."""
+Replay: TypeAlias = Callable[[int, Sequence[Copy]], None]
+"""Makes some copies, launches a native graph, and then signals a count unless that is 0."""
 
 
 @dataclass(frozen=True)
@@ -129,21 +134,15 @@ class PointerAttribute:
 
 
 class Launch(NamedTuple):
-    """One kernel launch. Each argument is one little-endian 8-byte word of `words`.
-
-    On the host the function is `int entry(const char* words, unsigned long long* cursor)` and
-    `grid[0]` counts its chunks. With a null cursor the call runs them all. Otherwise any number of
-    threads call it with the same three words, two zeros and the number of threads, from which they
-    claim chunks; the call that completes the launch returns 1, and one that finds no chunk left
-    touches only the cursor.
-    """
+    """One kernel launch. Each argument is one little-endian 8-byte word of `words`."""
 
     function: Function
     grid: Dim3
     block: Dim3
     shared: int
     words: bytes
-    cost: float | None
+    cost: float | None = None
+    """A bound on its simple operations, for a back end that chooses threads by it."""
 
 
 class Compiler(Protocol):
@@ -152,7 +151,7 @@ class Compiler(Protocol):
         """All that affects the output besides the source: version, options, target, prelude."""
 
     def compile(self, source: str) -> bytes:
-        """*Blocks.*"""
+        """It blocks."""
 
 
 class Event(ABC):
@@ -164,14 +163,13 @@ class Event(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """*Blocks.*"""
+        """It blocks."""
 
     @abstractmethod
     def elapsed_ns(self, start: Event) -> int: ...
 
-    def watch(self, callback: Callable[[], None]) -> None:
-        """On the host only: call back, from any thread, once the latest record is done."""
-        raise NotImplementedError
+    def watch(self, callback: Callable[[], None]) -> None:  # noqa: B027
+        """Call back, from any thread, once the latest record is done. A driver's event does not."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -179,13 +177,23 @@ class Event(ABC):
 
 class Stream(ABC):
     handle: int
+    progress: Sequence[int]
+    """One word: the count of the last `signal` that the device has reached, at first 0."""
 
     @abstractmethod
-    def launch(self, launch: Launch) -> None: ...
+    def prepare(self, launch: Launch) -> Callable[[], None]:
+        """A function that makes this launch on this stream, each time that it is called."""
+
+    def launch(self, launch: Launch) -> None:
+        self.prepare(launch)()
+
+    @abstractmethod
+    def signal(self, count: int) -> None:
+        """Store `count` in `progress` once the host can see the results of all earlier work."""
 
     @abstractmethod
     def copy(self, source: int, destination: int, nbytes: int) -> None:
-        """Copy between any two allocations of this device. *Blocks* if both are pinned."""
+        """Copy between any two allocations of this device. It blocks if both are pinned."""
 
     @abstractmethod
     def zero(self, address: int, nbytes: int) -> None: ...
@@ -207,9 +215,12 @@ class Stream(ABC):
 class NativeGraph(ABC):
     """Work that is described once, node by node, and launched by one call.
 
-    `instantiate`, `update`, `launch` and `close` are called on the outermost graph, and cover the
-    bodies of its loops. `update` and `launch` are called only when its last launch is done.
+    `instantiate` and the methods after it are called on the outermost graph, and cover the bodies
+    of its loops. It is launched only when its last launch is done.
     """
+
+    updates: dict[Node, Callable[[], None]]
+    """Results of `prepare_update`, by node. The next launch applies and removes them."""
 
     @abstractmethod
     def add_launch(self, launch: Launch, after: Sequence[Node], chained: bool = False) -> Node:
@@ -220,11 +231,11 @@ class NativeGraph(ABC):
 
     @abstractmethod
     def add_record(self, event: Event, after: Sequence[Node]) -> Node:
-        """The event is pending from each `launch` until this node is reached."""
+        """The event is pending from each launch until this node is reached."""
 
     @abstractmethod
     def add_captured(self, stream: Stream, work: Callable[[], None], after: Sequence[Node]) -> Node:
-        """Record what `work` puts on `stream`; `KernelError` if a replay is unsafe. *Blocks.*"""
+        """Record what `work` puts on `stream`; `KernelError` if a replay is unsafe. It blocks."""
 
     @abstractmethod
     def condition(self, word: int) -> int:
@@ -241,33 +252,36 @@ class NativeGraph(ABC):
 
     @abstractmethod
     def instantiate(self) -> None:
-        """*Blocks*, in proportion to the number of nodes."""
+        """It blocks, in proportion to the number of nodes."""
 
     @abstractmethod
-    def update(self, node: Node, launch: Launch) -> None:
-        """Give a launch node new geometry and words."""
+    def prepare_update(self, node: Node, launch: Launch) -> Callable[[], None]:
+        """A reusable entry for `updates`, which gives a launch node new geometry and words."""
 
     @abstractmethod
-    def launch(self, stream: Stream) -> None: ...
+    def prepare_replay(self, stream: Stream) -> Replay: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Device(ABC):
-    """One runner's hold on a device. Opening it *blocks*."""
+    """One runner's hold on a device. Opening it blocks."""
 
     info: DeviceInfo
     target: Target
     compiler: Compiler
     dlpack_types: dict[Memory, int]
     fault: DeviceError | None = None
-    waiting = 0
-    """On the host: the tasks that are awaiting its work."""
+    priorities: range
+    """Of streams, from the most urgent to the least."""
+
+    def connect(self, on_progress: Callable[[], None], in_flight: Sized) -> None:  # noqa: B027
+        """Offer a device that is not polled a way to report a `signal`, and a measure of load."""
 
     @abstractmethod
     def __enter__(self) -> object:
-        """Make the device current in this thread. Entries nest."""
+        """Make the device current in this thread, for another library's calls. Entries nest."""
 
     @abstractmethod
     def __exit__(self, *exception: object) -> None:
@@ -276,9 +290,6 @@ class Device(ABC):
     @abstractmethod
     def stream(self, priority: int) -> Stream:
         """The priority is within `priorities`."""
-
-    priorities: range
-    """From the most urgent to the least."""
 
     @abstractmethod
     def foreign_stream(self, number: int | None) -> Stream:
@@ -292,18 +303,18 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, binary: bytes, entry: str) -> Function:
-        """*Blocks*, and on a GPU blocks other threads' launches too."""
+        """It blocks, and on a GPU blocks other threads' launches too."""
 
     @abstractmethod
     def allocate(self, nbytes: int, memory: Memory) -> int:
-        """*Blocks*; pinning blocks other threads' launches too.
+        """It blocks; pinning blocks other threads' launches too.
 
         The result is aligned to 256 bytes. Host and kernels reach pinned memory at one address.
         """
 
     @abstractmethod
     def free(self, address: int, memory: Memory) -> None:
-        """On a GPU, *blocks* until the device is idle, and blocks other threads' launches too."""
+        """On a GPU it blocks until the device is idle, and blocks other threads' launches too."""
 
     @abstractmethod
     def memory_info(self) -> MemoryInfo: ...
@@ -326,4 +337,4 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Unload its functions. *Blocks* as `free` does. `free` still works afterwards."""
+        """Unload its functions. It blocks as `free` does. `free` still works afterwards."""

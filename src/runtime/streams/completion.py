@@ -203,7 +203,6 @@ _position = attrgetter("_position")
 
 async def wait_for_push(device: Device, points: Sequence[Point]) -> None:
     """Return once any of the points, which alert their watchers when reached, is reached."""
-    device.waiting += 1
     try:
         for point in points:
             if point._poll():
@@ -211,7 +210,7 @@ async def wait_for_push(device: Device, points: Sequence[Point]) -> None:
         while not await _alerted(points):
             pass
     finally:
-        device.waiting -= 1
+        pass
     return None
 
 

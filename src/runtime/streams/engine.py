@@ -78,6 +78,7 @@ class Engine:
         self.wait: Callable[[Sequence[Point]], Coroutine[Any, Any, None]] = (
             Poller().wait if self.gpu else partial(wait_for_push, device)
         )
+        device.connect(lambda: None, self.active)
         self._probe = self.own(device.event(False))
         self.own(device.stream(0)).record(self._probe)
         _engines.add(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 
 from runtime.lowlevel import Block, LaunchCommand, NativeGraph, Storage, StreamTask
 from scheduler.execution.bindings import Bindings, Piece
@@ -19,7 +18,7 @@ def build_replay(dag: Dag, bindings: Bindings) -> list[Piece]:
     graph = bindings.own(bindings.instance.runner.engine.device.graph())
     _Builder(graph, bindings).add(graph, dag, None)
     graph.instantiate()
-    return [Piece(graph.launch, 1)]
+    return [Piece(lambda stream: graph.prepare_replay(stream)(0, ()), 1)]
 
 
 class _Builder:
@@ -58,7 +57,12 @@ class _Builder:
         chained: bool = False,
     ) -> object:
         native = graph.add_launch(self._bindings.launch(key, command), after, chained)
-        self._bindings.watch(key, command, partial(self._root.update, native))
+        root = self._root
+        self._bindings.watch(
+            key,
+            command,
+            lambda new: root.updates.update({native: root.prepare_update(native, new)}),
+        )
         return native
 
     def _loop(self, graph: NativeGraph, block: Conditional, after: Sequence[object]) -> object:

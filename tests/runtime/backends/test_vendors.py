@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from types import SimpleNamespace
@@ -231,7 +230,8 @@ def test_a_refused_launch_leaves_the_device_healthy(rig, extra, geometry, messag
         rig.graph().add_launch(bad, [])
     graph.instantiate()
     with pytest.raises(KernelError, match=message):
-        graph.update(node, bad)
+        rig.update(graph, node, bad)
+        rig.launch(graph)
     rig.replay(graph)
     assert (out[0], rig.device.fault) == (5, None)
 
@@ -269,26 +269,20 @@ def test_a_wait_orders_one_stream_after_another_and_timers_time_it(rig):
     assert end.elapsed_ns(start) > 0
 
 
-def test_each_call_on_the_hot_path_is_one_frame_of_ours(rig):
-    stream, graph, first, second = rig.main, rig.graph(), rig.mark(), rig.event()
-    launch = rig.kernel("store", rig.words(), 1)
-    node = graph.add_launch(launch, [])
+def test_a_signal_is_seen_only_after_the_work_before_it(rig):
+    out, graph = rig.words(2), rig.graph()
+    graph.add_launch(rig.kernel("store", out[1:], 8), [])
     graph.instantiate()
-    graph.update(node, launch)
-    frames = []
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_globals["__name__"].startswith("runtime"):
-            frames.append(frame.f_code.co_name)
-
-    sys.setprofile(note)
-    try:
-        with rig.device:
-            stream.launch(launch), stream.wait(first), stream.record(second), second.done()
-            graph.update(node, launch), graph.launch(stream)
-    finally:
-        sys.setprofile(None)
-    assert " ".join(frames) == "__enter__ launch wait record done update launch __exit__"
+    first, (gate, words, opening) = rig.kernel("store", out, 7), rig.gate()
+    rig.main.launch(first)
+    rig.main.signal(3)
+    with opening:
+        rig.main.launch(gate)
+        graph.prepare_replay(rig.main)(1 << 40, ())
+        until(lambda: words[1])
+        assert (rig.main.progress[0], *out) == (3, 7, 0)
+    until(lambda: rig.main.progress[0] == 1 << 40)
+    assert out[1] == 8
 
 
 # Memory
@@ -365,7 +359,7 @@ def test_a_graph_follows_its_edges_and_takes_new_words_and_geometry(rig):
     rig.replay(graph)
     assert c[0] == 111
     for amount in (20, 30):
-        graph.update(second, rig.kernel("add", b, a, amount, grid=(2, 1, 1), block=(32, 1, 1)))
+        rig.update(graph, second, rig.kernel("add", b, a, amount, grid=(2, 1, 1), block=(32, 1, 1)))
         rig.replay(graph)
         assert (c[0], b[63]) == (a[0] + amount + 100, amount)
 
@@ -377,7 +371,7 @@ def test_a_recorded_event_is_pending_from_each_launch_until_its_node(rig):
     graph.instantiate()
     for _ in range(2):
         before[:] = after[:] = 0
-        graph.launch(rig.main)
+        rig.launch(graph)
         end, pending = rig.mark(), not event.done()
         before[0] = 1
         event.wait()
@@ -415,7 +409,7 @@ def test_loops_nest_and_their_bodies_take_updates(rig):
     graph.instantiate()
     rig.replay(graph)
     assert (total[0], once[0], never[0]) == (12, 1, 0)
-    graph.update(node, rig.kernel("add", total, total, 100))
+    rig.update(graph, node, rig.kernel("add", total, total, 100))
     rig.replay(graph)
     assert (total[0], once[0], never[0]) == (1212, 2, 0)
 
@@ -477,7 +471,7 @@ def test_a_fault_is_sticky_and_closing_still_returns(simulated):
             rig.run("store", 8, 1)
         for action in (
             lambda: rig.main.launch(good),
-            lambda: graph.launch(rig.main),
+            lambda: rig.launch(graph),
             rig.allocate,
             rig.event,
         ):

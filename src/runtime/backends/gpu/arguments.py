@@ -9,10 +9,9 @@ import numpy as np
 from runtime.backends.gpu.driver import Driver
 from runtime.backends.interface import Launch
 from runtime.errors import KernelError
+from runtime.limits import MAX_WORDS
 
 WORD = 8
-MAX_WORDS = 512
-"""Every GPU takes 4 KiB of arguments."""
 
 
 class Arguments:
@@ -52,12 +51,17 @@ class GpuFunction:
                 )
         self.lengths = frozenset(range(fewest * WORD, most * WORD + 1, WORD))
 
-    def mismatch(self, words: bytes) -> KernelError:
-        bound = "at most " if len(self.lengths) > 1 else ""
-        return KernelError(
-            f"kernel {self.name} takes {bound}{max(self.lengths) // WORD} arguments, "
-            f"but was given {len(words) // WORD}"
-        )
+    def check(self, launch: Launch) -> None:
+        """Refuse what would crash the driver, or overflow in its bindings."""
+        if len(launch.words) not in self.lengths:
+            bound = "at most " if len(self.lengths) > 1 else ""
+            raise KernelError(
+                f"kernel {self.name} takes {bound}{max(self.lengths) // WORD} arguments, "
+                f"but was given {len(launch.words) // WORD}"
+            )
+        numbers = *launch.grid, *launch.block, launch.shared
+        if min(numbers) < 0 or max(numbers) >> 32:
+            raise KernelError(f"{self.describe(launch)} cannot be launched")
 
     def describe(self, launch: Launch) -> str:
         return (

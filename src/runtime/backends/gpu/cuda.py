@@ -5,9 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from threading import get_ident
 from typing import Any, ClassVar
 from uuid import UUID
 
@@ -16,6 +15,7 @@ from runtime.backends.gpu.driver import (
     FORK_ADVICE,
     INVALID_VALUE,
     NO_DEVICE,
+    Call,
     Driver,
     claim,
     describe,
@@ -177,6 +177,7 @@ def _driver(cu: Any) -> Driver:
         prefetch=lambda address, nbytes, device, stream: cu.cuMemPrefetchAsync(
             address, nbytes, location(device), 0, stream
         ),
+        write_word=cu.cuStreamWriteValue64,
         record=cu.cuEventRecord,
         wait=cu.cuStreamWaitEvent,
         create_event=lambda timer: cu.cuEventCreate(0 if timer else untimed),
@@ -228,24 +229,13 @@ class CudaDevice(GpuDevice):
         hopper_or_later = _attribute(cu, info.id, "COMPUTE_CAPABILITY_MAJOR") >= 9
         self.migrates = bool(_attribute(cu, info.id, "CONCURRENT_MANAGED_ACCESS"))
         self._most_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._not_entered: list[int] = []
         _nvtx()  # Importing it takes too long to leave to the first range.
         common = gpu_target(info.processors)
         target = replace(common, graph_loops=True, early_launch=hopper_or_later, streams=8)
         super().__init__(_driver(cu), info, target)
 
-    def __enter__(self) -> None:
-        (status,) = self.driver.make_current(self.context)
-        if status:
-            # Raising here would keep a faulted runner from closing. The calls inside will raise.
-            self.fail("making its context current", status)
-            self._not_entered.append(get_ident())
-
-    def __exit__(self, *exception: object) -> None:
-        if self._not_entered and get_ident() in self._not_entered:
-            self._not_entered.remove(get_ident())
-        else:
-            self.driver.previous()
+    def switches(self) -> tuple[Call, Call]:
+        return partial(self.driver.make_current, self.context), self.driver.previous
 
     def graph(self) -> CudaGraph:
         return CudaGraph(self, self.call("creating a graph", self.driver.create_graph, 0))

@@ -1,19 +1,18 @@
-"""Devices, streams and events on any GPU, over a vendor's `Driver` table."""
+"""A device of any GPU vendor, over a vendor's `Driver` table."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from threading import get_ident
 from typing import Any, ClassVar
 
-from runtime.backends.gpu.arguments import Arguments, GpuFunction
+from runtime.backends.gpu.arguments import GpuFunction
 from runtime.backends.gpu.driver import (
     FATAL,
     FORKED,
-    INVALID_VALUE,
     NOT_FOUND,
-    NOT_READY,
     OUT_OF_MEMORY,
     Call,
     Driver,
@@ -21,21 +20,20 @@ from runtime.backends.gpu.driver import (
     outputs,
 )
 from runtime.backends.gpu.graph import GpuGraph
+from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import (
     Advice,
     Compiler,
     Device,
     DeviceInfo,
-    Event,
-    Launch,
     Memory,
     MemoryInfo,
-    Stream,
     Target,
 )
 from runtime.errors import DeviceError, KernelError, OutOfMemory
 
 NON_BLOCKING = 1
+_WORD_BLOCK_BYTES = 64 << 10
 
 # The number that sets each advice, and whether it names the host. The next number unsets it.
 ADVICE: dict[Advice, tuple[int, bool]] = {
@@ -67,13 +65,36 @@ class GpuDevice(Device):
         self.target = target
         self.compiler = self.compiler_for(info.architecture)
         self._modules: list[tuple[Any, bytes]] = []
-        with self:
-            least, greatest = self.call("reading stream priorities", driver.priority_range)
+        self._not_entered: list[int] = []  # the threads whose `with` could not switch to it
+        self._switch_in, self._switch_out = self.switches()
+        self._word_blocks: list[int] = []
+        self.spare_words: list[int] = []
+        """The addresses of pinned words for streams to signal through."""
+        least, greatest = self.call("reading stream priorities", driver.priority_range)
         self.priorities = range(greatest, least + 1)
 
     @staticmethod
     @abstractmethod
     def compiler_for(architecture: str) -> Compiler: ...
+
+    @abstractmethod
+    def switches(self) -> tuple[Call, Call]:
+        """The call that makes this device current, and the one that undoes it if it succeeded.
+
+        The calls that every run makes use this pair directly, which is quicker than `with`.
+        """
+
+    def __enter__(self) -> None:
+        if status := FORKED if self.driver.forked else self._switch_in()[0]:
+            # Raising here would keep a faulted runner from closing. The calls inside will raise.
+            self.fail("making it current", status)
+            self._not_entered.append(get_ident())
+
+    def __exit__(self, *exception: object) -> None:
+        if self._not_entered and get_ident() in self._not_entered:
+            self._not_entered.remove(get_ident())
+        elif not self.driver.forked:
+            self._switch_out()
 
     @abstractmethod
     def prepare(self, function: Any, binary: bytes, entry: str) -> list[int] | None:
@@ -107,19 +128,23 @@ class GpuDevice(Device):
         self, doing: str, function: Call, *arguments: object, refusal: type[Exception] = DeviceError
     ) -> Any:
         """The outputs of a call that must succeed."""
-        result = self.attempt(function, *arguments)
+        with self:
+            result = self.attempt(function, *arguments)
         if result[0]:
             raise self.error(doing, result[0], refusal)
         return outputs(result)
 
     def release(self, function: Call, handle: object) -> None:
         """Give something back to the driver, whatever state the device is in."""
-        with self, suppress(DeviceError, OutOfMemory):
+        with suppress(DeviceError, OutOfMemory):
             self.call("releasing a resource", function, handle)
 
     def stream(self, priority: int) -> GpuStream:
+        if not self.spare_words:  # at opening, and then only with thousands of streams at once
+            self._word_blocks.append(start := self.allocate(_WORD_BLOCK_BYTES, "pinned"))
+            self.spare_words += range(start, start + _WORD_BLOCK_BYTES, 8)
         stream = self.call("creating a stream", self.driver.create_stream, NON_BLOCKING, priority)
-        return GpuStream(self, int(stream), owned=True)
+        return GpuStream(self, int(stream), self.spare_words.pop())
 
     def foreign_stream(self, number: int | None) -> GpuStream:
         handle = self.default_stream_numbers.get(number)
@@ -130,7 +155,7 @@ class GpuDevice(Device):
                     f"{number!r} is not a stream on {self}: use {defaults} or a stream's handle"
                 )
             handle = number
-        return GpuStream(self, handle, owned=False)
+        return GpuStream(self, handle, None)
 
     def event(self, timer: bool) -> GpuEvent:
         return GpuEvent(self, self.call("creating an event", self.driver.create_event, timer))
@@ -142,7 +167,8 @@ class GpuDevice(Device):
         doing = f"loading kernel {entry}"
         module = self.call(doing, self.driver.load_module, binary, refusal=KernelError)
         try:
-            status, handle = self.driver.get_function(module, entry.encode())
+            with self:
+                status, handle = self.driver.get_function(module, entry.encode())
             if status:
                 error = self.error(doing, status, KernelError)
                 if status != NOT_FOUND:
@@ -151,7 +177,8 @@ class GpuDevice(Device):
                     f"the source defines no kernel named {entry!r}; "
                     f'declare it as `extern "C" __global__ void {entry}(...)`'
                 )
-            function = GpuFunction(entry, handle, self.prepare(handle, binary, entry))
+            with self:
+                function = GpuFunction(entry, handle, self.prepare(handle, binary, entry))
         except BaseException:
             self.release(self.driver.unload_module, module)
             raise
@@ -180,104 +207,8 @@ class GpuDevice(Device):
         while self._modules:
             module, _binary = self._modules.pop()
             self.release(self.driver.unload_module, module)
+        while self._word_blocks:
+            self.free(self._word_blocks.pop(), "pinned")
 
     def __str__(self) -> str:
         return f"{self.info.policy} device {self.info.id}"
-
-
-class GpuEvent(Event):
-    def __init__(self, device: GpuDevice, native: Any) -> None:
-        self._device = device
-        self._driver = device.driver
-        self.native = native
-
-    def done(self) -> bool:
-        (status,) = self._driver.query(self.native)
-        if not status:
-            return True
-        if status == NOT_READY:
-            return False
-        raise self._device.error("querying an event", status)
-
-    def wait(self) -> None:
-        self._device.call("waiting for an event", self._driver.synchronize, self.native)
-
-    def elapsed_ns(self, start: Event) -> int:
-        assert isinstance(start, GpuEvent)
-        elapsed = self._driver.elapsed
-        milliseconds: float = self._device.call("timing", elapsed, start.native, self.native)
-        return round(milliseconds * 1e6)
-
-    def close(self) -> None:
-        native, self.native = self.native, None
-        if native is not None:
-            self._device.release(self._driver.destroy_event, native)
-
-
-class GpuStream(Stream):
-    def __init__(self, device: GpuDevice, handle: int, owned: bool) -> None:
-        self._device = device
-        self._driver = device.driver
-        self._owned = owned
-        self._arguments = Arguments(device.driver)
-        self.handle = handle
-        self.native = device.driver.wrap_stream(handle)
-
-    def launch(self, launch: Launch) -> None:
-        function, (x, y, z), (width, height, depth), shared, words, _ = launch
-        length = len(words)
-        if length not in function.lengths:
-            raise function.mismatch(words)
-        driver, arguments = self._driver, self._arguments
-        arguments.words[:length] = words
-        try:
-            (status,) = driver.launch(
-                function.native,
-                x,
-                y,
-                z,
-                width,
-                height,
-                depth,
-                shared,
-                self.native,
-                arguments.table,
-                driver.no_extra,
-            )
-        except OverflowError:
-            status = INVALID_VALUE
-        if status:
-            raise self._device.error(f"launching {function.describe(launch)}", status, KernelError)
-
-    def copy(self, source: int, destination: int, nbytes: int) -> None:
-        if nbytes:
-            (status,) = self._driver.copy(destination, source, nbytes, self.native)
-            if status:
-                raise self._device.error(f"copying {nbytes:,} bytes", status)
-
-    def zero(self, address: int, nbytes: int) -> None:
-        if nbytes:
-            (status,) = self._driver.set_bytes(address, 0, nbytes, self.native)
-            if status:
-                raise self._device.error(f"zeroing {nbytes:,} bytes", status)
-
-    def prefetch(self, address: int, nbytes: int, to_host: bool) -> None:
-        device = self._device
-        if nbytes and device.migrates:
-            place = None if to_host else device.info.id
-            device.call("prefetching", self._driver.prefetch, address, nbytes, place, self.native)
-
-    def record(self, event: GpuEvent) -> None:  # type: ignore[override]
-        (status,) = self._driver.record(event.native, self.native)
-        if status:
-            raise self._device.error("recording an event", status)
-
-    def wait(self, event: GpuEvent) -> None:  # type: ignore[override]
-        (status,) = self._driver.wait(self.native, event.native, 0)
-        if status:
-            raise self._device.error("ordering a stream after an event", status)
-
-    def close(self) -> None:
-        owned, self._owned = self._owned, False
-        if owned:
-            self._device.release(self._driver.destroy_stream, self.native)

@@ -90,6 +90,7 @@ class Driver:
     set_bytes: Call
     prefetch: Call
     """Takes an address, a size, a device number or None for the host, and a stream."""
+    write_word: Call
     record: Call
     wait: Call
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runtime.backends.gpu.arguments import Arguments
-from runtime.backends.gpu.driver import CAPTURE_INVALIDATED, INVALID_VALUE, Call
-from runtime.backends.interface import Launch, NativeGraph
+from runtime.backends.gpu.driver import CAPTURE_INVALIDATED, Call
+from runtime.backends.gpu.stream import GpuEvent, GpuStream
+from runtime.backends.interface import Copy, Launch, NativeGraph, Replay
 from runtime.errors import KernelError
 
 if TYPE_CHECKING:
-    from runtime.backends.gpu.device import GpuDevice, GpuEvent, GpuStream
+    from runtime.backends.gpu.device import GpuDevice
 
 # The vendors number these types of node alike.
 KERNEL, COPY, SET, HOST, CHILD, EMPTY, WAIT, RECORD = range(8)
@@ -27,16 +30,10 @@ UNSAFE = {
 _CAPTURE_ATTEMPTS = 16
 
 
+@dataclass(eq=False, slots=True)
 class GpuNode:
-    """`parameters` describes `geometry` to the driver, from the node's first update on."""
-
-    __slots__ = ("geometry", "is_kernel", "native", "parameters")
-
-    def __init__(self, native: Any, is_kernel: bool = False) -> None:
-        self.native = native
-        self.is_kernel = is_kernel
-        self.geometry: object = None
-        self.parameters: object = None
+    native: Any
+    is_kernel: bool = False
 
 
 class GpuGraph(NativeGraph):
@@ -47,18 +44,17 @@ class GpuGraph(NativeGraph):
         self._driver = device.driver
         self._native = native
         self._executable: Any = None
+        self.updates = {}
         self._arguments = Arguments(device.driver)
 
     def add_launch(
         self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
     ) -> GpuNode:
-        function, words = launch.function, launch.words
-        if len(words) not in function.lengths:
-            raise function.mismatch(words)
-        self._arguments.words[: len(words)] = words
-        status, *node = self._driver.add_kernel(
-            self._native, *self._dependencies(after), self._parameters(launch)
-        )
+        parameters = self._parameters(launch)
+        self._arguments.words[: len(launch.words)] = launch.words
+        with self._device:
+            earlier = self._dependencies(after)
+            status, *node = self._driver.add_kernel(self._native, *earlier, parameters)
         if status:
             raise self._refusal(launch, status)
         return GpuNode(node[0], is_kernel=True)
@@ -75,7 +71,8 @@ class GpuGraph(NativeGraph):
         work: Callable[[], None],
         after: Sequence[GpuNode],
     ) -> GpuNode:
-        child = self._capture(stream, work)
+        with self._device:
+            child = self._capture(stream, work)
         try:
             if not self._count_safe_nodes(child):
                 return self.add_join(after)
@@ -120,23 +117,37 @@ class GpuGraph(NativeGraph):
             "instantiating a graph", self._driver.instantiate, self._native, 0, refusal=KernelError
         )
 
-    def update(self, node: GpuNode, launch: Launch) -> None:
-        words = launch.words
-        length = len(words)
-        if length not in launch.function.lengths:
-            raise launch.function.mismatch(words)
-        if launch[:4] != node.geometry:
-            node.parameters = self._parameters(launch)
-            node.geometry = launch[:4]
-        self._arguments.words[:length] = words
-        (status,) = self._driver.update_kernel(self._executable, node.native, node.parameters)
-        if status:
-            raise self._refusal(launch, status)
+    def prepare_update(self, node: GpuNode, launch: Launch) -> Callable[[], None]:
+        parameters, words = self._parameters(launch), launch.words
+        room = self._arguments.words[: len(words)]
+        call = partial(self._driver.update_kernel, self._executable, node.native, parameters)
 
-    def launch(self, stream: GpuStream) -> None:  # type: ignore[override]
-        (status,) = self._driver.launch_graph(self._executable, stream.native)
-        if status:
-            raise self._device.error("launching a graph", status, KernelError)
+        def update() -> None:
+            room[:] = words
+            if status := call()[0]:
+                raise self._refusal(launch, status)
+
+        return update
+
+    def prepare_replay(self, stream: GpuStream) -> Replay:  # type: ignore[override]
+        launch = partial(self._driver.launch_graph, self._executable, stream.native)
+        (enter, leave), signal = self._device.switches(), stream.write_progress
+        copy, updates = self._driver.copy, self.updates
+
+        def replay(count: int, copies: Sequence[Copy]) -> None:
+            if not (status := enter()[0]):
+                try:
+                    while updates:
+                        updates.popitem()[1]()
+                    for source, destination, nbytes in copies:
+                        status = status or copy(destination, source, nbytes, stream.native)[0]
+                    status = status or launch()[0] or (count and signal(count, 0)[0])
+                finally:
+                    leave()
+            if status:
+                raise self._device.error("launching a graph", status, KernelError)
+
+        return replay
 
     def close(self) -> None:
         # Updates name the nodes of the original, so it lives as long as the executable.
@@ -158,11 +169,9 @@ class GpuGraph(NativeGraph):
 
     def _parameters(self, launch: Launch) -> Any:
         function, grid, block, shared, _, _ = launch
+        function.check(launch)
         table = self._arguments.address
-        try:
-            return self._driver.kernel_parameters(function.native, grid, block, shared, table)
-        except OverflowError:
-            raise self._refusal(launch, INVALID_VALUE) from None
+        return self._driver.kernel_parameters(function.native, grid, block, shared, table)
 
     def _refusal(self, launch: Launch, status: int) -> Exception:
         doing = f"launching {launch.function.describe(launch)}"

@@ -19,6 +19,7 @@ from runtime.backends.gpu.driver import (
     INVALID_VALUE,
     NO_DEVICE,
     NOT_READY,
+    Call,
     Driver,
     claim,
     expect,
@@ -177,6 +178,7 @@ def _driver(hip: Any) -> Driver:
         prefetch=lambda address, nbytes, device, stream: hip.hipMemPrefetchAsync(
             address, nbytes, place(device), stream
         ),
+        write_word=hip.hipStreamWriteValue64,
         record=hip.hipEventRecord,
         wait=hip.hipStreamWaitEvent,
         create_event=lambda timer: hip.hipEventCreateWithFlags(
@@ -220,7 +222,7 @@ def _driver(hip: Any) -> Driver:
 
 
 class _Entries(threading.local):
-    """The devices that were current in this thread before each open `with device:`."""
+    """The devices that were current in this thread each time that it entered ours."""
 
     def __init__(self) -> None:
         self.previous: list[int] = []
@@ -242,19 +244,19 @@ class HipDevice(GpuDevice):
         target = replace(gpu_target(info.processors), max_graph_updates=4096)
         super().__init__(_driver(hip), info, target)
 
-    def __enter__(self) -> None:
-        result = self.driver.previous()
-        previous = self._index if result[0] else result[1]
-        if previous != self._index:
-            result = self.driver.make_current(self._index)
-        if result[0]:
-            # Raising here would keep a faulted runner from closing. The calls inside will raise.
-            self.fail("making it current", result[0])
-        self._entries.previous.append(previous)
+    def switches(self) -> tuple[Call, Call]:
+        return self._enter, self._leave
 
-    def __exit__(self, *exception: object) -> None:
-        previous = self._entries.previous.pop()
-        if previous != self._index:
+    def _enter(self) -> Any:
+        status, *previous = self.driver.previous()
+        if not status and previous[0] != self._index:
+            (status,) = self.driver.make_current(self._index)
+        if not status:
+            self._entries.previous += previous
+        return (status,)
+
+    def _leave(self) -> None:
+        if (previous := self._entries.previous.pop()) != self._index:
             self.driver.make_current(previous)
 
     def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
@@ -280,7 +282,8 @@ class HipDevice(GpuDevice):
         return [int(copy.srcPtr.ptr), int(copy.dstPtr.ptr)]
 
     def pointer_attribute(self, address: int) -> PointerAttribute:
-        status, *found = self.attempt(self._hip.hipPointerGetAttributes, address)
+        with self:
+            status, *found = self.attempt(self._hip.hipPointerGetAttributes, address)
         if status == INVALID_VALUE:
             self._forget_error()
         elif status:

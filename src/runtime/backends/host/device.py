@@ -8,6 +8,7 @@ import platform
 import re
 import tempfile
 import uuid
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,9 @@ class HostDevice(Device):
         self._helpers = CORES - 1 if policy == "thread" else 0
         self._allocations: dict[int, tuple[NDArray[Any], Memory]] = {}
 
+    def connect(self, on_progress: Callable[[], None], in_flight: Sized) -> None:
+        self._on_progress, self._in_flight = on_progress, in_flight
+
     def __enter__(self) -> None:
         pass
 
@@ -59,7 +63,7 @@ class HostDevice(Device):
         pass
 
     def stream(self, priority: int) -> HostStream:
-        return HostStream()
+        return HostStream(self._on_progress)
 
     def foreign_stream(self, number: int | None) -> Stream:
         raise ValueError(f"host memory has no stream {number}")
@@ -68,7 +72,7 @@ class HostDevice(Device):
         return HostEvent(timer)
 
     def graph(self) -> HostGraph:
-        return HostGraph(self)
+        return HostGraph(self._in_flight)
 
     def load(self, binary: bytes, entry: str) -> HostFunction:
         if binary not in _libraries:

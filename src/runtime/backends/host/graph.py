@@ -6,15 +6,17 @@ import ctypes
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
+from functools import partial
 
 from runtime.backends.host.stream import BRIEF, HostEvent, HostStream, revised
-from runtime.backends.interface import Device, Event, Launch, NativeGraph, Stream
+from runtime.backends.interface import Copy, Event, Launch, NativeGraph, Replay, Stream
 from runtime.concurrency.workers import CORES, workers
 
 _CALL = 10_000  # what a call from Python costs, in simple operations
 _HANDOVER_SECONDS = 60e-6  # about twice what it takes to hand work to a thread and back
 _TURN_SECONDS = 300e-6  # of one turn of the event loop, for all the callers that replay in it
+_ALWAYS_INLINE_SECONDS = _HANDOVER_SECONDS / 4
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 
@@ -41,8 +43,8 @@ class _Chain:
 
 
 class HostGraph(NativeGraph):
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, in_flight: Sized) -> None:
+        self._in_flight, self.updates = in_flight, {}
         self._nodes: list[_Node] = []
         self._events: list[HostEvent] = []
         self._bodies: list[HostGraph] = []
@@ -76,7 +78,7 @@ class HostGraph(NativeGraph):
     def add_loop(
         self, condition: int, repeat: bool, after: Sequence[_Node]
     ) -> tuple[_Node, HostGraph]:
-        body, holds = HostGraph(self._device), ctypes.c_bool.from_address(condition)
+        body, holds = HostGraph(self._in_flight), ctypes.c_bool.from_address(condition)
         self._bodies.append(body)
 
         def run() -> None:
@@ -114,23 +116,41 @@ class HostGraph(NativeGraph):
         for body in self._bodies:
             body._add_up_costs()
 
-    def update(self, node: _Node, launch: Launch) -> None:
+    def prepare_update(self, node: _Node, launch: Launch) -> Callable[[], None]:
         updated = _Node(launch.function.bind(launch), launch.cost, ())
-        self._stale |= updated.cost != node.cost
-        node.call, node.cost = updated.call, updated.cost
 
-    def launch(self, stream: Stream) -> None:
+        def update() -> None:
+            self._stale |= updated.cost != node.cost
+            node.call, node.cost = updated.call, updated.cost
+
+        return update
+
+    def prepare_replay(self, stream: Stream) -> Replay:
         assert isinstance(stream, HostStream)
-        if self._stale:
-            self._add_up_costs()
+        return partial(self._replay, stream)
+
+    def _replay(self, stream: HostStream, count: int, copies: Sequence[Copy]) -> None:
+        if self.updates:
+            while self.updates:
+                self.updates.popitem()[1]()
+            if self._stale:
+                self._add_up_costs()
+        for copy in copies:
+            stream.copy(*copy)
         for event in self._events:
             event.renew()
-        # A whole replay hides no wait by running in the caller, and its cost bounds its time.
-        limit = max(_TURN_SECONDS / (1 + self._device.waiting), _HANDOVER_SECONDS / 4)
-        if stream.idle and self._cost * self._seconds_per_cost < limit:
+        # A short replay runs in the caller, since a thread would cost more than it saves. Callers
+        # that are in flight together share one allowance, which bounds a turn of the event loop.
+        seconds = self._cost * self._seconds_per_cost
+        if stream.idle and (
+            seconds < _ALWAYS_INLINE_SECONDS
+            or seconds * (len(self._in_flight) or 1) < _TURN_SECONDS
+        ):
             self._run()
         else:
             stream.push(self._run)
+        if count:
+            stream.signal(count)
 
     def _run(self) -> None:
         start = time.perf_counter()

@@ -31,6 +31,11 @@ def revised(estimate: float, measured: float, amount: float = 1) -> float:
 class HostFunction:
     """A compiled kernel. Its launches are split by how long they are seen to take.
 
+    The function is `int entry(const char* words, unsigned long long* cursor)`, and `grid[0]` counts
+    its chunks. With a null cursor one call runs them all. Otherwise any number of threads call it
+    with the same three words (two zeros and the number of threads), through which they share out
+    the chunks. The call that completes the launch returns 1.
+
     An operation takes fifty times longer in a scalar loop than in a vectorised one, so cost alone
     cannot say whether waking other threads pays.
     """
@@ -143,8 +148,10 @@ class HostEvent(Event):
 class HostStream(Stream):
     handle = 0
 
-    def __init__(self) -> None:
-        self.idle = True
+    progress: list[int]
+
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        self.idle, self.progress, self._on_progress = True, [0], on_progress
         self._work: deque[Callable[[], object] | _Record] = deque()
         self._lock = threading.Lock()
 
@@ -172,8 +179,19 @@ class HostStream(Stream):
                 work.then(self._resume)
                 return
 
-    def launch(self, launch: Launch) -> None:
-        self.push(launch.function.bind(launch))
+    def prepare(self, launch: Launch) -> Callable[[], None]:
+        return partial(self.push, launch.function.bind(launch))
+
+    def signal(self, count: int) -> None:
+        """On an idle stream it takes effect at once and reports nothing: the caller can look."""
+        if self.idle:
+            self.progress[0] = count
+        else:
+            self.push(partial(self._reach, count))
+
+    def _reach(self, count: int) -> None:
+        self.progress[0] = count
+        self._on_progress()
 
     def copy(self, source: int, destination: int, nbytes: int) -> None:
         self.push(partial(ctypes.memmove, destination, source, nbytes))

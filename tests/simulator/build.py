@@ -106,6 +106,8 @@ class _Entry(ctypes.Structure):
 
 def _note(path, entries):
     """The metadata that an AMD code object carries."""
+    import msgpack  # in the hip extra
+
     module, kernels = ctypes.CDLL(str(path), os.RTLD_LAZY), []
     for name in entries:
         entry = _Entry.in_dll(module, f"sim_kernel_{name}")
@@ -113,16 +115,4 @@ def _note(path, entries):
         arguments = [{".size": size, ".value_kind": "by_value"} for size in sizes]
         kernels.append({".name": name, ".args": arguments})
     ctypes.CDLL(None).dlclose(ctypes.c_void_p(module._handle))
-    return NOTE + _pack({"amdhsa.kernels": kernels})
-
-
-def _pack(value):
-    if isinstance(value, int):
-        return b"\xce" + value.to_bytes(4)
-    if isinstance(value, str):
-        return b"\xdb" + len(value.encode()).to_bytes(4) + value.encode()
-    if isinstance(value, list):
-        return b"\xdd" + len(value).to_bytes(4) + b"".join(map(_pack, value))
-    return (
-        b"\xdf" + len(value).to_bytes(4) + b"".join(_pack(k) + _pack(v) for k, v in value.items())
-    )
+    return NOTE + msgpack.packb({"amdhsa.kernels": kernels})

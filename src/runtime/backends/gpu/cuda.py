@@ -20,6 +20,7 @@ from runtime.backends.gpu.driver import (
     claim,
     describe,
     expect,
+    import_extra,
     is_present,
     missing,
 )
@@ -68,16 +69,9 @@ def _probe() -> bool:
     return library.cuInit(0) not in (NO_DEVICE, STUB_LIBRARY)
 
 
-def _import(module: str, what: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise missing(what, "cuda") from error
-
-
 def _bindings() -> Any:
     """The driver's bindings, initialised."""
-    cu = _import("cuda.bindings.driver", "cuda-python")
+    cu = import_extra("cuda.bindings.driver", "cuda-python", "cuda")
     if not present():
         raise DeviceError(
             "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
@@ -366,7 +360,7 @@ class Nvrtc(RuntimeCompiler):
     """Makes a cubin, which unlike PTX loads on a driver that is older than the compiler."""
 
     def __init__(self, architecture: str) -> None:
-        self._nvrtc = nvrtc = _import("cuda.bindings.nvrtc", "cuda-python")
+        self._nvrtc = nvrtc = import_extra("cuda.bindings.nvrtc", "cuda-python", "cuda")
         try:
             major, minor = expect("starting NVRTC", nvrtc.nvrtcVersion())
         except RuntimeError as error:

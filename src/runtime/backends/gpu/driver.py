@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from runtime.backends.interface import Dim3, Memory
@@ -49,6 +50,14 @@ def is_present(policy: str, probe: Callable[[], bool]) -> bool:
 
 def missing(what: str, policy: str) -> DeviceError:
     return DeviceError(f"{what} is not installed: {install_hint(policy)}")
+
+
+def import_extra(module: str, package: str, policy: str) -> Any:
+    """Import a module of a package that the vendor's extra installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing(package, policy) from error
 
 
 def describe(status: int) -> str:

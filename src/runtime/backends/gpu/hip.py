@@ -23,8 +23,8 @@ from runtime.backends.gpu.driver import (
     Driver,
     claim,
     expect,
+    import_extra,
     is_present,
-    missing,
 )
 from runtime.backends.gpu.rtc import RuntimeCompiler
 from runtime.backends.interface import (
@@ -86,16 +86,9 @@ def _probe() -> bool:
     return bool(status != NO_DEVICE if status else count.value)
 
 
-def _import(module: str) -> Any:
-    try:
-        return import_module(f"rocm.bindings.{module}")
-    except ImportError as error:
-        raise missing("hip-python", "hip") from error
-
-
 def _bindings() -> Any:
     """The runtime's bindings, initialised."""
-    hip = _import("hip")
+    hip = import_extra("rocm.bindings.hip", "hip-python", "hip")
     if not present():
         raise DeviceError(
             f"no AMD GPU is visible: check `rocminfo` and HIP_VISIBLE_DEVICES, or {ROCM_ADVICE}"
@@ -169,7 +162,7 @@ def _driver(hip: Any) -> Driver:
         wrap_stream=hip.ihipStream_t.fromObj,
         priority_range=hip.hipDeviceGetStreamPriorityRange,
         launch=hip.hipModuleLaunchKernel,
-        wrap_table=_import("util.types").ListOfPointer.fromObj,
+        wrap_table=import_module("rocm.bindings.util.types").ListOfPointer.fromObj,
         no_extra=None,
         copy=lambda destination, source, nbytes, stream: hip.hipMemcpyAsync(
             destination, source, nbytes, inferred, stream
@@ -325,7 +318,7 @@ def _roctx() -> ctypes.CDLL | None:
 
 class Hiprtc(RuntimeCompiler):
     def __init__(self, architecture: str) -> None:
-        self._hiprtc = hiprtc = _import("hiprtc")
+        self._hiprtc = hiprtc = import_extra("rocm.bindings.hiprtc", "hip-python", "hip")
         manager = _library("amd_comgr")
         if manager is None or _library("hiprtc") is None:
             raise DeviceError(f"hipRTC is not installed: {ROCM_ADVICE}")

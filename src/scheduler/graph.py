@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 
-class _Scope:
-    """The graph itself, or the body of a loop."""
+class _Body:
+    """The nodes added directly to the graph, or to one of its loops or conditions."""
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
@@ -53,8 +53,8 @@ class Graph:
     """Commands and the order among them. Edges come from what each reads and writes."""
 
     def __init__(self) -> None:
-        self._scopes = [_Scope(None)]
-        self._holder: dict[Hashable, Hashable] = {}  # the key of each node's loop
+        self._open = [_Body(None)]  # the graph's own, then each `with` that is open
+        self._parents: dict[Hashable, Hashable] = {}  # the key of the loop around each node
         self._inputs: dict[str, Input] = {}
         self._outputs: dict[str, Ready] = {}
         self._storages: set[Storage] = set()
@@ -65,7 +65,7 @@ class Graph:
     @property
     def dag(self) -> nx.DiGraph[Any]:
         """The nodes, each with its `command`, and the edges. A loop is one node."""
-        return self._scopes[0].dag
+        return self._open[0].dag
 
     def size(self, max: int, name: str | None = None) -> Size:
         """A length of up to `max` that each run takes from the shapes of its inputs."""
@@ -105,18 +105,18 @@ class Graph:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"output {name!r} must be a buffer, not a {type(buffer).__name__}")
         ready = Ready(name, buffer, on == "device")
-        self._check(f"output {name!r}", ready)
+        self._check_command(f"output {name!r}", ready)
         self._outputs[name] = ready
 
     def add(
         self, command: RunCommand, after: Iterable[Hashable] = (), name: str | None = None
     ) -> Hashable:
-        """Add a fresh node, after earlier ones that it conflicts with and those in `after`."""
-        self._check(name or "the node", command)
+        """Add a node that follows those in `after`, and earlier ones that it conflicts with."""
+        self._check_command(name or "the node", command)
         keys = after if isinstance(after, Iterable) and not isinstance(after, str) else [after]
-        earlier = [self._reach(key) for key in keys]
-        self._check_room(1)
-        key = name if name and not self._taken(name) else self._fresh(name or command.name)
+        earlier = [self._locate(key) for key in keys]
+        self._check_node_limit(1)
+        key = name if name and not self._has_node(name) else self._unused_key(name or command.name)
         self._insert(key, command, earlier)
         return key
 
@@ -128,7 +128,7 @@ class Graph:
         """
         if not isinstance(dag, nx.DiGraph):
             raise TypeError(f"add_networkx takes a networkx.DiGraph, not a {type(dag).__name__}")
-        self._check_room(len(dag))
+        self._check_node_limit(len(dag))
         for key, data in dag.nodes(data=True):
             if "command" not in data and any(
                 isinstance(e, RunCommand) for e in (key, *data.values())
@@ -136,18 +136,18 @@ class Graph:
                 raise ValueError(f"node {key!r} must carry its command as the attribute 'command'")
         nodes = flatten(dag)
         for key, command, after, _ in nodes:
-            if self._taken(key) and (command is not None or after):
+            if self._has_node(key) and (command is not None or after):
                 raise ValueError(f"the graph already has a node {key!r}; see nx.relabel_nodes")
             if command is not None:
-                self._check(f"node {key!r}", command)
-                self._check_not_read_too_soon(key, command)
-        places = [self._reach(node.key) if self._taken(node.key) else None for node in nodes]
+                self._check_command(f"node {key!r}", command)
+                self._check_not_yet_reduced(key, command)
+        places = [self._locate(node.key) if self._has_node(node.key) else None for node in nodes]
         check_conflicts(nodes)
-        scope, own = self._scopes[-1], {n.key for n, p in zip(nodes, places, strict=True) if not p}
+        body, own = self._open[-1], {n.key for n, p in zip(nodes, places, strict=True) if not p}
         for (key, command, after, _), place in zip(nodes, places, strict=True):
             if place is None:
-                self._insert(key, command, [places[e] or (scope, nodes[e].key) for e in after], own)
-                scope.dag.nodes[key].update(dag.nodes[key])
+                self._insert(key, command, [places[e] or (body, nodes[e].key) for e in after], own)
+                body.dag.nodes[key].update(dag.nodes[key])
 
     def sum(self, buffer: Buffer, axis: Axis = None) -> Buffer:
         """The sum, as NumPy gives it, in a new buffer."""
@@ -184,11 +184,11 @@ class Graph:
             raise TypeError(f"max_iterations must be one integer, not {limit!r}")
         elif not isinstance(limit, Size) and not 0 <= (limit := int(limit)) <= UNBOUNDED:
             raise ValueError(f"max_iterations must be from 0 to 2**63 - 1, not {limit}")
-        return self._nest(while_, limit, True, name)
+        return self._open_body(while_, limit, True, name)
 
     def when(self, flag: Buffer, name: str | None = None) -> AbstractContextManager[Loop]:
         """Run the commands added inside only if the 0-d flag is set."""
-        return self._nest(flag, 1, False, name)
+        return self._open_body(flag, 1, False, name)
 
     async def compile(
         self,
@@ -201,7 +201,7 @@ class Graph:
         max_waiting: int = MAX_WAITING,
         costs: Mapping[Hashable, float] | None = None,
     ) -> Plan:
-        """A snapshot of this graph, with all that its runs need loaded and reserved.
+        """Make a plan of the graph as it is now: load its kernels and reserve its memory.
 
         `instances` bounds the runs in flight, and `max_waiting` the callers in line behind them.
         `costs` gives nodes' durations in seconds, such as `trace.costs`, in place of estimates.
@@ -220,20 +220,20 @@ class Graph:
         return draw(*self.snapshot(), {}, path)
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
-        return show_drawing("Graph", len(self._holder), self.draw)
+        return show_drawing("Graph", len(self._parents), self.draw)
 
     def snapshot(self) -> Snapshot:
         """The graph as plain data, which later changes leave alone."""
-        if len(self._scopes) > 1:
-            raise RuntimeError(f"the graph is still inside {self._scopes[-1].key!r}")
+        if len(self._open) > 1:
+            raise RuntimeError(f"the graph is still inside {self._open[-1].key!r}")
         nodes = flatten(self.dag)
-        for key, command, _, _ in nodes:  # which may have been put straight into `dag`
-            if command is not None and key not in self._holder:
-                self._check(f"node {key!r}", command)
+        for key, command, _, _ in nodes:  # users may have added some to `dag` directly
+            if command is not None and key not in self._parents:
+                self._check_command(f"node {key!r}", command)
         return Snapshot(nodes, dict(self._inputs), tuple(self._outputs.values()))
 
     @contextmanager
-    def _nest(
+    def _open_body(
         self, flag: Buffer | bool, limit: int | Size | Buffer, repeat: bool, name: str | None
     ) -> Iterator[Loop]:
         if flag is not True:
@@ -241,24 +241,24 @@ class Graph:
                 raise TypeError(f"a flag is a 0-d buffer of a real type, not {flag!r}")
             if isinstance(flag.storage, Temporary) and flag.storage not in self._written:
                 raise ValueError(f"nothing has written the flag {flag!r}, so it is always false")
-        if len(self._scopes) > MAX_NESTING:
+        if len(self._open) > MAX_NESTING:
             raise ValueError(f"loops and conditions exceed the nesting limit of {MAX_NESTING}")
         kind = "loop" if repeat else "when"
-        key = name if name and not self._taken(name) else self._fresh(name or kind)
+        key = name if name and not self._has_node(name) else self._unused_key(name or kind)
         loop = Loop(key, flag, limit, repeat)
         state = self._declare(loop.iterations.storage), self._declare(loop.exhausted.storage)
-        self._check(key, Test(loop, first=True))
+        self._check_command(key, Test(loop, first=True))
         self._written.update(buffer.storage for buffer in state)
-        self._holder[key] = self._scopes[-1].key
-        self._scopes.append(scope := _Scope(key))
+        self._parents[key] = self._open[-1].key
+        self._open.append(body := _Body(key))
         try:
             yield loop
             if repeat:
                 self._insert(Added(f"test of {key}"), Test(loop, first=False), [])
         finally:
-            self._scopes.pop()
-        earlier = [self._reach(each) for each in scope.after]
-        self._insert(key, Conditional(loop, flatten(scope.dag)), earlier)
+            self._open.pop()
+        earlier = [self._locate(each) for each in body.after]
+        self._insert(key, Conditional(loop, flatten(body.dag)), earlier)
 
     def _reduce(self, reducer: Any, buffer: Buffer, axis: Axis) -> Buffer:
         if not isinstance(buffer, Buffer):
@@ -269,7 +269,8 @@ class Graph:
             self._reduced_unwritten.add(buffer.storage)
         result = self.zeros(shape, reducer.result_dtype(buffer.dtype))
         self.add(
-            reduce(buffer, reducer(result), axis=axis), name=self._fresh(reducer.__name__.lower())
+            reduce(buffer, reducer(result), axis=axis),
+            name=self._unused_key(reducer.__name__.lower()),
         )
         return result
 
@@ -277,61 +278,61 @@ class Graph:
         self._storages.add(storage)
         return Buffer(storage)
 
-    def _check(self, what: str, command: object) -> None:
+    def _check_command(self, what: str, command: object) -> None:
         if not isinstance(command, RunCommand):
             raise TypeError(f"{what} needs a command, such as f.command(n, ...), not {command!r}")
         for buffer in command.reads + command.writes:
             if buffer.storage not in self._storages and not isinstance(buffer.storage, Allocation):
                 raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
 
-    def _check_not_read_too_soon(self, key: Hashable, command: RunCommand) -> None:
+    def _check_not_yet_reduced(self, key: Hashable, command: RunCommand) -> None:
         for buffer in command.writes:
             if buffer.storage in self._reduced_unwritten:
                 raise ValueError(
-                    f"node {key!r} writes {buffer!r}, but g.sum or its like has already taken its "
-                    "zeros; call that afterwards, or give the DAG a node reduce(x, Sum(result))"
+                    f"node {key!r} writes {buffer!r}, which g.sum or another reduction has already "
+                    "read; call that afterwards, or give the DAG a node reduce(x, Sum(result))"
                 )
 
-    def _check_room(self, count: int) -> None:
-        if len(self._holder) + count > MAX_NODES:
+    def _check_node_limit(self, count: int) -> None:
+        if len(self._parents) + count > MAX_NODES:
             raise ValueError(f"the graph would exceed the limit of {MAX_NODES:,} nodes")
 
-    def _taken(self, key: Hashable) -> bool:
-        return key in self._holder or key in self.dag
+    def _has_node(self, key: Hashable) -> bool:
+        return key in self._parents or key in self.dag
 
-    def _fresh(self, stem: str) -> str:
-        keys = (f"{stem}#{number}" for number in itertools.count(len(self._holder)))
-        return next(key for key in keys if not self._taken(key))
+    def _unused_key(self, stem: str) -> str:
+        keys = (f"{stem}#{number}" for number in itertools.count(len(self._parents)))
+        return next(key for key in keys if not self._has_node(key))
 
-    def _reach(self, key: Hashable) -> tuple[_Scope, Hashable]:
-        """The open scope from which a node can be seen, and the node or loop that is seen."""
+    def _locate(self, key: Hashable) -> tuple[_Body, Hashable]:
+        """The open body that holds a node, and its key there: its own, or an enclosing loop's."""
         seen: Hashable = key
         while seen is not None:
-            for scope in self._scopes:
-                if seen in scope.dag:
-                    return scope, seen
-            seen = self._holder.get(seen)
+            for body in self._open:
+                if seen in body.dag:
+                    return body, seen
+            seen = self._parents.get(seen)
         raise ValueError(f"`after` names {key!r}, which is not a node of this graph")
 
     def _insert(
         self,
         key: Hashable,
         command: RunCommand | None,
-        earlier: Iterable[tuple[_Scope, Hashable]],
+        earlier: Iterable[tuple[_Body, Hashable]],
         ordered: Iterable[Hashable] = (),
     ) -> None:
         """Add a node. It needs no inferred edge from the nodes in `ordered`."""
-        scope = self._scopes[-1]
-        dag = scope.dag
-        self._holder[key] = scope.key
+        body = self._open[-1]
+        dag = body.dag
+        self._parents[key] = body.key
         dag.add_node(key, command=command)
         for place, other in earlier:
-            if place is scope:
+            if place is body:
                 dag.add_edge(other, key)
             else:
-                scope.after.append(other)
+                body.after.append(other)
         if command is not None:
-            for other in scope.hazards.access(key, command.reads, command.writes):
+            for other in body.hazards.access(key, command.reads, command.writes):
                 if other not in ordered:
                     dag.add_edge(other, key)
             self._written.update([buffer.storage for buffer in command.writes])

@@ -172,7 +172,7 @@ def test_a_bad_networkx_dag_is_named_and_leaves_the_graph_alone():
         g.add_networkx(dag)
     assert not g.dag
     dag.add_node("misspelt", command=bump.command(4, a), total=g.sum(a))
-    with pytest.raises(ValueError, match="already taken its zeros"):
+    with pytest.raises(ValueError, match="another reduction has already read"):
         g.add_networkx(dag)
 
 

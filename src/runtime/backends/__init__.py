@@ -1,4 +1,7 @@
-"""Back ends: the host and, through one implementation, each GPU vendor."""
+"""Back ends: the contract (`interface`), `gpu` and `host` that fulfil it, and the compile `cache`.
+
+Vendors are named nowhere else. This folder imports only `concurrency`, `errors` and `limits`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def backend(name: str) -> ModuleType:
 
 
 def open_device(policy: str | None, index: int) -> Device:
-    """*Blocks.* With no policy: a GPU if there is one, usable or not, else the host."""
+    """It blocks. With no policy, a GPU that is present but broken is an error, not a fallback."""
     if policy in (None, "gpu"):
         found = next((name for name in VENDORS if backend(name).present()), None)
         if policy and not found:

@@ -12,11 +12,11 @@ from pathlib import Path
 from runtime.backends.interface import Compiler
 
 _log = logging.getLogger(__name__)
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def compiled(compiler: Compiler, source: str) -> bytes:
-    """The binary for `source`, compiled only if no sound copy is on disk. *Blocks.*"""
+    """The binary for `source`, compiled unless an intact copy is on disk. It blocks."""
     identity = compiler.identity
     key = hashlib.sha256(f"{len(identity)}:{identity}{source}".encode()).digest()
     directory = _directory()
@@ -25,22 +25,22 @@ def compiled(compiler: Compiler, source: str) -> bytes:
     path = directory / key.hex()
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
-        if entry[:_SEAL_BYTES] == _seal(key, entry[_SEAL_BYTES:]):
-            return entry[_SEAL_BYTES:]
+        if entry[:_CHECKSUM_BYTES] == _checksum(key, entry[_CHECKSUM_BYTES:]):
+            return entry[_CHECKSUM_BYTES:]
     binary = compiler.compile(source)
     try:
-        _replace(path, _seal(key, binary) + binary)
+        _write_atomically(path, _checksum(key, binary) + binary)
     except OSError as error:
         _log.info("a compiled kernel was not cached: %s", error)
     return binary
 
 
-def _seal(key: bytes, binary: bytes) -> bytes:
+def _checksum(key: bytes, binary: bytes) -> bytes:
     return hashlib.sha256(key + binary).digest()
 
 
 def _directory() -> Path | None:
-    """None unless it is this user's alone: whoever can write there can run code here."""
+    """The cache directory, or None if other users could write to it and so inject code."""
     try:
         base = Path(os.environ.get("XDG_CACHE_HOME", ""))
         directory = (base if base.is_absolute() else Path.home() / ".cache") / "anabranch"
@@ -55,7 +55,7 @@ def _directory() -> Path | None:
     return directory
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
     try:
         with open(descriptor, "wb") as file:

@@ -28,7 +28,7 @@ def loop_test(
     exhausted: Any,
     answer: Any,
 ) -> None:
-    """`answer` is a word for the host to read, or the handle of a conditional node."""
+    """Count a pass and decide on the next. `answer` is `Loop.go`, or a conditional's handle."""
     done = 0 if first else count[()] + 1
     wanted = flag != 0 and stop == 0
     go = wanted and done < limit
@@ -61,9 +61,9 @@ class Loop:
         self.go = Storage((1,), np.dtype(np.bool_), f"{key}.go")
         """In host-visible memory: whether to make another pass."""
         self.stop = Storage((), np.dtype(np.uint64), f"{key}.stop")
-        """Set once a command that the loop holds or follows has failed."""
+        """Set on the device once a command in the loop, or before it, has failed."""
         self.brake = Storage((1,), np.dtype(np.uint8), f"{key}.brake")
-        """In host-visible memory: set to make a test fail where it would have made a pass."""
+        """In host-visible memory: the host sets it to cancel the loop, whose test then fails."""
 
 
 class Test(RunCommand):

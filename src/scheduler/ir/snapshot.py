@@ -1,4 +1,4 @@
-"""From a user's networkx graph to plain data, refusing what has no one meaning."""
+"""From a user's networkx graph to plain data, refusing cycles and unordered conflicts."""
 
 from __future__ import annotations
 

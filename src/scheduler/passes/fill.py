@@ -1,4 +1,4 @@
-"""Zero the temporaries in which a run could otherwise see what an earlier run left."""
+"""Zero each temporary that could be read before it is written."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ from runtime import Buffer, RunCommand, fill
 from runtime.lowlevel import Regions, Storage, covers
 from scheduler.ir.dag import Added, Dag, Node, contract, simplify, successors
 from scheduler.ir.storage import Temporary
-
-
-class _Zeroing(Added):
-    __slots__ = ()
 
 
 class _Written:
@@ -77,25 +73,27 @@ def fill_zeros(dag: Dag) -> Dag:
             if storage not in fills:
                 fills[storage] = len(result)
                 zero = fill(Buffer(storage), storage.dtype.type(0))
-                result.append(Node(_Zeroing(f"zero {storage.name}"), zero, ()))
+                result.append(Node(Added(f"zero {storage.name}"), zero, ()))
             after.append(fills[storage])
         moved.append(len(result))
         result.append(node._replace(after=tuple(after)))
     return simplify(result)
 
 
-def postpone_fills(dag: Dag) -> Dag:
-    """Move a fill beside the step before its user.
+def _is_initial_fill(node: Node) -> bool:
+    _, command, after, members = node
+    if command is None or command.name != "fill" or after or members:
+        return False
+    return all(isinstance(buffer.storage, Temporary) for buffer in command.writes)
 
-    There it is still off the critical path, yet late enough for its storage to take over memory
-    that an earlier step has finished with.
+
+def postpone_fills(dag: Dag) -> Dag:
+    """Delay a fill that has one user, so that it runs in parallel with that user's predecessor.
+
+    It stays off the critical path, and its storage can reuse memory that earlier nodes freed.
     """
     following, nodes = successors(dag), list(dag)
-    late = {
-        index
-        for index, node in enumerate(dag)
-        if isinstance(node.key, _Zeroing) and not node.members and len(following[index]) == 1
-    }
+    late = {i for i, node in enumerate(dag) if len(following[i]) == 1 and _is_initial_fill(node)}
     order = []
     for index, node in enumerate(dag):
         others = [each for each in node.after if each not in late]

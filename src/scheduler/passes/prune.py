@@ -8,7 +8,7 @@ from scheduler.ir.storage import Temporary
 
 
 def prune(dag: Dag, live: frozenset[Storage] | None = None) -> Dag:
-    """`live` is what may be read after `dag`, if it is a body. Work that could fail stays."""
+    """Work that could fail stays. For a loop's body, `live` is what may be read after a pass."""
     needed = set(live or ())
     result: list[Node] = []
     for node in reversed(dag):

@@ -1,4 +1,4 @@
-"""Share memory among things that the DAG already orders. No edge is added."""
+"""Reuse memory between allocations whose users the DAG already orders. No edge is added."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from scheduler.ir.dag import Ancestry, Dag
 
 Key = TypeVar("Key")
 
-_MAX_TRIES = 48  # of the slots vacated last
-_MAX_PAIRS = 64
+_MAX_CANDIDATES = 48  # how many of the most recently freed ranges are tried
+_MAX_PAIRS = 64  # the most ancestry queries spent on one candidate
 
 
-class _Slot:
+class _SharedRange:
     def __init__(self) -> None:
         self.nbytes = self.offset = 0
         self.last_users: Sequence[int] = ()
@@ -24,38 +24,38 @@ class _Slot:
 def share_memory(
     dag: Dag, ancestry: Ancestry | None, needs: Mapping[Key, tuple[int, Sequence[int]]]
 ) -> tuple[dict[Key, int], int]:
-    """Offsets for things given as their bytes and their users, in order of first use; the total.
+    """An offset for each allocation, and the total bytes. With no `ancestry`, nothing is shared.
 
-    With no `ancestry`, nothing is shared.
+    `needs` gives each one's bytes and the positions of its users, in order of first use.
     """
-    slots: list[_Slot] = []
-    homes: dict[Key, _Slot] = {}
-    vacating: dict[int, list[_Slot]] = {}
-    vacant: dict[_Slot, None] = {}
-    swept = 0
+    ranges: list[_SharedRange] = []
+    placed: dict[Key, _SharedRange] = {}
+    freed_after: dict[int, list[_SharedRange]] = {}
+    free: dict[_SharedRange, None] = {}
+    freed_until = 0
     for key, (nbytes, users) in needs.items():
-        for position in range(swept, users[0]):
-            vacant.update(dict.fromkeys(vacating.pop(position, ())))
-        swept = users[0]
+        for position in range(freed_until, users[0]):
+            free.update(dict.fromkeys(freed_after.pop(position, ())))
+        freed_until = users[0]
         among = set(users)
         firsts = [user for user in users if among.isdisjoint(dag[user].after)]
         fitting = [
-            slot
-            for slot in itertools.islice(reversed(vacant), _MAX_TRIES)
+            shared
+            for shared in itertools.islice(reversed(free), _MAX_CANDIDATES)
             if ancestry
-            and len(firsts) * len(slot.last_users) <= _MAX_PAIRS
-            and all(ancestry.surely_precedes(a, b) for a in slot.last_users for b in firsts)
+            and len(firsts) * len(shared.last_users) <= _MAX_PAIRS
+            and all(ancestry.surely_precedes(a, b) for a in shared.last_users for b in firsts)
         ]
         if fitting:
-            slot = min(fitting, key=lambda each: abs(each.nbytes - nbytes))
-            del vacant[slot]
+            shared = min(fitting, key=lambda each: abs(each.nbytes - nbytes))
+            del free[shared]
         else:
-            slots.append(slot := _Slot())
-        slot.nbytes = max(slot.nbytes, nbytes)
-        slot.last_users = list(among.difference(*(dag[user].after for user in users)))
-        homes[key] = slot
-        vacating.setdefault(users[-1], []).append(slot)
+            ranges.append(shared := _SharedRange())
+        shared.nbytes = max(shared.nbytes, nbytes)
+        shared.last_users = list(among.difference(*(dag[user].after for user in users)))
+        placed[key] = shared
+        freed_after.setdefault(users[-1], []).append(shared)
     total = 0
-    for slot in slots:
-        slot.offset, total = total, total + aligned(slot.nbytes)
-    return {key: slot.offset for key, slot in homes.items()}, total
+    for shared in ranges:
+        shared.offset, total = total, total + aligned(shared.nbytes)
+    return {key: shared.offset for key, shared in placed.items()}, total

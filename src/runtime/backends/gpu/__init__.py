@@ -1,0 +1,5 @@
+"""The GPU back ends: one implementation, and a module for each vendor (`cuda`, `hip`).
+
+A vendor fills in the `driver` table. `context` makes its calls, for `stream`, `graph` and `device`.
+This folder imports only `backends.interface`, `errors` and `limits`.
+"""

@@ -15,19 +15,19 @@ WORD = 8
 
 
 class Arguments:
-    """Room for one launch's words, and a fixed table with the address of each.
+    """Memory for one launch's words, and the table of their addresses that a driver takes.
 
-    A driver copies the arguments before it returns, so the next launch can use the room at once.
+    A driver copies the arguments before it returns, so the next launch can overwrite them.
     It reads as many bytes as a parameter has, which are the low ones of its word.
     """
 
     __slots__ = ("_addresses", "address", "table", "words")
 
     def __init__(self, driver: Driver) -> None:
-        room = np.zeros(MAX_WORDS * WORD, np.uint8)
-        start = room.ctypes.data
-        self._addresses = np.arange(start, start + room.size, WORD, dtype=np.uint64)
-        self.words = room.data
+        packed = np.zeros(MAX_WORDS * WORD, np.uint8)
+        start = packed.ctypes.data
+        self._addresses = np.arange(start, start + packed.size, WORD, dtype=np.uint64)
+        self.words = packed.data
         self.address = self._addresses.ctypes.data
         self.table = driver.wrap_table(self.address)
 

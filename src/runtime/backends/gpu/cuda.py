@@ -10,19 +10,19 @@ from importlib import import_module
 from typing import Any, ClassVar
 from uuid import UUID
 
-from runtime.backends.gpu.device import GpuDevice, choose
+from runtime.backends.gpu.device import GpuDevice, select_device
 from runtime.backends.gpu.driver import (
     FORK_ADVICE,
     INVALID_VALUE,
     NO_DEVICE,
     Call,
     Driver,
-    claim,
     describe,
     expect,
     import_extra,
     is_present,
-    missing,
+    not_installed,
+    note_initialised,
 )
 from runtime.backends.gpu.graph import GpuGraph, GpuNode
 from runtime.backends.gpu.rtc import RuntimeCompiler
@@ -54,7 +54,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def open_device(index: int) -> Device:
-    return CudaDevice(choose(devices(), index, "cuda"))
+    return CudaDevice(select_device(devices(), index, "cuda"))
 
 
 def compiler(architecture: str) -> Compiler:
@@ -77,9 +77,9 @@ def _bindings() -> Any:
             "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
             f"or {DRIVER_ADVICE}"
         )
-    claim("cuda")
+    note_initialised("cuda")
     version = ctypes.c_int()
-    # The bindings cannot load the oldest drivers at all, so this is asked without them.
+    # The bindings cannot load the oldest drivers at all, so ask the library directly.
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     if version.value < OLDEST_DRIVER:
         found = f"{version.value // 1000}.{version.value % 1000 // 10}"
@@ -222,8 +222,8 @@ class CudaDevice(GpuDevice):
         self.dlpack_types = {"device": 2, "pinned": 3, "managed": 13}
         hopper_or_later = _attribute(cu, info.id, "COMPUTE_CAPABILITY_MAJOR") >= 9
         self.migrates = bool(_attribute(cu, info.id, "CONCURRENT_MANAGED_ACCESS"))
-        self._most_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        _nvtx()  # Importing it takes too long to leave to the first range.
+        self._max_shared = _attribute(cu, info.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        _nvtx()  # The import is too slow for the event loop, where ranges start.
         common = gpu_target(info.processors)
         target = replace(common, graph_loops=True, early_launch=hopper_or_later, streams=8)
         super().__init__(_driver(cu), info, target)
@@ -234,14 +234,14 @@ class CudaDevice(GpuDevice):
     def graph(self) -> CudaGraph:
         return CudaGraph(self, self.call("creating a graph", self.driver.create_graph, 0))
 
-    def prepare(self, function: Any, binary: bytes, entry: str) -> list[int]:
+    def configure(self, function: Any, binary: bytes, entry: str) -> list[int]:
         cu, doing = self.cu, f"loading kernel {entry}"
-        # A function gets more than 48 KiB of shared memory only if it has asked beforehand.
+        # A launch may use more than 48 KiB of shared memory only if the function has opted in.
         names = cu.CUfunction_attribute
         static = names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        room = self._most_shared - self.call(doing, cu.cuFuncGetAttribute, static, function)
-        self.call(doing, cu.cuFuncSetAttribute, function, dynamic, room)
+        limit = self._max_shared - self.call(doing, cu.cuFuncGetAttribute, static, function)
+        self.call(doing, cu.cuFuncSetAttribute, function, dynamic, limit)
         sizes: list[int] = []
         while True:
             status, _, size = cu.cuFuncGetParamInfo(function, len(sizes))
@@ -267,7 +267,7 @@ class CudaDevice(GpuDevice):
         cu = self.cu
         names = "MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "HOST_POINTER", "DEVICE_POINTER"
         asked = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-        # Before 13.5 the bindings give 0 for every ordinal, so this call goes round them.
+        # Before 13.5 the bindings give 0 for every ordinal, so call the library directly.
         answers = [ctypes.c_uint64() for _ in asked]
         arguments = (
             (ctypes.c_int * 5)(*asked),
@@ -313,8 +313,8 @@ class CudaGraph(GpuGraph):
 
     def __init__(self, device: CudaDevice, native: Any, is_body: bool = False) -> None:
         super().__init__(device, native)
-        # NVIDIA does not say that a conditional body may hold programmatic edges. Under an
-        # ordinary edge a chained kernel is as right: its wait returns at once.
+        # NVIDIA does not document programmatic edges in a conditional body. A chained kernel is
+        # still correct after an ordinary edge, where its wait returns at once.
         self._chains = device.target.early_launch and not is_body
 
     def add_launch(
@@ -364,7 +364,7 @@ class Nvrtc(RuntimeCompiler):
         try:
             major, minor = expect("starting NVRTC", nvrtc.nvrtcVersion())
         except RuntimeError as error:
-            raise missing("NVRTC", "cuda") from error
+            raise not_installed("NVRTC", "cuda") from error
         known = [f"sm_{n}" for n in expect("starting NVRTC", nvrtc.nvrtcGetSupportedArchs())]
         if architecture not in known:
             raise DeviceError(

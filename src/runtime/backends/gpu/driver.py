@@ -32,23 +32,23 @@ FORK_ADVICE = (
     'use the "spawn" start method, as in multiprocessing.get_context("spawn")'
 )
 
-_owners: dict[str, int] = {}
+_initialised_by: dict[str, int] = {}  # a process id for each vendor
 
 
-def claim(policy: str) -> None:
-    """Note that this process uses a vendor's driver, unless it inherited it by a fork."""
-    if _owners.setdefault(policy, os.getpid()) != os.getpid():
+def note_initialised(policy: str) -> None:
+    """Record that this process uses a vendor's driver. Raises if a forked parent already did."""
+    if _initialised_by.setdefault(policy, os.getpid()) != os.getpid():
         raise DeviceError(FORK_ADVICE)
 
 
 def is_present(policy: str, probe: Callable[[], bool]) -> bool:
     """Probing initialises the driver, so a GPU that was found is never looked for again."""
-    if policy not in _owners and probe():
-        claim(policy)
-    return policy in _owners
+    if policy not in _initialised_by and probe():
+        note_initialised(policy)
+    return policy in _initialised_by
 
 
-def missing(what: str, policy: str) -> DeviceError:
+def not_installed(what: str, policy: str) -> DeviceError:
     return DeviceError(f"{what} is not installed: {install_hint(policy)}")
 
 
@@ -57,7 +57,7 @@ def import_extra(module: str, package: str, policy: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise missing(package, policy) from error
+        raise not_installed(package, policy) from error
 
 
 def describe(status: int) -> str:
@@ -65,7 +65,7 @@ def describe(status: int) -> str:
 
 
 def expect(doing: str, result: tuple[Any, ...]) -> Any:
-    """The output of a call that belongs to no open device."""
+    """The outputs of a call that must succeed, and needs no device to be current."""
     if result[0]:
         raise DeviceError(f"{doing} failed: {describe(result[0])}")
     return outputs(result)
@@ -79,12 +79,12 @@ def outputs(result: tuple[Any, ...]) -> Any:
 class Driver:
     """A vendor's calls, with the arguments of CUDA's. There is one for each vendor in a process.
 
-    In a forked child every entry answers `FORKED`, so the hot path needs no test of its own.
+    In a forked child every entry returns `FORKED`, so the hot path need not check for a fork.
     """
 
     make_current: Call
     previous: Call
-    """What was current before: CUDA restores it, and HIP tells it ahead of the change."""
+    """On CUDA, pops the context that was pushed. On HIP, gives the current device's number."""
 
     create_stream: Call
     destroy_stream: Call

@@ -6,16 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runtime.backends.gpu.arguments import Arguments
+from runtime.backends.gpu.context import GpuContext
 from runtime.backends.gpu.driver import CAPTURE_INVALIDATED, Call
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Copy, Launch, NativeGraph, Replay
 from runtime.errors import KernelError
-
-if TYPE_CHECKING:
-    from runtime.backends.gpu.device import GpuDevice
 
 # The vendors number these types of node alike.
 KERNEL, COPY, SET, HOST, CHILD, EMPTY, WAIT, RECORD = range(8)
@@ -37,9 +35,9 @@ class GpuNode:
 
 
 class GpuGraph(NativeGraph):
-    """The graph that every vendor has: no loops, and no edges but the ordinary kind."""
+    """What every vendor's graphs can do: no loops, and only ordinary edges."""
 
-    def __init__(self, device: GpuDevice, native: Any) -> None:
+    def __init__(self, device: GpuContext, native: Any) -> None:
         self._device = device
         self._driver = device.driver
         self._native = native
@@ -81,7 +79,7 @@ class GpuGraph(NativeGraph):
             self._device.release(self._driver.destroy_graph, child)
 
     def _capture(self, stream: GpuStream, work: Callable[[], None]) -> Any:
-        """Another thread spoils a capture by synchronising the whole device, so this retries."""
+        """It retries, since another thread that synchronises the device invalidates a capture."""
         device, driver = self._device, self._driver
         for attempt in range(_CAPTURE_ATTEMPTS):
             time.sleep(attempt / 1000)
@@ -119,11 +117,11 @@ class GpuGraph(NativeGraph):
 
     def prepare_update(self, node: GpuNode, launch: Launch) -> Callable[[], None]:
         parameters, words = self._parameters(launch), launch.words
-        room = self._arguments.words[: len(words)]
+        packed = self._arguments.words[: len(words)]
         call = partial(self._driver.update_kernel, self._executable, node.native, parameters)
 
         def update() -> None:
-            room[:] = words
+            packed[:] = words
             if status := call()[0]:
                 raise self._refusal(launch, status)
 
@@ -150,7 +148,7 @@ class GpuGraph(NativeGraph):
         return replay
 
     def close(self) -> None:
-        # Updates name the nodes of the original, so it lives as long as the executable.
+        # Updates refer to the nodes of the source graph, so it lives as long as the executable.
         executable, native = self._executable, self._native
         self._executable = self._native = None
         if executable is not None:

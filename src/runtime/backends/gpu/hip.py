@@ -14,17 +14,17 @@ from typing import Any, ClassVar
 from uuid import UUID
 
 from runtime.backends.gpu.code_object import parameter_sizes
-from runtime.backends.gpu.device import GpuDevice, choose
+from runtime.backends.gpu.device import GpuDevice, select_device
 from runtime.backends.gpu.driver import (
     INVALID_VALUE,
     NO_DEVICE,
     NOT_READY,
     Call,
     Driver,
-    claim,
     expect,
     import_extra,
     is_present,
+    note_initialised,
 )
 from runtime.backends.gpu.rtc import RuntimeCompiler
 from runtime.backends.interface import (
@@ -41,7 +41,7 @@ ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt
 OLDEST_RUNTIME = 60_300_000
 COMMON_ARCHITECTURE = "gfx90a"  # to try the compiler on, where there is no GPU
 LAUNCH_FAILURE = 719
-LONGEST_NAP = 1e-3
+MAX_POLL_SECONDS = 1e-3
 
 
 def present() -> bool:
@@ -54,7 +54,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def open_device(index: int) -> Device:
-    return HipDevice(choose(devices(), index, "hip"))
+    return HipDevice(select_device(devices(), index, "hip"))
 
 
 def compiler(architecture: str) -> Compiler:
@@ -93,7 +93,7 @@ def _bindings() -> Any:
         raise DeviceError(
             f"no AMD GPU is visible: check `rocminfo` and HIP_VISIBLE_DEVICES, or {ROCM_ADVICE}"
         )
-    claim("hip")
+    note_initialised("hip")
     expect("starting HIP (check that `rocminfo` works)", hip.hipInit(0))
     version = expect("starting HIP", hip.hipRuntimeGetVersion())
     if version < OLDEST_RUNTIME:
@@ -126,10 +126,10 @@ def _driver(hip: Any) -> Driver:
 
     def synchronize(event: Any) -> Any:
         # hipEventSynchronize holds the event's lock, and so would stall the event loop's queries.
-        nap = 1e-5
+        pause = 1e-5
         while (result := hip.hipEventQuery(event))[0] == NOT_READY:
-            time.sleep(nap)
-            nap = min(2 * nap, LONGEST_NAP)
+            time.sleep(pause)
+            pause = min(2 * pause, MAX_POLL_SECONDS)
         return result
 
     def kernel_parameters(function: Any, grid: Dim3, block: Dim3, shared: int, table: int) -> Any:
@@ -214,8 +214,8 @@ def _driver(hip: Any) -> Driver:
     )
 
 
-class _Entries(threading.local):
-    """The devices that were current in this thread each time that it entered ours."""
+class _SavedDevices(threading.local):
+    """A stack of the devices to make current again as this thread leaves each `with`."""
 
     def __init__(self) -> None:
         self.previous: list[int] = []
@@ -228,12 +228,12 @@ class HipDevice(GpuDevice):
     def __init__(self, info: DeviceInfo) -> None:
         self._hip = hip = _bindings()
         self._index = info.id
-        self._entries = _Entries()
+        self._saved = _SavedDevices()
         # DLPack has no type for ROCm's managed memory, which kernels reach as any other.
         self.dlpack_types = {"device": 10, "pinned": 11, "managed": 10}
         properties = expect("describing a device", hip.hipGetDeviceProperties(info.id))
         self.migrates = bool(properties.concurrentManagedAccess)
-        _roctx()  # Looking for it takes too long to leave to the first range.
+        _roctx()  # The search is too slow for the event loop, where ranges start.
         target = replace(gpu_target(info.processors), max_graph_updates=4096)
         super().__init__(_driver(hip), info, target)
 
@@ -245,15 +245,15 @@ class HipDevice(GpuDevice):
         if not status and previous[0] != self._index:
             (status,) = self.driver.make_current(self._index)
         if not status:
-            self._entries.previous += previous
+            self._saved.previous += previous
         return (status,)
 
     def _leave(self) -> None:
-        if (previous := self._entries.previous.pop()) != self._index:
+        if (previous := self._saved.previous.pop()) != self._index:
             self.driver.make_current(previous)
 
     def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
-        self._forget_error()
+        self._clear_last_error()
         return super().error(doing, status, refusal)
 
     def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
@@ -262,11 +262,11 @@ class HipDevice(GpuDevice):
         refused = status == LAUNCH_FAILURE and refusal is KernelError
         return not refused and super().is_fatal(status, refusal)
 
-    def _forget_error(self) -> None:
+    def _clear_last_error(self) -> None:
         # HIP keeps each thread's last error, and another library would take ours for its own.
-        self.attempt(self._hip.hipGetLastError)
+        self.try_call(self._hip.hipGetLastError)
 
-    def prepare(self, function: Any, binary: bytes, entry: str) -> list[int] | None:
+    def configure(self, function: Any, binary: bytes, entry: str) -> list[int] | None:
         return parameter_sizes(binary, entry)
 
     def copy_ends(self, node: Any) -> list[int]:
@@ -276,9 +276,9 @@ class HipDevice(GpuDevice):
 
     def pointer_attribute(self, address: int) -> PointerAttribute:
         with self:
-            status, *found = self.attempt(self._hip.hipPointerGetAttributes, address)
+            status, *found = self.try_call(self._hip.hipPointerGetAttributes, address)
         if status == INVALID_VALUE:
-            self._forget_error()
+            self._clear_last_error()
         elif status:
             raise self.error("describing a pointer", status)
         else:

@@ -14,7 +14,7 @@ SOURCE_NAME = "kernel"
 
 
 def prelude(policy: str) -> str:
-    """What precedes every source. Lines after it are numbered as the source's author sees them."""
+    """The vendor's header, which precedes every source and restarts its line numbers at 1."""
     header = files("runtime.backends.gpu").joinpath(f"{policy}.hpp").read_text("utf-8")
     return f'{header}\n#line 1 "{SOURCE_NAME}"\n'
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runtime.backends.gpu.arguments import Arguments
+from runtime.backends.gpu.context import GpuContext
 from runtime.backends.gpu.driver import NOT_READY
 from runtime.backends.interface import Event, Launch, Stream
 from runtime.errors import KernelError
 
-if TYPE_CHECKING:
-    from runtime.backends.gpu.device import GpuDevice
-
 
 class GpuEvent(Event):
-    def __init__(self, device: GpuDevice, native: Any) -> None:
+    def __init__(self, device: GpuContext, native: Any) -> None:
         self._device = device
         self._driver = device.driver
         self.native = native
@@ -47,7 +45,7 @@ class GpuEvent(Event):
 
 
 class GpuStream(Stream):
-    def __init__(self, device: GpuDevice, handle: int, word: int | None) -> None:
+    def __init__(self, device: GpuContext, handle: int, word: int | None) -> None:
         """`word` is the address of its `progress`. Another library's stream has none."""
         self._device, self._driver, self._word = device, device.driver, word
         self.handle = handle
@@ -64,11 +62,11 @@ class GpuStream(Stream):
         function, grid, block, shared, words, _ = launch
         function.check(launch)
         driver, (enter, leave) = self._driver, self._device.switches()
-        room, last = self._arguments.words[: len(words)], (self._arguments.table, driver.no_extra)
+        packed, last = self._arguments.words[: len(words)], (self._arguments.table, driver.no_extra)
         call = partial(driver.launch, function.native, *grid, *block, shared, self.native, *last)
 
         def issue() -> None:
-            room[:] = words
+            packed[:] = words
             if not (status := enter()[0]):
                 status = call()[0]
                 leave()

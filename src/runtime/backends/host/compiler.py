@@ -15,8 +15,8 @@ from pathlib import Path
 
 from runtime.errors import DeviceError, KernelError, install_hint
 
-# Nothing here may change a value: no contraction and no reassociation. Dropping errno and traps
-# is what lets square roots and conditional arithmetic vectorise.
+# No option may change a result, so there is no FMA contraction or reassociation. Dropping errno
+# and traps lets square roots and conditional arithmetic vectorise.
 _OPTIONS = (
     "-std=c++17",
     "-O3",
@@ -44,9 +44,9 @@ class HostCompiler:
         self._command = _find()
         self.name = shlex.join(self._command)
         self._prelude = files("runtime.backends.host").joinpath("host.hpp").read_text("utf-8")
-        # Asking a compiler for its version costs a process; the files behind it say as much.
-        stamps = [_stamp(path) for word in self._command if (path := shutil.which(word))]
-        self.identity = "\n".join([self.name, *stamps, *_OPTIONS, _processor(), self._prelude])
+        # A file's size and time identify the compiler's version without starting a process.
+        programs = [_fingerprint(path) for word in self._command if (path := shutil.which(word))]
+        self.identity = "\n".join([self.name, *programs, *_OPTIONS, _processor(), self._prelude])
 
     def compile(self, source: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="anabranch-") as directory:
@@ -84,7 +84,7 @@ def _find() -> list[str]:
     )
 
 
-def _stamp(program: str) -> str:
+def _fingerprint(program: str) -> str:
     path = Path(program).resolve()
     status = path.stat()
     return f"{path} {status.st_size} {status.st_mtime_ns}"
@@ -92,7 +92,7 @@ def _stamp(program: str) -> str:
 
 @cache
 def _processor() -> str:
-    """What "native" means here, since one home directory may serve several machines."""
+    """The CPU that `-march=native` targets. Several machines may share one cache."""
     lines = [platform.machine()]
     try:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as cpuinfo:

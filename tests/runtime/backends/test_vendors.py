@@ -326,11 +326,18 @@ def test_advice_and_prefetches_keep_managed_values(rig):
     assert managed[0] == 10
 
 
-def test_running_out_of_memory_is_no_fault(rig):
+def test_a_request_for_more_than_the_device_has_never_reaches_the_driver(rig, monkeypatch):
     free, total = rig.device.memory_info()
     assert 0 < free <= total
-    with pytest.raises(OutOfMemory, match=f"{2 * total:,} bytes of device memory"):
-        rig.device.allocate(2 * total, "device")
+    monkeypatch.setitem(rig.device.driver.allocate, "device", pytest.fail)
+    with pytest.raises(OutOfMemory, match=f"{total + 1:,} bytes of device memory.*has {total:,}"):
+        rig.device.allocate(total + 1, "device")
+
+
+def test_running_out_of_memory_is_no_fault(simulated, rig):
+    simulator.limit_memory(1000)
+    with pytest.raises(OutOfMemory, match="2,000 bytes of device memory"):
+        rig.device.allocate(2000, "device")
     rig.run("store", rig.allocate(), 1)
     assert rig.device.fault is None
 

@@ -47,6 +47,7 @@ class GpuDevice(GpuContext):
         self._word_blocks: list[int] = []
         least, greatest = self.call("reading stream priorities", driver.priority_range)
         self.priorities = range(greatest, least + 1)
+        self._capacity = self.memory_info().total
 
     @staticmethod
     @abstractmethod
@@ -105,6 +106,9 @@ class GpuDevice(GpuContext):
 
     def allocate(self, nbytes: int, memory: Memory) -> int:
         doing = f"allocating {nbytes:,} bytes of {memory} memory"
+        if memory == "device" and nbytes > self._capacity:
+            # A driver may take all that is free before it gives up, and starve other processes.
+            raise OutOfMemory(f"{doing} failed: {self} has {self._capacity:,}")
         allocate = self.driver.allocate[memory]
         return int(self.call(doing, allocate, max(nbytes, 1), refusal=OutOfMemory))
 

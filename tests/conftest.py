@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import simulator
+from simulator.rig import Rig
 
 from runtime import Runner
 from runtime.backends import VENDORS, backend
@@ -66,3 +67,24 @@ def simulated(runner):
     if runner.policy not in SIMULATED:
         pytest.skip("needs a simulated device")
     return runner
+
+
+@pytest.fixture(params=[_policy(name) for name in VENDORS])
+def gpu_policy(request):
+    return request.param
+
+
+@pytest.fixture
+def simulated_vendor(gpu_policy):
+    if gpu_policy not in SIMULATED:
+        pytest.skip("needs the simulator's controls")
+    return gpu_policy
+
+
+@pytest.fixture
+def rig(gpu_policy):
+    """A GPU behind the back-end interface alone. Closing it must release all that it made."""
+    before = simulator.live()
+    with Rig(gpu_policy) as rig:
+        yield rig
+    assert all(count <= before[kind] for kind, count in simulator.live().items())

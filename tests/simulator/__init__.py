@@ -31,17 +31,13 @@ def install():
     policies = [policy for policy in _VENDORS if _wanted(policy)]
     if not policies:
         return []
-    # One library has both fronts. Once it is loaded, the name that it was built with means it.
-    path = build.library("libcuda.so.1" if "cuda" in policies else "libamdhip64.so")
+    # One library has both fronts. Once it is loaded, CUDA finds it by its soname, and HIP by the
+    # name of its file.
+    names = [{"cuda": "libcuda.so.1", "hip": "libamdhip64.so"}[policy] for policy in policies]
+    path = build.library(soname=names[0], name=names[-1])
     _library = ctypes.CDLL(str(path))
     ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
     _library.sim_set_directory(bytes(path.parent))
-    if "hip" in policies:
-        paths = import_module("rocm.bindings.util.paths")
-        find, front = paths.get_library_path, bytes(path)
-        paths.get_library_path = lambda name, *rest: (
-            front if name == "amdhip64" else find(name, *rest)
-        )
     for policy in policies:
         compiler = build.KernelCompiler(policy, _before_compiling)
         _VENDORS[policy][1].compiler_for = staticmethod(lambda _, compiler=compiler: compiler)
@@ -102,6 +98,11 @@ def limit_memory(nbytes):
 def fault(device=None):
     """Fault the device of that number, or all of them, until the next reset."""
     _control("fault", -1 if device is None else device)
+
+
+def pose_as(driver_version, capability):
+    """Have the CUDA front report another driver and GPU, such as 12080 and 70."""
+    _control("pose_as", driver_version, capability)
 
 
 def instant(on):

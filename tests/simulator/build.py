@@ -46,17 +46,17 @@ def command():
     return shlex.split(HostCompiler().name)
 
 
-def library(name):
-    """The path of the simulator, built with that soname unless it has been already."""
+def library(soname, name):
+    """The path of the simulator, built under those names unless it has been already."""
     sources = [path.read_text() for path in sorted(HERE.glob("*.?pp")) if path.stem != "shim"]
-    key = hashlib.sha256(repr([command(), LIBRARY, sources]).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr([command(), LIBRARY, soname, sources]).encode()).hexdigest()[:16]
     directory = HERE / "__pycache__" / key
     directory.mkdir(parents=True, exist_ok=True)
     path, draft = directory / name, directory / "draft.so"
     with open(directory / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            files = [f"-Wl,-soname,{name}", HERE / "simulator.cpp", "-o", draft]
+            files = [f"-Wl,-soname,{soname}", HERE / "simulator.cpp", "-o", draft]
             subprocess.run([*command(), *LIBRARY, *files], check=True)
             draft.rename(path)
     return path

@@ -6,6 +6,8 @@
 namespace sim::cuda {
 
 inline thread_local vector<Gpu*> contexts;
+constexpr int DRIVER_VERSION = 13000, CAPABILITY = 90;
+inline int driver_version = DRIVER_VERSION, capability = CAPABILITY;
 inline Gpu* top() { return contexts.empty() ? nullptr : contexts.back(); }
 
 #define CALL(name, parameters, ...) \
@@ -43,8 +45,8 @@ inline int attribute(int number, const Gpu& gpu) {
     case 16: return PROCESSORS;
     case 33: return 0x10 + gpu.index;  // PCI bus, device and domain.
     case 34: case 50: return 0;
-    case 75: return 9;  // Compute capability.
-    case 76: return 0;
+    case 75: return capability / 10;
+    case 76: return capability % 10;
     case 89: return 1;  // Concurrent managed access.
     case 97: return gpu.most_shared;
     default: throw INVALID_VALUE;
@@ -106,7 +108,7 @@ EXPORT int cuGetProcAddress_v2(const char* name, void** function, int, Word, int
 }
 
 CALL(cuInit, (unsigned flags), require(!flags); start_device())
-CALL(cuDriverGetVersion, (int* version), *version = 13000)
+CALL(cuDriverGetVersion, (int* version), *version = driver_version)
 CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
 CALL(cuDeviceGet, (int* device, int index), *device = numbered(CUDA, index).index)
 CALL(cuDeviceGetName, (char* name, int size, int), snprintf(name, size, "Simulated CUDA device"))
@@ -163,10 +165,10 @@ CALL(cuLaunchKernel, (Handle function, unsigned x, unsigned y, unsigned z, unsig
      require(!extra);
      submit(stream, kernel_work(function, {x, y, z}, {width, height, depth}, shared, arguments)))
 
-CALL(cuStreamCreate, (Handle* stream, unsigned), *stream = create_stream(0))
+CALL(cuStreamCreate, (Handle* stream, unsigned), *stream = create_stream(0, false))
 CALL(cuStreamCreateWithPriority, (Handle* stream, unsigned flags, int priority),
      if (flags != 1) violate("the stream would wait for the default stream");
-     *stream = create_stream(priority))
+     *stream = create_stream(priority, true))
 CALL(cuStreamGetPriority, (Handle stream, int* priority), *priority = find_stream(stream)->priority)
 CALL(cuStreamDestroy, (Handle stream), destroy<Stream>(stream))
 CALL(cuStreamSynchronize, (Handle stream), synchronize_stream(stream))
@@ -175,6 +177,7 @@ CALL(cuStreamWriteValue64, (Handle stream, Word address, Word value, unsigned fl
      require(!flags); write_word(stream, address, value))
 CALL(cuStreamBeginCapture, (Handle stream, int mode), begin_capture(stream, mode))
 CALL(cuStreamEndCapture, (Handle stream, Handle* graph), *graph = end_capture(stream))
+CALL(cuThreadExchangeStreamCaptureMode, (int* mode), exchange_capture_mode(mode))
 CALL(cuLaunchHostFunc, (Handle stream, void*, void*), submit(stream, {HOST}))
 
 CALL(cuEventCreate, (Handle* event, unsigned flags), *event = create_event(!(flags & 2)))
@@ -215,7 +218,7 @@ CALL(cuGraphInstantiateWithFlags, (Handle* executable, Handle graph, Word),
 CALL(cuGraphExecKernelNodeSetParams, (Handle executable, Handle node, const KernelNode* kernel),
      update_kernel(executable, node, kernel->work()))
 CALL(cuGraphLaunch, (Handle executable, Handle stream), launch_graph(executable, stream))
-CALL(cuGraphExecDestroy, (Handle executable), destroy<Executable>(executable))
+CALL(cuGraphExecDestroy, (Handle executable), unsafe_in_capture(); destroy<Executable>(executable))
 
 #undef NODE
 #undef CALL

@@ -12,13 +12,37 @@ namespace sim {
 
 constexpr int QUEUE_DEPTH = 1021;
 inline std::string& scratch_directory = *new std::string;
-inline thread_local Stream* capturing = nullptr;
+inline auto& captures = *new vector<shared_ptr<Capture>>;
+inline thread_local int capture_mode = GLOBAL;
 
-// Calls that a capture cannot record are refused on its thread, and spoil it.
-inline void forbid_in_capture(Stream* stream = capturing) {
-  if (!stream || !stream->capture) return;
-  stream->spoiled = true;
-  throw CAPTURE_UNSUPPORTED;
+inline bool is_mine(const Capture& capture) { return pthread_equal(capture.thread, pthread_self()); }
+
+// Refuses the call if it conflicts with any captures, and invalidates those.
+template <class Conflicts> void forbid_during(Conflicts conflicts) {
+  bool refused = false;
+  for (auto& capture : captures)
+    if (conflicts(*capture)) refused = capture->invalidated = true;
+  require(!refused, CAPTURE_UNSUPPORTED);
+}
+
+// For the calls that the vendors call potentially unsafe. The thread's mode decides.
+inline void unsafe_in_capture() {
+  forbid_during([](Capture& capture) {
+    if (capture_mode == RELAXED || capture.mode == RELAXED) return false;
+    return is_mine(capture) || (capture_mode == GLOBAL && capture.mode == GLOBAL);
+  });
+}
+
+// For the calls that a capture of their stream cannot record.
+inline void forbid_in_capture(const Stream& stream) {
+  forbid_during([&](Capture& capture) { return &capture == stream.frontier.capture.lock().get(); });
+}
+
+inline void pause_unlocked(Word ns) {
+  if (instant) return;
+  Unlock unlock;
+  timespec time = as_timespec(ns);
+  nanosleep(&time, nullptr);
 }
 
 // Keeps other threads from launching, until the device is idle if asked, and then for `ns`.
@@ -26,31 +50,23 @@ inline void monopolise(Gpu& gpu, bool until_idle, Word ns, const char* why) {
   blocks(why);
   ++gpu.monopolists;
   if (until_idle) wait_until([&] { return !gpu.unfinished || gpu.fault; });
-  if (!instant) {
-    Unlock unlock;
-    timespec time = as_timespec(ns);
-    nanosleep(&time, nullptr);
-  }
+  pause_unlocked(ns);
   --gpu.monopolists;
   pthread_cond_broadcast(&progress);
 }
 
-// It cannot wait for a stream that is being captured, so it spoils the capture of any thread.
+// It cannot wait for a stream that is being captured, so it invalidates the capture of any thread.
 inline void synchronize_device() {
   Gpu& gpu = current();
   blocks("until the device is idle");
-  bool captures = false;
-  for (auto& [handle, object] : objects)
-    if (auto stream = std::dynamic_pointer_cast<Stream>(object); stream && stream->capture)
-      captures = stream->spoiled = true;
-  require(!captures, CAPTURE_UNSUPPORTED);
+  forbid_during([](Capture&) { return true; });
   wait_until([&] { return !gpu.unfinished || gpu.fault; });
 }
 
 // Memory
 
 inline Word allocate(Memory memory, size_t size) {
-  forbid_in_capture();
+  unsafe_in_capture();
   Gpu& gpu = current();
   Word pinning = std::min<Word>(50 * MICROSECOND + size / 4, 5 * MILLISECOND);
   if (memory == PINNED) monopolise(gpu, false, pinning, "to pin memory");
@@ -58,7 +74,7 @@ inline Word allocate(Memory memory, size_t size) {
 }
 
 inline void deallocate(Word address, bool pinned) {
-  forbid_in_capture();
+  unsafe_in_capture();
   Gpu& gpu = context();
   monopolise(gpu, true, 50 * MICROSECOND, "until the device is idle");
   Allocation* allocation = holding(address);
@@ -88,6 +104,7 @@ inline void require_managed(Word address, size_t size) {
 // Modules
 
 inline Handle load_module(const char* image) {
+  unsafe_in_capture();
   monopolise(current(), true, 50 * MICROSECOND, "until the device is idle");
   current();
   auto header = reinterpret_cast<const Elf64_Ehdr*>(image);
@@ -116,6 +133,7 @@ inline Handle load_module(const char* image) {
 }
 
 inline void unload_module(Handle handle) {
+  unsafe_in_capture();
   auto module = own<Module>(handle);
   monopolise(*module->gpu, true, 0, "until the device is idle");
   module->unloaded = true;
@@ -169,7 +187,18 @@ struct Executable : Object {
   Op last;
 };
 
+// HIP numbers nodes without a lock, and loses one of two that share a number. A capture in global
+// mode is another library's, which the back end can do nothing about.
+inline int instantiating = 0;
+inline void check_sole_builder() {
+  bool others = instantiating;
+  for (auto& capture : captures)
+    others |= capture->graph->gpu->vendor == HIP && capture->mode != GLOBAL && !is_mine(*capture);
+  if (context().vendor == HIP && others) violate("two threads make graph nodes at once");
+}
+
 inline Handle add_node(Graph& graph, const Handle* after, size_t count, Work work) {
+  check_sole_builder();
   require(!graph.is_body || work.kind != RECORD, NOT_SUPPORTED);
   vector<size_t> ranks;
   for (size_t n = 0; n < count; ++n) {
@@ -253,10 +282,47 @@ inline shared_ptr<const Work> node_work(Handle node, Kind kind) {
   return work;
 }
 
+inline void list_edges(Handle handle, Handle* from, Handle* to, size_t* count) {
+  auto graph = own<Graph>(handle);
+  size_t found = 0;
+  for (auto& node : graph->nodes)
+    for (size_t earlier : node->after) {
+      if (from && found < *count) from[found] = graph->nodes[earlier]->handle, to[found] = node->handle;
+      ++found;
+    }
+  *count = from ? std::min(*count, found) : found;
+}
+
+inline void set_edge(Handle graph, Handle from, Handle to, bool present) {
+  auto earlier = own<Node>(from), later = own<Node>(to);
+  auto found = std::find(later->after.begin(), later->after.end(), earlier->rank);
+  require(earlier->graph == graph && later->graph == graph);
+  require(present == (found == later->after.end()));
+  if (present) later->after.push_back(earlier->rank);
+  else later->after.erase(found);
+}
+
+inline bool is_linear(const Graph& graph) {
+  int roots = 0;
+  vector<int> successors(graph.nodes.size());
+  for (auto& node : graph.nodes) {
+    if (node->after.size() > 1 || (node->work->body && !is_linear(*node->work->body))) return false;
+    if (node->after.empty() ? roots++ : successors[node->after[0]]++) return false;
+  }
+  return true;
+}
+
 inline Handle instantiate(Handle handle) {
-  current();
+  unsafe_in_capture();
   auto graph = own<Graph>(handle);
   require(!graph->is_body);
+  if (current().vendor == HIP) {
+    if (!is_linear(*graph)) violate("HIP may lose the edges of a graph that has branches");
+    check_sole_builder();
+    ++instantiating;
+    pause_unlocked(50 * MICROSECOND);
+    --instantiating;
+  }
   auto executable = create<Executable>();
   executable->graph = snapshot(*graph, executable.get());
   for (auto& condition : executable->conditions)
@@ -284,10 +350,11 @@ inline shared_ptr<Stream> find_stream(Handle handle) {
   return stream;
 }
 
-inline Handle create_stream(int priority) {
+inline Handle create_stream(int priority, bool ours) {
   current();
   auto stream = create<Stream>();
   stream->priority = priority;
+  stream->ours = ours;
   return stream->handle;
 }
 
@@ -299,6 +366,7 @@ inline void append(Stream& stream, const Op& op) {
 // Waits for a place in the stream's launch queue. The caller releases the operation.
 inline Op admit(const shared_ptr<Stream>& stream, shared_ptr<const Work> work = nullptr) {
   Gpu& gpu = *stream->gpu;
+  require(!stream->broken, CAPTURE_INVALIDATED);
   if (gpu.monopolists) blocks("while another thread loads, frees or pins");
   if (stream->depth >= QUEUE_DEPTH) blocks("until the launch queue has room");
   wait_until([&] { return gpu.fault || (!gpu.monopolists && stream->depth < QUEUE_DEPTH); });
@@ -319,11 +387,10 @@ inline void commit(const Op& op) {
 inline Op submit(Handle handle, Work work) {
   current();
   auto stream = find_stream(handle);
-  if (stream->capture) {
-    require(!stream->spoiled, CAPTURE_INVALIDATED);
-    auto& nodes = stream->capture->nodes;
-    Handle last = nodes.empty() ? 0 : nodes.back()->handle;
-    add_node(*stream->capture, &last, last != 0, work);
+  if (auto capture = stream->frontier.capture.lock()) {
+    require(!capture->invalidated, CAPTURE_INVALIDATED);
+    auto& last = stream->frontier.nodes;
+    last = {add_node(*capture->graph, last.data(), last.size(), work)};
     return nullptr;
   }
   require(work.kind != HOST && work.kind != ALLOCATE, NOT_SUPPORTED);
@@ -340,7 +407,8 @@ inline void await(Gpu& gpu, Op op, const char* why) {
 
 inline void synchronize_stream(Handle handle) {
   auto stream = find_stream(handle);
-  forbid_in_capture(stream.get());
+  forbid_in_capture(*stream);
+  unsafe_in_capture();
   await(*stream->gpu, stream->tail, "to synchronise");
 }
 
@@ -369,7 +437,7 @@ inline void launch_graph(Handle handle, Handle stream_handle) {
   current();
   auto executable = own<Executable>(handle);
   auto stream = find_stream(stream_handle);
-  forbid_in_capture(stream.get());
+  forbid_in_capture(*stream);
   Op start = admit(stream);
   if (instant) {
     for (auto& node : executable->graph->nodes)
@@ -391,23 +459,28 @@ inline void launch_graph(Handle handle, Handle stream_handle) {
 inline void begin_capture(Handle handle, int mode) {
   current();
   auto stream = own<Stream>(handle);
-  require(!stream->capture, ILLEGAL_STATE);
-  if (mode == 0) violate("a capture in global mode breaks other threads' calls");
-  stream->capture = create<Graph>();
-  stream->capturer = pthread_self();
-  stream->spoiled = false;
-  capturing = stream.get();
+  require(!stream->broken, CAPTURE_INVALIDATED);
+  require(stream->frontier.capture.expired(), ILLEGAL_STATE);
+  if (mode == GLOBAL && stream->ours) violate("a capture in global mode breaks other threads' calls");
+  captures.push_back(std::make_shared<Capture>(Capture{create<Graph>(), pthread_self(), mode}));
+  stream->frontier = {captures.back()};
 }
 
 inline Handle end_capture(Handle handle) {
   auto stream = own<Stream>(handle);
-  require(bool(stream->capture), ILLEGAL_STATE);
-  require(pthread_equal(stream->capturer, pthread_self()), CAPTURE_WRONG_THREAD);
-  auto graph = std::move(stream->capture);
-  capturing = nullptr;
-  if (stream->spoiled) forget(*graph);
-  require(!stream->spoiled, CAPTURE_INVALIDATED);
-  return graph->handle;
+  auto capture = stream->frontier.capture.lock();
+  require(bool(capture), ILLEGAL_STATE);
+  require(is_mine(*capture), CAPTURE_WRONG_THREAD);
+  captures.erase(std::find(captures.begin(), captures.end(), capture));
+  if (capture->invalidated) forget(*capture->graph);
+  stream->broken = capture->invalidated && stream->gpu->vendor == HIP;
+  require(!capture->invalidated, CAPTURE_INVALIDATED);
+  return capture->graph->handle;
+}
+
+inline void exchange_capture_mode(int* mode) {
+  require(GLOBAL <= *mode && *mode <= RELAXED);
+  std::swap(*mode, capture_mode);
 }
 
 // Events
@@ -420,6 +493,9 @@ inline Handle create_event(bool timed) {
 }
 
 inline void record(Handle event, Handle stream) {
+  current();
+  own<Event>(event)->frontier = find_stream(stream)->frontier;
+  if (!own<Event>(event)->frontier.capture.expired()) return;
   if (Op op = submit(stream, record_work(event))) set_record(event, op);
   own<Event>(event)->stream = stream;
 }
@@ -433,7 +509,15 @@ inline shared_ptr<Event> recorded(Handle handle) {
 inline void wait_event(Handle handle, Handle event) {
   current();
   auto stream = find_stream(handle);
-  forbid_in_capture(stream.get());
+  if (Frontier& mark = find<Event>(event)->frontier; auto capture = mark.capture.lock()) {
+    // The stream joins the capture in which the event was recorded.
+    if (stream->frontier.capture.lock() != capture) stream->frontier = {capture};
+    auto& nodes = stream->frontier.nodes;
+    for (Handle node : mark.nodes)
+      if (std::find(nodes.begin(), nodes.end(), node) == nodes.end()) nodes.push_back(node);
+    return;
+  }
+  forbid_in_capture(*stream);
   Op earlier = recorded(event)->last, op = admit(stream);
   follow(op, earlier);
   commit(op);
@@ -443,13 +527,13 @@ inline void wait_event(Handle handle, Handle event) {
 inline int query(const char* name, Gpu* gpu, Handle handle) {
   bool pending = false;
   int status = serve(name, gpu, [&] {
-    forbid_in_capture();
+    unsafe_in_capture();
     current();
     auto event = own<Event>(handle);
     if (gpu->vendor == HIP && event->stream) {
       auto stream = look_up<Stream>(event->stream);
       if (!stream) violate("HIP reads the stream of the event's last record, which was destroyed");
-      forbid_in_capture(stream.get());
+      else forbid_in_capture(*stream);
     }
     pending = event->last && !event->last->done;
     if (unfinished) hurry();
@@ -458,7 +542,7 @@ inline int query(const char* name, Gpu* gpu, Handle handle) {
 }
 
 inline void synchronize_event(Handle event) {
-  forbid_in_capture();
+  unsafe_in_capture();
   await(current(), recorded(event)->last, "to synchronise");
 }
 

@@ -46,12 +46,27 @@ struct Graph : Object {
   bool is_body = false;
 };
 
+enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
+
+struct Capture {
+  shared_ptr<Graph> graph;
+  pthread_t thread;
+  int mode;
+  bool invalidated = false;
+};
+
+// A place in a capture: the nodes that the next one will follow.
+struct Frontier {
+  std::weak_ptr<Capture> capture;
+  vector<Handle> nodes;
+};
+
 struct Stream : Object {
   shared_ptr<Operation> tail;
   int depth = 0, priority = 0;
-  shared_ptr<Graph> capture;
-  pthread_t capturer;
-  bool spoiled = false;
+  Frontier frontier;
+  bool ours = false;  // Made as the back ends make theirs, and not as another library's.
+  bool broken = false;
 };
 
 struct Operation {
@@ -70,6 +85,7 @@ using Op = shared_ptr<Operation>;
 struct Event : Object {
   Op last;
   bool timed;
+  Frontier frontier;
   Handle stream = 0;  // Of its last record outside a graph.
 };
 

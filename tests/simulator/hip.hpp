@@ -75,6 +75,7 @@ CALL(hipGetDevice, (int* index), *index = selected->index)
 CALL(hipSetDevice, (int index), selected = &numbered(HIP, index))
 CALL(hipDeviceGetStreamPriorityRange, (int* least, int* greatest),
      current(); *least = 1; *greatest = -1)
+CALL(hipDeviceSynchronize, (), synchronize_device())
 
 CALL(hipMalloc, (Word* address, size_t size), *address = allocate(DEVICE, size))
 CALL(hipHostMalloc, (Word* address, size_t size, unsigned flags),
@@ -108,10 +109,10 @@ CALL(hipModuleLaunchKernel, (Handle function, unsigned x, unsigned y, unsigned z
      require(!extra);
      submit(stream, kernel_work(function, {x, y, z}, {width, height, depth}, shared, arguments)))
 
-CALL(hipStreamCreateWithFlags, (Handle* stream, unsigned), *stream = create_stream(0))
+CALL(hipStreamCreateWithFlags, (Handle* stream, unsigned), *stream = create_stream(0, false))
 CALL(hipStreamCreateWithPriority, (Handle* stream, unsigned flags, int priority),
      if (flags != 1) violate("the stream would wait for the default stream");
-     *stream = create_stream(priority))
+     *stream = create_stream(priority, true))
 CALL(hipStreamGetPriority, (Handle stream, int* priority),
      *priority = find_stream(stream)->priority)
 CALL(hipStreamDestroy, (Handle stream), drain_and_destroy(stream))
@@ -121,6 +122,7 @@ CALL(hipStreamWriteValue64, (Handle stream, Word address, Word value, unsigned),
      write_word(stream, address, value))
 CALL(hipStreamBeginCapture, (Handle stream, int mode), begin_capture(stream, mode))
 CALL(hipStreamEndCapture, (Handle stream, Handle* graph), *graph = end_capture(stream))
+CALL(hipThreadExchangeStreamCaptureMode, (int* mode), exchange_capture_mode(mode))
 CALL(hipLaunchHostFunc, (Handle stream, void*, void*), submit(stream, {HOST}))
 
 CALL(hipEventCreateWithFlags, (Handle* event, unsigned flags),
@@ -143,6 +145,12 @@ CALL(hipGraphAddChildGraphNode, (NODE, Handle child),
      *node = add_node(graph, after, count, child_work(child)))
 CALL(hipGraphGetNodes, (Handle graph, Handle* nodes, size_t* count),
      list_nodes(graph, nodes, count))
+CALL(hipGraphGetEdges, (Handle graph, Handle* from, Handle* to, size_t* count),
+     list_edges(graph, from, to, count))
+#define EDGES Handle graph, const Handle *from, const Handle *to, size_t count
+CALL(hipGraphAddDependencies, (EDGES), while (count--) set_edge(graph, *from++, *to++, true))
+CALL(hipGraphRemoveDependencies, (EDGES), while (count--) set_edge(graph, *from++, *to++, false))
+#undef EDGES
 CALL(hipGraphNodeGetType, (Handle node, int* kind), *kind = own<Node>(node)->work->kind)
 CALL(hipGraphMemcpyNodeGetParams, (Handle node, CopyNode* out),
      auto work = node_work(node, COPY);
@@ -152,7 +160,7 @@ CALL(hipGraphInstantiateWithFlags, (Handle* executable, Handle graph, Word),
 CALL(hipGraphExecKernelNodeSetParams, (Handle executable, Handle node, const KernelNode* kernel),
      update_kernel(executable, node, kernel->work()))
 CALL(hipGraphLaunch, (Handle executable, Handle stream), launch_graph(executable, stream))
-CALL(hipGraphExecDestroy, (Handle executable), destroy<Executable>(executable))
+CALL(hipGraphExecDestroy, (Handle executable), unsafe_in_capture(); destroy<Executable>(executable))
 
 #undef NODE
 #undef CALL

@@ -3,9 +3,11 @@
 import ctypes
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -123,3 +125,48 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(1e-4)
+
+
+def native(policy):
+    """Calls that another library would make, by itself."""
+    vendor(policy).devices()
+    if policy == "cuda":
+        cu = import_module("cuda.bindings.driver")
+        modes = cu.CUstreamCaptureMode
+        return SimpleNamespace(
+            current=lambda: int(cu.cuCtxGetCurrent()[1]),
+            priority=lambda stream: cu.cuStreamGetPriority(stream)[1],
+            allocate=cu.cuMemAllocAsync,
+            synchronize=cu.cuStreamSynchronize,
+            synchronize_device=cu.cuCtxSynchronize,
+            create_stream=lambda: cu.cuStreamCreate(1)[1],
+            capture_globally=lambda stream: cu.cuStreamBeginCapture(stream, modes(0)),
+            query=cu.cuEventQuery,
+        )
+    hip = import_module("rocm.bindings.hip")
+    return SimpleNamespace(
+        current=lambda: hip.hipGetDevice()[1],
+        priority=lambda stream: hip.hipStreamGetPriority(stream)[1],
+        allocate=hip.hipMallocAsync,
+        synchronize=hip.hipStreamSynchronize,
+        synchronize_device=hip.hipDeviceSynchronize,
+        create_stream=lambda: hip.hipStreamCreateWithFlags(1)[1],
+        capture_globally=lambda s: hip.hipStreamBeginCapture(s, hip.hipStreamCaptureMode(0)),
+        query=hip.hipEventQuery,
+    )
+
+
+@contextmanager
+def global_capture(device):
+    """Another thread captures as `torch.cuda.graph` does. Raises if that is invalidated."""
+    theirs, driver = native(device.info.policy), device.driver
+    with device:
+        stream = theirs.create_stream()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(device.call, "their capture", theirs.capture_globally, stream).result()
+        try:
+            yield
+        finally:
+            ended = pool.submit(device.call, "their capture", driver.end_capture, stream)
+            pool.submit(device.release, driver.destroy_stream, stream)
+        device.release(driver.destroy_graph, ended.result())

@@ -37,6 +37,7 @@ EXPORT void sim_reset(Word seed) {
   chance = {seed};
   junk = "\xCB\xFF\x7B"[chance.below(3)];
   instant = false;
+  cuda::driver_version = cuda::DRIVER_VERSION, cuda::capability = cuda::CAPABILITY;
   violations.clear();
   call_counts.clear();
   take_signals();
@@ -75,6 +76,11 @@ EXPORT void sim_fault(int index) {
   for_each_gpu([&](Gpu& gpu) {
     if (index < 0 || index == gpu.index) set_fault(gpu, ILLEGAL_ADDRESS);
   });
+}
+
+EXPORT void sim_pose_as(int driver_version, int capability) {
+  Lock lock;
+  cuda::driver_version = driver_version, cuda::capability = capability;
 }
 
 EXPORT void sim_instant(int on) {

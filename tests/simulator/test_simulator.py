@@ -10,20 +10,14 @@ from samples import buffer
 import simulator
 from runtime import Sum, reduce
 from runtime.backends.cache import compiled
+from runtime.backends.gpu.graph import GpuGraph
 from runtime.backends.interface import Launch
 from runtime.errors import DeviceError, OutOfMemory
 from runtime.model.command import CONTEXT
-from simulator.rig import Rig, until, view
+from simulator.rig import Rig, native, until, view
 
 SEEDS = range(30)
-
-
-@pytest.fixture(params=["cuda", "hip"])
-def rig(request):
-    if request.param not in simulator.install():
-        pytest.skip(f"{request.param} is not simulated here")
-    with Rig(request.param) as rig:
-        yield rig
+pytestmark = pytest.mark.usefixtures("simulated_vendor")
 
 
 @contextmanager
@@ -247,6 +241,28 @@ def test_hip_is_held_to_its_stricter_rules(rig):
         until(simulator.violations)
     with breaking("last record, which was destroyed"):
         event.done()
+
+
+def test_hip_graphs_must_be_linear_and_built_by_one_thread(rig):
+    if rig.policy != "hip":
+        pytest.skip("CUDA allows these")
+    graph, driver = rig.keep(GpuGraph(rig.device)), rig.device.driver
+    root = graph.add_join([])
+    graph.add_join([root]), graph.add_join([root])
+    with breaking("a graph that has branches"):
+        graph.instantiate()
+    driver.begin_capture(rig.main.native)
+    with breaking("two threads"), elsewhere(rig, lambda: graph.add_join([])):
+        pass
+    driver.destroy_graph(driver.end_capture(rig.main.native)[1])
+
+
+def test_only_on_hip_does_a_stream_stay_invalid_after_a_failed_capture(rig):
+    driver, stream = rig.device.driver, rig.main.native
+    driver.begin_capture(stream)
+    native(rig.policy).synchronize(rig.main.handle)
+    assert driver.end_capture(stream)[0] == 901
+    assert driver.record(rig.event().native, stream)[0] == {"cuda": 0, "hip": 901}[rig.policy]
 
 
 def test_a_call_on_the_wrong_device_is_caught(rig):

@@ -29,13 +29,15 @@ def open_device(policy: str | None, index: int) -> Device:
         if policy and not found:
             raise DeviceError("no NVIDIA or AMD GPU was found; Runner() falls back to the host")
         policy = found or "thread"
-    if policy in HOST_POLICIES and index != 0:
+    if policy in VENDORS:
+        try:
+            device: Device = backend(policy).open_device(index)
+        except DeviceError as error:
+            raise DeviceError(f'{error}. Runner("thread") runs on the host instead') from error
+    elif index != 0:
         raise ValueError(f"there is no device {index}: the host is one device, number 0")
-    device: Device = (
-        backend(policy).open_device(index)
-        if policy in VENDORS
-        else backend("host").HostDevice(policy)
-    )
+    else:
+        device = backend("host").HostDevice(policy)
     return device
 
 

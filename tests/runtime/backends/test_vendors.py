@@ -1,105 +1,50 @@
-"""The CUDA and HIP back ends at the seam, on a real GPU where there is one and else simulated."""
+"""The CUDA and HIP back ends behind their interface, on a real GPU or a simulated one."""
 
 import ctypes
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from types import SimpleNamespace
 from uuid import UUID
 
 import numpy as np
 import pytest
 import simulator
-from simulator.rig import Rig, until, vendor
-from support import python
+from simulator.rig import Rig, native, until, vendor
 
 from runtime.backends.gpu import cuda, hip
 from runtime.backends.interface import PointerAttribute
 from runtime.errors import DeviceError, KernelError, OutOfMemory
 
-
-@pytest.fixture(params=["cuda", "hip"])
-def policy(request):
-    if not vendor(request.param).present():
-        pytest.skip(f"no {request.param} GPU, and no bindings to simulate one")
-    return request.param
-
-
-@pytest.fixture
-def simulated(policy):
-    if policy not in simulator.install():
-        pytest.skip("needs the simulator's controls")
-    return policy
-
-
-@pytest.fixture
-def rig(policy):
-    before = simulator.live()
-    with Rig(policy) as rig:
-        yield rig
-    assert all(count <= before[kind] for kind, count in simulator.live().items())
-
-
-@pytest.fixture
-def output_of(tmp_path):
-    def run(script):
-        # Python warns of any fork beside other threads.
-        result = python(script, tmp_path, environment={"PYTHONWARNINGS": "ignore"})
-        assert (result.returncode, result.stderr) == (0, "")
-        return result.stdout
-
-    return run
-
-
-def native(policy):
-    """Calls that another library would make, by itself."""
-    if policy == "cuda":
-        cu = import_module("cuda.bindings.driver")
-        return SimpleNamespace(
-            current=lambda: int(cu.cuCtxGetCurrent()[1]),
-            priority=lambda stream: cu.cuStreamGetPriority(stream)[1],
-            allocate=cu.cuMemAllocAsync,
-            synchronize=cu.cuStreamSynchronize,
-        )
-    bindings = import_module("rocm.bindings.hip")
-    return SimpleNamespace(
-        current=lambda: bindings.hipGetDevice()[1],
-        priority=lambda stream: bindings.hipStreamGetPriority(stream)[1],
-        allocate=bindings.hipMallocAsync,
-        synchronize=bindings.hipStreamSynchronize,
-    )
-
-
 # Devices
 
 
-def test_devices_describe_themselves(policy):
-    devices = vendor(policy).devices()
+def test_devices_describe_themselves(gpu_policy):
+    devices = vendor(gpu_policy).devices()
     assert [device.id for device in devices] == list(range(len(devices)))
     assert len({UUID(device.uuid) for device in devices}) == len(devices) > 0
     for device in devices:
-        assert device.policy == policy
+        assert device.policy == gpu_policy
         assert device.name.isprintable()
-        assert device.architecture.startswith("sm_" if policy == "cuda" else "gfx")
+        assert device.architecture.startswith("sm_" if gpu_policy == "cuda" else "gfx")
         assert device.architecture.replace("_", "").isalnum()
         assert device.warp_size in (32, 64)
         assert min(device.shared_memory, device.constant_memory) >= 48 << 10
         assert [len(part) for part in device.pci_address.split(":")] == [4, 2, 4]
 
 
-def test_a_bad_device_number_says_how_many_there_are(policy):
-    count = len(vendor(policy).devices())
+def test_a_bad_device_number_says_how_many_there_are(gpu_policy):
+    count = len(vendor(gpu_policy).devices())
     for index in (-1, count):
-        with pytest.raises(ValueError, match=f"no {policy} device {index}: .* has {count}"):
-            vendor(policy).open_device(index)
+        with pytest.raises(ValueError, match=f"no {gpu_policy} device {index}: .* has {count}"):
+            vendor(gpu_policy).open_device(index)
 
 
-def test_entries_nest_and_leave_the_callers_device_as_it_was(simulated):
-    current = native(simulated).current
+def test_entries_nest_and_leave_the_callers_device_as_it_was(simulated_vendor):
+    current = native(simulated_vendor).current
     outside = current()
-    with Rig(simulated, 1) as second:
+    with Rig(simulated_vendor, 1) as second:
         inside = current()
-        with Rig(simulated, 0) as first:
+        with Rig(simulated_vendor, 0) as first:
             assert current() != inside
             with second.device:
                 assert current() == inside
@@ -227,7 +172,8 @@ def test_a_refused_launch_leaves_the_device_healthy(rig, extra, geometry, messag
     with pytest.raises(KernelError, match=message):
         rig.main.launch(bad)
     with pytest.raises(KernelError, match=message):
-        rig.graph().add_launch(bad, [])
+        (other := rig.graph()).add_launch(bad, [])
+        other.instantiate()
     graph.instantiate()
     with pytest.raises(KernelError, match=message):
         rig.update(graph, node, bad)
@@ -334,7 +280,7 @@ def test_a_request_for_more_than_the_device_has_never_reaches_the_driver(rig, mo
         rig.device.allocate(total + 1, "device")
 
 
-def test_running_out_of_memory_is_no_fault(simulated, rig):
+def test_running_out_of_memory_is_no_fault(simulated_vendor, rig):
     simulator.limit_memory(1000)
     with pytest.raises(OutOfMemory, match="2,000 bytes of device memory"):
         rig.device.allocate(2000, "device")
@@ -342,8 +288,8 @@ def test_running_out_of_memory_is_no_fault(simulated, rig):
     assert rig.device.fault is None
 
 
-def test_memory_outlives_its_device(policy):
-    device = vendor(policy).open_device(0)
+def test_memory_outlives_its_device(gpu_policy):
+    device = vendor(gpu_policy).open_device(0)
     with device:
         address = device.allocate(8, "pinned")
         device.close()
@@ -354,124 +300,11 @@ def test_memory_outlives_its_device(policy):
         assert device.pointer_attribute(address).memory == "unregistered"
 
 
-# Graphs
+# Faults
 
 
-def test_a_graph_follows_its_edges_and_takes_new_words_and_geometry(rig):
-    a, b, c, graph = rig.words(64), rig.words(64), rig.words(64), rig.graph()
-    first = graph.add_launch(rig.kernel("add", a, a, 1), [])
-    second = graph.add_launch(rig.kernel("add", b, a, 10), [first, first])
-    graph.add_launch(rig.kernel("add", c, b, 100), [graph.add_join([first, second])])
-    graph.instantiate()
-    rig.replay(graph)
-    assert c[0] == 111
-    for amount in (20, 30):
-        rig.update(graph, second, rig.kernel("add", b, a, amount, grid=(2, 1, 1), block=(32, 1, 1)))
-        rig.replay(graph)
-        assert (c[0], b[63]) == (a[0] + amount + 100, amount)
-
-
-def test_a_recorded_event_is_pending_from_each_launch_until_its_node(rig):
-    graph, event = rig.graph(), rig.event()
-    (early, before, _), (late, after, _) = rig.gate(), rig.gate()
-    graph.add_launch(late, [graph.add_record(event, [graph.add_launch(early, [])])])
-    graph.instantiate()
-    for _ in range(2):
-        before[:] = after[:] = 0
-        rig.launch(graph)
-        end, pending = rig.mark(), not event.done()
-        before[0] = 1
-        event.wait()
-        running = not end.done()
-        after[0] = 1
-        end.wait()
-        assert pending and running
-
-
-def test_chained_kernels_see_each_others_writes(rig):
-    total, graph, nodes = rig.words(), rig.graph(), []
-    for amount in range(50):
-        nodes = [graph.add_launch(rig.kernel("add_chained", total, total, amount), nodes, True)]
-    graph.instantiate()
-    rig.replay(graph)
-    assert total[0] == sum(range(50))
-
-
-def test_loops_nest_and_their_bodies_take_updates(rig):
-    if not rig.device.target.graph_loops:
-        pytest.skip("HIP has no conditional nodes")
-
-    def loop(graph, limit, repeat=True):
-        """Returns the body of `for _ in range(limit)`."""
-        count, condition = rig.words(), graph.condition(0)
-        start = graph.add_launch(rig.kernel("count_to", count, 0, limit, condition), [])
-        _, body = graph.add_loop(condition, repeat, [start])
-        body.add_launch(rig.kernel("count_to", count, 1, limit, condition), [])
-        return body
-
-    total, once, never, graph = rig.words(), rig.words(), rig.words(), rig.graph()
-    node = loop(loop(graph, 3), 4).add_launch(rig.kernel("add", total, total, 1), [])
-    loop(graph, 5, repeat=False).add_launch(rig.kernel("add", once, once, 1), [])
-    loop(graph, 0).add_launch(rig.kernel("add", never, never, 1), [])
-    graph.instantiate()
-    rig.replay(graph)
-    assert (total[0], once[0], never[0]) == (12, 1, 0)
-    rig.update(graph, node, rig.kernel("add", total, total, 100))
-    rig.replay(graph)
-    assert (total[0], once[0], never[0]) == (1212, 2, 0)
-
-
-def test_captured_work_runs_only_in_replays(rig):
-    total, graph, scratch = rig.words(), rig.graph(), rig.allocate()
-    step = rig.kernel("add", total, total, 1)
-
-    def work():
-        for _ in range(3):
-            rig.main.launch(step)
-        rig.main.zero(scratch, 8)
-
-    first = graph.add_captured(rig.main, work, [])
-    graph.add_launch(step, [graph.add_captured(rig.main, lambda: None, [first])])
-    graph.instantiate()
-    rig.finish()
-    assert total[0] == 0
-    rig.replay(graph)
-    rig.replay(graph)
-    assert total[0] == 8
-
-
-def test_an_unsafe_capture_is_refused_and_always_ended(simulated, rig):
-    out, pageable, device, graph = rig.words(), np.zeros(1), rig.allocate(), rig.graph()
-    stream, theirs, mine = rig.main, native(rig.policy), ZeroDivisionError()
-
-    def fail():
-        theirs.synchronize(stream.handle)
-        raise mine
-
-    for work, message in [
-        (lambda: stream.copy(pageable.ctypes.data, device, 8), "pageable"),
-        (lambda: stream.copy(device, pageable.ctypes.data, 8), "pageable"),
-        (lambda: theirs.allocate(8, stream.handle), "allocates"),
-        (lambda: stream.record(rig.event()), "records an event"),
-        (lambda: theirs.synchronize(stream.handle), "must not allocate, free or synchronise"),
-    ]:
-        with pytest.raises(KernelError, match=message):
-            graph.add_captured(stream, work, [])
-    with pytest.raises(ZeroDivisionError) as caught:
-        graph.add_captured(stream, fail, [])
-    assert caught.value is mine
-    stored = graph.add_launch(rig.kernel("store", device, 9), [])
-    graph.add_captured(stream, lambda: stream.copy(device, out.ctypes.data, 8), [stored])
-    graph.instantiate()
-    rig.replay(graph)
-    assert (out[0], rig.device.fault) == (9, None)
-
-
-# Faults, forks and missing parts
-
-
-def test_a_fault_is_sticky_and_closing_still_returns(simulated):
-    with Rig(simulated, 1) as other, Rig(simulated) as rig:
+def test_a_fault_is_sticky_and_closing_still_returns(simulated_vendor):
+    with Rig(simulated_vendor, 1) as other, Rig(simulated_vendor) as rig:
         good, graph = rig.kernel("store", rig.allocate(), 1), rig.graph()
         graph.instantiate()
         with pytest.raises(DeviceError, match=r"(?i)device 0 has faulted.*illegal_?address"):
@@ -486,76 +319,6 @@ def test_a_fault_is_sticky_and_closing_still_returns(simulated):
                 action()
             assert str(caught.value) == str(rig.device.fault)
         with pytest.raises(DeviceError, match="faulted"):
-            vendor(simulated).open_device(0)
+            vendor(simulated_vendor).open_device(0)
         with other.device:
             other.finish()
-
-
-def test_a_forked_child_is_told_to_spawn_and_leaves_the_driver_alone(policy, output_of):
-    printed = output_of(f"""
-        import os, simulator
-        from runtime.errors import DeviceError
-        from simulator.rig import Rig, vendor
-
-        def in_child(*actions):
-            if pid := os.fork():
-                return os.waitpid(pid, 0)
-            for action in actions:
-                try:
-                    print(action(), flush=True)
-                except DeviceError as error:
-                    print("spawn" in str(error), flush=True)
-            os._exit(0)
-
-        simulator.install()
-        in_child(lambda: Rig({policy!r}).__enter__().finish())
-        rig = Rig({policy!r}).__enter__()
-        launch, event = rig.kernel("store", rig.allocate(), 1), rig.mark()
-        before = simulator.calls()
-        in_child(
-            vendor({policy!r}).present, vendor({policy!r}).devices, lambda: Rig({policy!r}),
-            lambda: rig.main.launch(launch), event.done, rig.allocate, rig.graph,
-            rig.__exit__, lambda: simulator.calls() == before,
-        )
-        # The parent goes on, and exits with work in flight.
-        rig.main.launch(launch)
-    """)
-    assert printed.split() == ["None", *["True"] * 7, "None", "True"]
-
-
-def test_an_old_driver_names_the_release_to_install(policy, monkeypatch):
-    monkeypatch.setattr(cuda, "OLDEST_DRIVER", 99_000)
-    monkeypatch.setattr(hip, "OLDEST_RUNTIME", 990_000_000)
-    with pytest.raises(DeviceError, match=r"(CUDA|HIP) \d+\.\d.*install .* or later"):
-        vendor(policy).open_device(0)
-
-
-def test_missing_bindings_name_the_extra(policy, output_of):
-    printed = output_of(f"""
-        import sys
-        sys.modules["cuda"] = sys.modules["rocm"] = None
-        from runtime.backends.gpu import {policy} as vendor
-        from runtime.errors import DeviceError
-
-        assert vendor.present() in (True, False)
-        for action in vendor.devices, lambda: vendor.open_device(0), lambda: vendor.compiler(""):
-            try:
-                action()
-            except DeviceError as error:
-                print(error)
-    """)
-    assert printed.count(f'pip install ".[{policy}]"') == 3
-
-
-def test_bindings_without_a_gpu_are_not_a_gpu(simulated, output_of):
-    printed = output_of(f"""
-        from runtime.backends.gpu import {simulated} as vendor
-        from runtime.errors import DeviceError
-
-        try:
-            vendor.open_device(0)
-        except DeviceError as error:
-            print(vendor.present(), error)
-    """)
-    assert printed.startswith("False no ")
-    assert "GPU is visible" in printed

@@ -25,6 +25,8 @@ class GpuContext(Device):
 
     migrates: bool
     """Whether managed memory moves on demand. If not, drivers refuse advice and prefetches."""
+    failed_capture_breaks_stream = False
+    """Whether a stream refuses all work after a capture on it has failed."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver

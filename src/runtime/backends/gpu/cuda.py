@@ -21,11 +21,11 @@ from runtime.backends.gpu.driver import (
     expect,
     import_extra,
     is_present,
-    not_installed,
     note_initialised,
+    unusable,
 )
 from runtime.backends.gpu.graph import GpuGraph, GpuNode
-from runtime.backends.gpu.rtc import RuntimeCompiler
+from runtime.backends.gpu.rtc import OLDEST_GPU, Nvrtc, check_architecture
 from runtime.backends.interface import (
     Compiler,
     Device,
@@ -37,9 +37,10 @@ from runtime.backends.interface import (
 )
 from runtime.errors import DeviceError, KernelError
 
+LIBRARY = "libcuda.so.1"
 NOT_INITIALIZED = 3
 STUB_LIBRARY = 34
-OLDEST_DRIVER = 13000
+OLDEST_CUDA = 13000
 COMMON_ARCHITECTURE = "sm_80"  # to try the compiler on, where there is no GPU
 DRIVER_ADVICE = "install NVIDIA's driver, release 580 (CUDA 13.0) or later"
 
@@ -54,7 +55,9 @@ def devices() -> list[DeviceInfo]:
 
 
 def open_device(index: int) -> Device:
-    return CudaDevice(select_device(devices(), index, "cuda"))
+    info = select_device(devices(), index, "cuda")
+    check_architecture(info.architecture)
+    return CudaDevice(info)
 
 
 def compiler(architecture: str) -> Compiler:
@@ -63,7 +66,7 @@ def compiler(architecture: str) -> Compiler:
 
 def _probe() -> bool:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(LIBRARY)
     except OSError:
         return False
     return library.cuInit(0) not in (NO_DEVICE, STUB_LIBRARY)
@@ -72,6 +75,8 @@ def _probe() -> bool:
 def _bindings() -> Any:
     """The driver's bindings, initialised."""
     cu = import_extra("cuda.bindings.driver", "cuda-python", "cuda")
+    if cu.CUDA_VERSION < OLDEST_CUDA:
+        raise unusable(f"cuda-python {_release(cu.CUDA_VERSION)}", "it predates CUDA 13", "cuda")
     if not present():
         raise DeviceError(
             "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
@@ -80,15 +85,21 @@ def _bindings() -> Any:
     note_initialised("cuda")
     version = ctypes.c_int()
     # The bindings cannot load the oldest drivers at all, so ask the library directly.
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    if version.value < OLDEST_DRIVER:
-        found = f"{version.value // 1000}.{version.value % 1000 // 10}"
-        raise DeviceError(f"the driver supports only CUDA {found}: {DRIVER_ADVICE}")
+    ctypes.CDLL(LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    if version.value < OLDEST_CUDA:
+        found = _release(version.value)
+        raise DeviceError(
+            f"the driver supports only CUDA {found}: {DRIVER_ADVICE}, on {OLDEST_GPU}"
+        )
     (status,) = cu.cuInit(0)
     if status:
         advice = FORK_ADVICE if status == NOT_INITIALIZED else "check that `nvidia-smi` works"
         raise DeviceError(f"the NVIDIA driver does not start ({describe(status)}): {advice}")
     return cu
+
+
+def _release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def _attribute(cu: Any, index: int, name: str) -> int:
@@ -200,6 +211,7 @@ def _driver(cu: Any) -> Driver:
         add_empty=cu.cuGraphAddEmptyNode,
         add_record=cu.cuGraphAddEventRecordNode,
         add_child=cu.cuGraphAddChildGraphNode,
+        exchange_capture_mode=ctypes.CDLL(LIBRARY).cuThreadExchangeStreamCaptureMode,
         begin_capture=lambda stream: cu.cuStreamBeginCapture(stream, thread_local),
         end_capture=cu.cuStreamEndCapture,
         nodes=nodes,
@@ -232,7 +244,7 @@ class CudaDevice(GpuDevice):
         return partial(self.driver.make_current, self.context), self.driver.previous
 
     def graph(self) -> CudaGraph:
-        return CudaGraph(self, self.call("creating a graph", self.driver.create_graph, 0))
+        return CudaGraph(self)
 
     def configure(self, function: Any, binary: bytes, entry: str) -> list[int]:
         cu, doing = self.cu, f"loading kernel {entry}"
@@ -273,7 +285,7 @@ class CudaDevice(GpuDevice):
             (ctypes.c_int * 5)(*asked),
             (ctypes.c_void_p * 5)(*map(ctypes.addressof, answers)),
         )
-        ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttributes
+        ask = ctypes.CDLL(LIBRARY).cuPointerGetAttributes
         self.call("describing a pointer", lambda: (ask(5, *arguments, ctypes.c_uint64(address)),))
         kind, managed, device, on_host, on_device = (answer.value for answer in answers)
         if managed:
@@ -311,11 +323,11 @@ class CudaGraph(GpuGraph):
 
     _device: CudaDevice
 
-    def __init__(self, device: CudaDevice, native: Any, is_body: bool = False) -> None:
-        super().__init__(device, native)
+    def __init__(self, device: CudaDevice, body: Any = None) -> None:
+        super().__init__(device, body)
         # NVIDIA does not document programmatic edges in a conditional body. A chained kernel is
         # still correct after an ordinary edge, where its wait returns at once.
-        self._chains = device.target.early_launch and not is_body
+        self._chains = device.target.early_launch and body is None
 
     def add_launch(
         self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
@@ -353,30 +365,4 @@ class CudaGraph(GpuGraph):
         arguments = self._native, nodes, None, total, parameters
         node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, refusal=KernelError)
         body = cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
-        return GpuNode(node), CudaGraph(device, body, is_body=True)
-
-
-class Nvrtc(RuntimeCompiler):
-    """Makes a cubin, which unlike PTX loads on a driver that is older than the compiler."""
-
-    def __init__(self, architecture: str) -> None:
-        self._nvrtc = nvrtc = import_extra("cuda.bindings.nvrtc", "cuda-python", "cuda")
-        try:
-            major, minor = expect("starting NVRTC", nvrtc.nvrtcVersion())
-        except RuntimeError as error:
-            raise not_installed("NVRTC", "cuda") from error
-        known = [f"sm_{n}" for n in expect("starting NVRTC", nvrtc.nvrtcGetSupportedArchs())]
-        if architecture not in known:
-            raise DeviceError(
-                f"NVRTC {major}.{minor} cannot compile for {architecture}, only for "
-                f"{', '.join(known)}; a newer GPU needs a newer nvidia-cuda-nvrtc"
-            )
-        self.create, self.build = nvrtc.nvrtcCreateProgram, nvrtc.nvrtcCompileProgram
-        self.log = nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog
-        self.binary = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
-        options = [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false"]
-        options += ["--prec-div=true", "--prec-sqrt=true", "--ftz=false"]
-        super().__init__("cuda", f"NVRTC {major}.{minor}", options)
-
-    def destroy(self, program: Any) -> None:
-        self._nvrtc.nvrtcDestroyProgram(program)
+        return GpuNode(node), CudaGraph(device, body)

@@ -9,12 +9,10 @@ from typing import Any, ClassVar
 from runtime.backends.gpu.arguments import GpuFunction
 from runtime.backends.gpu.context import GpuContext
 from runtime.backends.gpu.driver import NOT_FOUND, Driver
-from runtime.backends.gpu.graph import GpuGraph
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Advice, Compiler, DeviceInfo, Memory, MemoryInfo, Target
 from runtime.errors import KernelError, OutOfMemory
 
-NON_BLOCKING = 1
 _WORD_BLOCK_BYTES = 64 << 10
 
 # The number that sets each advice, and whether it names the host. The next number unsets it.
@@ -61,8 +59,7 @@ class GpuDevice(GpuContext):
         if not self.spare_words:  # at opening, and then only with thousands of streams at once
             self._word_blocks.append(start := self.allocate(_WORD_BLOCK_BYTES, "pinned"))
             self.spare_words += range(start, start + _WORD_BLOCK_BYTES, 8)
-        stream = self.call("creating a stream", self.driver.create_stream, NON_BLOCKING, priority)
-        return GpuStream(self, int(stream), self.spare_words.pop())
+        return GpuStream.create(self, priority, self.spare_words.pop())
 
     def foreign_stream(self, number: int | None) -> GpuStream:
         handle = self.default_stream_numbers.get(number)
@@ -73,13 +70,10 @@ class GpuDevice(GpuContext):
                     f"{number!r} is not a stream on {self}: use {defaults} or a stream's handle"
                 )
             handle = number
-        return GpuStream(self, handle, None)
+        return GpuStream(self, handle)
 
     def event(self, timer: bool) -> GpuEvent:
-        return GpuEvent(self, self.call("creating an event", self.driver.create_event, timer))
-
-    def graph(self) -> GpuGraph:
-        return GpuGraph(self, self.call("creating a graph", self.driver.create_graph, 0))
+        return GpuEvent(self, timer)
 
     def load(self, binary: bytes, entry: str) -> GpuFunction:
         doing = f"loading kernel {entry}"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any, TypeAlias
 
 from runtime.backends.interface import Dim3, Memory
@@ -22,6 +23,7 @@ NOT_FOUND = 500
 NOT_READY = 600
 CAPTURE_INVALIDATED = 901
 FORKED = -1
+RELAXED_CAPTURE = 2
 FATAL = frozenset(
     {FORKED, 4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999}
 )
@@ -30,6 +32,13 @@ FATAL = frozenset(
 FORK_ADVICE = (
     "a GPU cannot be used in a process that was forked after its driver was initialised; "
     'use the "spawn" start method, as in multiprocessing.get_context("spawn")'
+)
+
+# Besides allocating and freeing: the calls that wait for the device, or that may allocate or free.
+_UNSAFE_IN_CAPTURE = (
+    *("query", "synchronize", "elapsed", "memory_info", "advise"),
+    *("create_stream", "destroy_stream", "create_event", "destroy_event"),
+    *("load_module", "unload_module", "get_function", "instantiate", "destroy_executable"),
 )
 
 _initialised_by: dict[str, int] = {}  # a process id for each vendor
@@ -52,11 +61,17 @@ def not_installed(what: str, policy: str) -> DeviceError:
     return DeviceError(f"{what} is not installed: {install_hint(policy)}")
 
 
+def unusable(what: str, why: str, policy: str) -> DeviceError:
+    return DeviceError(f"{what} cannot be used ({why}); for one that can, {install_hint(policy)}")
+
+
 def import_extra(module: str, package: str, policy: str) -> Any:
     """Import a module of a package that the vendor's extra installs."""
     try:
         return import_module(module)
     except ImportError as error:
+        for found in metadata.distributions(name=package):
+            raise unusable(f"{package} {found.version}", str(error), policy) from error
         raise not_installed(package, policy) from error
 
 
@@ -122,7 +137,7 @@ class Driver:
 
     create_graph: Call
     destroy_graph: Call
-    dependencies: Callable[[list[Any]], Any]
+    dependencies: Callable[[Iterable[Any]], Any]
     """Node handles in the form that the `add_` calls take."""
     kernel_parameters: Callable[[Any, Dim3, Dim3, int, int], Any]
     """Describes a node by its function, grid, block, shared bytes and table of arguments."""
@@ -130,6 +145,8 @@ class Driver:
     add_empty: Call
     add_record: Call
     add_child: Call
+    exchange_capture_mode: Callable[[Any], int]
+    """The C function, which swaps this thread's mode with the one that it is pointed at."""
     begin_capture: Call
     end_capture: Call
     nodes: Call
@@ -143,7 +160,30 @@ class Driver:
     forked: bool = False
 
     def __post_init__(self) -> None:
+        for name in _UNSAFE_IN_CAPTURE:
+            setattr(self, name, self._relaxed(getattr(self, name)))
+        self.allocate = {memory: self._relaxed(call) for memory, call in self.allocate.items()}
+        self.free = {memory: self._relaxed(call) for memory, call in self.free.items()}
         os.register_at_fork(after_in_child=self._disconnect)
+
+    def _relaxed(self, call: Call) -> Call:
+        """The call, exempt from the restrictions of any capture that is under way.
+
+        While one thread captures in global mode, as `torch.cuda.graph` does, an unsafe call on any
+        other thread fails and invalidates that capture. Ours never touch the captured streams.
+        """
+        exchange = self.exchange_capture_mode
+
+        def relaxed(*arguments: object) -> Any:
+            mode = ctypes.byref(ctypes.c_int(RELAXED_CAPTURE))
+            failed = exchange(mode)
+            try:
+                return call(*arguments)
+            finally:
+                if not failed:
+                    exchange(mode)
+
+        return relaxed
 
     def _disconnect(self) -> None:
         for name, entry in list(vars(self).items()):

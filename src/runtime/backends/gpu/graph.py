@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from runtime.backends.gpu.arguments import Arguments
+from runtime.backends.gpu.capture import capture
 from runtime.backends.gpu.context import GpuContext
-from runtime.backends.gpu.driver import CAPTURE_INVALIDATED, Call
+from runtime.backends.gpu.driver import Call
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Copy, Launch, NativeGraph, Replay
 from runtime.errors import KernelError
-
-# The vendors number these types of node alike.
-KERNEL, COPY, SET, HOST, CHILD, EMPTY, WAIT, RECORD = range(8)
-ALLOCATION, FREE = 10, 11
-UNSAFE = {
-    HOST: "calls back to the host",
-    WAIT: "waits for an event from outside",
-    RECORD: "records an event for use outside",
-    ALLOCATION: "allocates memory",
-    FREE: "frees memory",
-}
-_CAPTURE_ATTEMPTS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -34,10 +22,46 @@ class GpuNode:
     is_kernel: bool = False
 
 
-class GpuGraph(NativeGraph):
-    """What every vendor's graphs can do: no loops, and only ordinary edges."""
+def replay_with(
+    device: GpuContext, stream: GpuStream, launch: Call, updates: dict[Any, Callable[[], None]]
+) -> Replay:
+    """The replay that applies `updates`, makes its copies, calls `launch` and signals."""
+    (enter, leave), signal, copy = device.switches(), stream.write_progress, device.driver.copy
 
-    def __init__(self, device: GpuContext, native: Any) -> None:
+    def replay(count: int, copies: Sequence[Copy]) -> None:
+        if not (status := enter()[0]):
+            try:
+                while updates:
+                    updates.popitem()[1]()
+                for source, destination, nbytes in copies:
+                    status = status or copy(destination, source, nbytes, stream.native)[0]
+                status = status or launch()[0] or (count and signal(count, 0)[0])
+            finally:
+                leave()
+        if status:
+            raise device.error("launching a graph", status, KernelError)
+
+    return replay
+
+
+class LooplessGraph(NativeGraph):
+    """For a target without `graph_loops`."""
+
+    def condition(self, word: int) -> int:
+        raise NotImplementedError("this device has no conditional nodes")
+
+    def add_loop(
+        self, condition: int, repeat: bool, after: Sequence[Any]
+    ) -> tuple[Any, NativeGraph]:
+        raise NotImplementedError("this device has no conditional nodes")
+
+
+class GpuGraph(LooplessGraph):
+    """One of the driver's graphs, with what every vendor's can do."""
+
+    def __init__(self, device: GpuContext, native: Any = None) -> None:
+        if native is None:
+            native = device.call("creating a graph", device.driver.create_graph, 0)
         self._device = device
         self._driver = device.driver
         self._native = native
@@ -69,46 +93,17 @@ class GpuGraph(NativeGraph):
         work: Callable[[], None],
         after: Sequence[GpuNode],
     ) -> GpuNode:
-        with self._device:
-            child = self._capture(stream, work)
+        child = capture(self._device, stream, work)
+        if child is None:
+            return self.add_join(after)
         try:
-            if not self._count_safe_nodes(child):
-                return self.add_join(after)
-            return self._add(self._driver.add_child, after, child)
+            return self.add_child(child, after)
         finally:
             self._device.release(self._driver.destroy_graph, child)
 
-    def _capture(self, stream: GpuStream, work: Callable[[], None]) -> Any:
-        """It retries, since another thread that synchronises the device invalidates a capture."""
-        device, driver = self._device, self._driver
-        for attempt in range(_CAPTURE_ATTEMPTS):
-            time.sleep(attempt / 1000)
-            device.call("starting a capture", driver.begin_capture, stream.native)
-            failure = None
-            try:
-                work()
-            except BaseException as error:
-                failure = error
-            status, *captured = driver.end_capture(stream.native)
-            if status != CAPTURE_INVALIDATED:
-                break
-        if status:
-            doing = "capturing work (which must not allocate, free or synchronise)"
-            refusal = device.error(doing, status, KernelError)
-            refusal.add_note("Another thread that keeps synchronising the device has this effect.")
-            raise failure or refusal
-        if failure:
-            device.release(driver.destroy_graph, captured[0])
-            raise failure
-        return captured[0]
-
-    def condition(self, word: int) -> int:
-        raise NotImplementedError(f"{self._device} has no conditional nodes")
-
-    def add_loop(
-        self, condition: int, repeat: bool, after: Sequence[GpuNode]
-    ) -> tuple[GpuNode, NativeGraph]:
-        raise NotImplementedError(f"{self._device} has no conditional nodes")
+    def add_child(self, child: Any, after: Sequence[GpuNode]) -> GpuNode:
+        """A node that runs a copy of a captured graph."""
+        return self._add(self._driver.add_child, after, child)
 
     def instantiate(self) -> None:
         self._executable = self._device.call(
@@ -127,25 +122,12 @@ class GpuGraph(NativeGraph):
 
         return update
 
+    def launcher(self, stream: GpuStream) -> Call:
+        """The driver call that launches it, which needs the device current."""
+        return partial(self._driver.launch_graph, self._executable, stream.native)
+
     def prepare_replay(self, stream: GpuStream) -> Replay:  # type: ignore[override]
-        launch = partial(self._driver.launch_graph, self._executable, stream.native)
-        (enter, leave), signal = self._device.switches(), stream.write_progress
-        copy, updates = self._driver.copy, self.updates
-
-        def replay(count: int, copies: Sequence[Copy]) -> None:
-            if not (status := enter()[0]):
-                try:
-                    while updates:
-                        updates.popitem()[1]()
-                    for source, destination, nbytes in copies:
-                        status = status or copy(destination, source, nbytes, stream.native)[0]
-                    status = status or launch()[0] or (count and signal(count, 0)[0])
-                finally:
-                    leave()
-            if status:
-                raise self._device.error("launching a graph", status, KernelError)
-
-        return replay
+        return replay_with(self._device, stream, self.launcher(stream), self.updates)
 
     def close(self) -> None:
         # Updates refer to the nodes of the source graph, so it lives as long as the executable.
@@ -174,24 +156,3 @@ class GpuGraph(NativeGraph):
     def _refusal(self, launch: Launch, status: int) -> Exception:
         doing = f"launching {launch.function.describe(launch)}"
         return self._device.error(doing, status, KernelError)
-
-    def _count_safe_nodes(self, graph: Any) -> int:
-        """Raises KernelError if a replay of the captured graph could go wrong."""
-        device, driver, doing = self._device, self._driver, "reading a captured graph"
-        nodes = device.call(doing, driver.nodes, graph)
-        for node in nodes:
-            kind, problem = int(device.call(doing, driver.node_type, node)), None
-            if kind == CHILD:
-                self._count_safe_nodes(device.call(doing, driver.child_graph, node))
-            elif kind == COPY:
-                ends = map(device.pointer_attribute, device.copy_ends(node))
-                if any(end.memory == "unregistered" for end in ends):
-                    problem = "copies memory that is pageable, or that the driver does not identify"
-            elif kind not in (KERNEL, SET, EMPTY):
-                problem = UNSAFE.get(kind, f"makes a graph node of type {kind}")
-            if problem:
-                raise KernelError(
-                    f"the captured work {problem}, which is unsafe to replay; "
-                    "do that beforehand, or leave out capture=True"
-                )
-        return len(nodes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import time
 from array import array
@@ -13,6 +12,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 from uuid import UUID
 
+from runtime.backends.gpu import rocm
 from runtime.backends.gpu.code_object import parameter_sizes
 from runtime.backends.gpu.device import GpuDevice, select_device
 from runtime.backends.gpu.driver import (
@@ -22,11 +22,12 @@ from runtime.backends.gpu.driver import (
     Call,
     Driver,
     expect,
-    import_extra,
     is_present,
     note_initialised,
 )
-from runtime.backends.gpu.rtc import RuntimeCompiler
+from runtime.backends.gpu.hip_graph import HipGraph
+from runtime.backends.gpu.rocm import ROCM_ADVICE
+from runtime.backends.gpu.rtc import Hiprtc
 from runtime.backends.interface import (
     Compiler,
     Device,
@@ -37,7 +38,6 @@ from runtime.backends.interface import (
 )
 from runtime.errors import DeviceError, KernelError
 
-ROCM_ADVICE = "install ROCm 6.3 or later, and set ROCM_PATH unless it is in /opt/rocm"
 OLDEST_RUNTIME = 60_300_000
 COMMON_ARCHITECTURE = "gfx90a"  # to try the compiler on, where there is no GPU
 LAUNCH_FAILURE = 719
@@ -61,25 +61,8 @@ def compiler(architecture: str) -> Compiler:
     return Hiprtc(architecture)
 
 
-def _path(library: str) -> str:
-    """Where the bindings look for one of ROCm's libraries, or would if they were installed."""
-    try:
-        return os.fsdecode(import_module("rocm.bindings.util.paths").get_library_path(library))
-    except (ImportError, LookupError, OSError):
-        root = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
-        path = f"{root}/lib/lib{library}.so"
-        return path if os.path.exists(path) else f"lib{library}.so"
-
-
-def _library(name: str) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(_path(name))
-    except OSError:
-        return None
-
-
 def _probe() -> bool:
-    library, count = _library("amdhip64"), ctypes.c_int()
+    library, count = rocm.library(rocm.RUNTIME), ctypes.c_int()
     if library is None:
         return False
     status = library.hipGetDeviceCount(ctypes.byref(count))
@@ -88,7 +71,7 @@ def _probe() -> bool:
 
 def _bindings() -> Any:
     """The runtime's bindings, initialised."""
-    hip = import_extra("rocm.bindings.hip", "hip-python", "hip")
+    hip = rocm.bindings("hip", rocm.RUNTIME)
     if not present():
         raise DeviceError(
             f"no AMD GPU is visible: check `rocminfo` and HIP_VISIBLE_DEVICES, or {ROCM_ADVICE}"
@@ -139,21 +122,12 @@ def _driver(hip: Any) -> Driver:
         node.blockDim.x, node.blockDim.y, node.blockDim.z = block
         return node
 
-    def nodes(graph: Any) -> Any:
-        # The bindings' hipGraphGetNodes has room for one node, whatever the graph holds.
-        get_nodes = ctypes.CDLL(_path("amdhip64")).hipGraphGetNodes
-        handle, total = ctypes.c_void_p(int(graph)), ctypes.c_size_t()
-        status = get_nodes(handle, None, ctypes.byref(total))
-        found = (ctypes.c_void_p * total.value)()
-        if total.value:
-            status = get_nodes(handle, found, ctypes.byref(total))
-        return hip.hipError_t(status), list(found)
-
     # Without these two flags the host may see an event before what kernels wrote ahead of it.
     pinned = hip.hipHostMallocPortable | hip.hipHostMallocMapped | hip.hipHostMallocCoherent
     released = hip.hipEventReleaseToSystem & 0xFFFFFFFF  # The bindings give it as a signed int.
     inferred = hip.hipMemcpyKind.hipMemcpyDefault
     thread_local = hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
+    runtime = ctypes.CDLL(rocm.library_path(rocm.RUNTIME))
     return Driver(
         make_current=hip.hipSetDevice,
         previous=hip.hipGetDevice,
@@ -202,9 +176,10 @@ def _driver(hip: Any) -> Driver:
         add_empty=hip.hipGraphAddEmptyNode,
         add_record=hip.hipGraphAddEventRecordNode,
         add_child=hip.hipGraphAddChildGraphNode,
+        exchange_capture_mode=runtime.hipThreadExchangeStreamCaptureMode,
         begin_capture=lambda stream: hip.hipStreamBeginCapture(stream, thread_local),
         end_capture=hip.hipStreamEndCapture,
-        nodes=nodes,
+        nodes=lambda graph: rocm.list_handles("hipGraphGetNodes", graph, 1),
         node_type=hip.hipGraphNodeGetType,
         child_graph=hip.hipGraphChildGraphNodeGetGraph,
         instantiate=hip.hipGraphInstantiateWithFlags,
@@ -224,6 +199,7 @@ class _SavedDevices(threading.local):
 class HipDevice(GpuDevice):
     default_stream_numbers: ClassVar = {None: 0, 0: 0}
     compiler_for = staticmethod(compiler)
+    failed_capture_breaks_stream = True  # before HIP 7.14
 
     def __init__(self, info: DeviceInfo) -> None:
         self._hip = hip = _bindings()
@@ -239,6 +215,9 @@ class HipDevice(GpuDevice):
 
     def switches(self) -> tuple[Call, Call]:
         return self._enter, self._leave
+
+    def graph(self) -> HipGraph:
+        return HipGraph(self, self._hip)
 
     def _enter(self) -> Any:
         status, *previous = self.driver.previous()
@@ -310,41 +289,7 @@ class HipDevice(GpuDevice):
 
 @cache
 def _roctx() -> ctypes.CDLL | None:
-    library = _library("rocprofiler-sdk-roctx") or _library("roctx64")
+    library = rocm.library("rocprofiler-sdk-roctx") or rocm.library("roctx64")
     if library:
         library.roctxRangeStartA.restype = ctypes.c_uint64
     return library
-
-
-class Hiprtc(RuntimeCompiler):
-    def __init__(self, architecture: str) -> None:
-        self._hiprtc = hiprtc = import_extra("rocm.bindings.hiprtc", "hip-python", "hip")
-        manager = _library("amd_comgr")
-        if manager is None or _library("hiprtc") is None:
-            raise DeviceError(f"hipRTC is not installed: {ROCM_ADVICE}")
-        # hipRTC ends the process when it is given a target that it does not know.
-        if architecture not in _architectures(manager):
-            raise DeviceError(f"this hipRTC cannot compile for {architecture}: {ROCM_ADVICE}")
-        self.create, self.build = hiprtc.hiprtcCreateProgram, hiprtc.hiprtcCompileProgram
-        self.log = hiprtc.hiprtcGetProgramLogSize, hiprtc.hiprtcGetProgramLog
-        self.binary = hiprtc.hiprtcGetCodeSize, hiprtc.hiprtcGetCode
-        options = [f"--offload-arch={architecture}", "-std=c++17", "-O3", "-ffp-contract=off"]
-        options += ["-fhip-fp32-correctly-rounded-divide-sqrt", "-fno-gpu-flush-denormals-to-zero"]
-        # hiprtcVersion stays the same from one release to the next; the library's file does not.
-        path = os.path.realpath(_path("hiprtc"))
-        size = os.path.getsize(path) if os.path.exists(path) else None
-        version = expect("starting hipRTC", hiprtc.hiprtcVersion())
-        super().__init__("hip", f"hipRTC {version} {path} {size}", options)
-
-    def destroy(self, program: Any) -> None:
-        self._hiprtc.hiprtcDestroyProgram(program.createRef())
-
-
-def _architectures(manager: ctypes.CDLL) -> set[str]:
-    """The targets of the code object manager, which is what hipRTC compiles with."""
-    total, name, names = ctypes.c_size_t(), ctypes.c_char_p(), set()
-    manager.amd_comgr_get_isa_count(ctypes.byref(total))
-    for index in range(total.value):
-        manager.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
-        names.add((name.value or b"").decode().partition("--")[2])
-    return names

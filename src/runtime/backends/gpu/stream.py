@@ -9,16 +9,18 @@ from typing import Any
 
 from runtime.backends.gpu.arguments import Arguments
 from runtime.backends.gpu.context import GpuContext
-from runtime.backends.gpu.driver import NOT_READY
+from runtime.backends.gpu.driver import NOT_READY, Call
 from runtime.backends.interface import Event, Launch, Stream
 from runtime.errors import KernelError
 
+NON_BLOCKING = 1
+
 
 class GpuEvent(Event):
-    def __init__(self, device: GpuContext, native: Any) -> None:
+    def __init__(self, device: GpuContext, timer: bool) -> None:
         self._device = device
         self._driver = device.driver
-        self.native = native
+        self.native: Any = device.call("creating an event", device.driver.create_event, timer)
 
     def done(self) -> bool:
         with self._device:
@@ -45,18 +47,39 @@ class GpuEvent(Event):
 
 
 class GpuStream(Stream):
-    def __init__(self, device: GpuContext, handle: int, word: int | None) -> None:
-        """`word` is the address of its `progress`. Another library's stream has none."""
-        self._device, self._driver, self._word = device, device.driver, word
-        self.handle = handle
-        self.native = device.driver.wrap_stream(handle)
+    write_progress: Call
+    """Takes a count and no flags, and needs the device current."""
+
+    def __init__(self, device: GpuContext, handle: int) -> None:
+        """Another library's stream, which is never destroyed and has no `progress`."""
+        self._device, self._driver = device, device.driver
         self._arguments = Arguments(device.driver)
         self._enter, self._leave = device.switches()
-        self.write_progress = partial(device.driver.write_word, self.native, word)
-        """Takes a count and no flags, and needs the device current."""
+        self._priority = 0
+        self._word: int | None = None
+        self._created: list[Any] = []
+        self._use(handle)
+
+    @classmethod
+    def create(cls, device: GpuContext, priority: int = 0, word: int | None = None) -> GpuStream:
+        """A new stream. `word` is the pinned address of its `progress`, if it is to signal."""
+        stream = cls(device, 0)
+        stream._priority, stream._word = priority, word
+        stream.renew()
         if word is not None:
-            self.progress = memoryview(ctypes.c_uint64.from_address(word)).cast("B").cast("Q")
-            self.progress[0] = 0
+            stream.progress = memoryview(ctypes.c_uint64.from_address(word)).cast("B").cast("Q")
+            stream.progress[0] = 0
+        return stream
+
+    def renew(self) -> None:
+        """Switch to a new stream of the driver's. The old one is kept: events may refer to it."""
+        create = self._driver.create_stream
+        self._use(int(self._device.call("creating a stream", create, NON_BLOCKING, self._priority)))
+        self._created.append(self.native)
+
+    def _use(self, handle: int) -> None:
+        self.handle, self.native = handle, self._driver.wrap_stream(handle)
+        self.write_progress = partial(self._driver.write_word, self.native, self._word)
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         function, grid, block, shared, words, _ = launch
@@ -106,7 +129,8 @@ class GpuStream(Stream):
         self._device.call("following an event", self._driver.wait, self.native, event.native, 0)
 
     def close(self) -> None:
+        while self._created:
+            self._device.release(self._driver.destroy_stream, self._created.pop())
         word, self._word = self._word, None
         if word is not None:
-            self._device.release(self._driver.destroy_stream, self.native)
             self._device.spare_words.append(word)

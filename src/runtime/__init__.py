@@ -7,7 +7,8 @@ from runtime.device.queue import RunQueue
 from runtime.device.runner import Runner
 from runtime.device.tasks import TaskStream, host_task, prefetch, stream_task
 from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
-from runtime.kernels.kernel import Kernel, WorkGroups, kernel
+from runtime.kernels.kernel import Kernel, kernel
+from runtime.kernels.kernel_command import WorkGroups
 from runtime.kernels.primitives import copy, fill, reduce
 from runtime.kernels.raw_kernel import RawKernel
 from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer

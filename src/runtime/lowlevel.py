@@ -18,7 +18,7 @@ from runtime.device.transfer import SMALL_BYTES
 from runtime.device.values import as_host_array, convert
 from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
-from runtime.kernels.kernel import KernelCommand
+from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
 from runtime.model.buffer import ShapeLike, Storage, as_dtype, as_shape
 from runtime.model.command import COUNTER_BYTES, LaunchCommand, Program
@@ -44,6 +44,7 @@ __all__ = [
     "Event",
     "Failure",
     "Flag",
+    "FusionProfile",
     "HazardTracker",
     "Job",
     "KernelCommand",

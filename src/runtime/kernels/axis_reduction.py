@@ -9,23 +9,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.backends.interface import Target
-from runtime.language.analysis.summary import Body
+from runtime.kernels.kernel_command import first_element
+from runtime.language.analysis.summary import Summary
 from runtime.language.codegen import emit
-from runtime.language.codegen.entry import Entry, braced
-from runtime.language.codegen.geometry import STATE_BYTES, UNROLL, WARP, inverses
-from runtime.language.tree import Fold
+from runtime.language.codegen.arguments import EntryPoint, Word, grid_words
+from runtime.language.codegen.launch import AXIS_BLOCK, STATE_BYTES, TileShape, launch_model
+from runtime.language.tree import Reduction
 from runtime.language.types import Type, type_of
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
 from runtime.model.size import Sizes, resolve
 
-_BLOCK = 256
-_WAVES = 120  # blocks for each multiprocessor; it divides evenly, however many are resident
-_HOST_WIDTH = 1024
-_HOST_CHUNKS = 64
-_HOST_CHUNK = 1 << 14  # elements; less is not worth handing to another thread
-_SHORT_ROW = 31  # on the host, rows up to this long are folded side by side
-_FEW_RESULTS = 8  # too few to fill a vector
 _MOST_PARTIALS = 1 << 17
 _LEAST_SPAN = 64
 
@@ -36,37 +30,29 @@ class _Program:
     kept: int
     folded: int
     element: Type = field(compare=False)
-    fold: Fold = field(compare=False)
+    fold: Reduction = field(compare=False)
     entry = "reduce_axes_kernel"
 
     def source(self, target: Target, chained: bool = False) -> str:
-        entry, fold = Entry(target, chained), self.fold
-        tiling = [
-            braced(entry.grid(self.kept), entry.words("i64", self.kept)),
-            entry.words("i64", self.kept),
-            braced(entry.grid(self.folded), entry.words("i64", self.folded)),
-            *(entry.word("i64") for _ in _Tiling._fields),
-        ]
-        types = f"const {emit.stored_type(self.element)}", emit.stored_type(fold.target)
-        work = "Work" + braced(*map(entry.pointer, types))
+        fold, axis = self.fold, _Axis(0, 0)
+        element, result = f"const {emit.stored_type(self.element)}*", emit.stored_type(fold.result)
+        tiling = _tiling_words([axis] * self.kept, [axis] * self.folded, _Tiling(False, 0, 0, 0, 0))
+        words = [Word("")] * len(tiling)
+        words += Word(f"{element} source", element), Word(f"{result}* target", f"{result}*")
         reducer, definition = emit.reducer(fold, "Custom")
         value = emit.converted("decode(source[offset])", self.element, fold.operand)
-        lines = [
-            *definition,
-            "struct Work {",
-            f"  using Reducer = {reducer};",
-            f"  {types[0]}* source;",
-            f"  {types[1]}* target;",
-            "  AB_INLINE Reducer::State read(i64 offset, i64 at) const {",
-            f"    return Reducer::lift({value}{', at' * fold.locating});",
-            "  }",
-            "  AB_INLINE void write(i64 offset, Reducer::State state) const {",
-            f"    put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
-            "  }",
-            "};",
+        methods = [
+            f"using Reducer = {reducer};",
+            "AB_INLINE Reducer::State read(i64 offset, i64 at) const {",
+            f"  return Reducer::lift({value}{', at' * fold.gives_index});",
+            "}",
+            "AB_INLINE void write(i64 offset, Reducer::State state) const {",
+            f"  put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
+            "}",
         ]
-        space = f"Tiling<{self.kept}, {self.folded}>{braced(*tiling)}"
-        return entry.source(self.entry, _BLOCK, lines, "launch_axes", space, work)
+        space = f"Tiling<{self.kept}, {self.folded}>"
+        entry = EntryPoint(self.entry, "launch_axes", space, words, AXIS_BLOCK)
+        return entry.source(launch_model(target), chained, definition, methods)
 
 
 class _Axis(NamedTuple):
@@ -86,7 +72,7 @@ class _Tiling(NamedTuple):
 
 
 def _coalesced(axes: Sequence[_Axis], rank: int) -> list[_Axis]:
-    """The same elements in the same order along as few axes as will do, padded back to `rank`."""
+    """Merge neighbouring axes that are contiguous, then pad with unit axes back to `rank`."""
     merged: list[_Axis] = []
     for axis in axes:
         length, stride, target_stride = axis
@@ -97,26 +83,15 @@ def _coalesced(axes: Sequence[_Axis], rank: int) -> list[_Axis]:
     return [_Axis(1, 0)] * (rank - len(merged)) + merged
 
 
-def _power_of_two(least: int, most: int) -> int:
-    return min(1 << max(least - 1, 0).bit_length(), most)
+def _tiling_words(kept: list[_Axis], folded: list[_Axis], tiling: _Tiling) -> list[int]:
+    def axes(each: list[_Axis]) -> list[int]:
+        return grid_words([axis.length for axis in each]) + [axis.stride for axis in each]
+
+    return [*axes(kept), *(axis.target_stride for axis in kept), *axes(folded), *tiling]
 
 
-def _tile(target: Target, results: int, length: int, across: bool) -> _Tiling:
-    if target.thread_blocks:
-        team = _power_of_two(-(-length // UNROLL), _BLOCK)
-        width = _BLOCK // team
-        if across:
-            # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
-            spare = _power_of_two(results // (8 * target.processors), _BLOCK)
-            width = max(width, _power_of_two(results, WARP), spare)
-        elif team > WARP and results >= 16 * target.processors:
-            width = _BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
-        wanted, least = 8 * target.processors, 4 * UNROLL * _BLOCK // width
-    else:
-        across = results >= _FEW_RESULTS and (across or length <= _SHORT_ROW)
-        rows = max(_HOST_CHUNK // (length or 1), _FEW_RESULTS)
-        width = _HOST_WIDTH if across else min(rows, _HOST_WIDTH)
-        wanted, least = _HOST_CHUNKS, _HOST_CHUNK // min(width, results or 1)
+def _tile(shape: TileShape, results: int, length: int) -> _Tiling:
+    across, width, wanted, least = shape
     tiles = -(-results // width) or 1
     splits = min(
         min(wanted, COUNTER_BYTES // 4) // tiles,
@@ -129,7 +104,7 @@ def _tile(target: Target, results: int, length: int, across: bool) -> _Tiling:
 
 
 class AxisReduction(LaunchCommand):
-    """Made by `reduce`. `whole` is the body that reduces a buffer of the same dtype to a scalar."""
+    """Made by `reduce`. Its reducer comes from `whole`, the kernel that reduces over all axes."""
 
     name = "reduce"
     opaque, guardable = False, True
@@ -139,12 +114,12 @@ class AxisReduction(LaunchCommand):
         source: Buffer,
         target: Buffer,
         axes: tuple[int, ...],
-        whole: Body,
+        whole: Summary,
         if_empty: str | None,
     ) -> None:
         self.reads, self.writes, self.overwrites = (source,), (target,), (target,)
         self._axes, self._if_empty = axes, if_empty
-        element, (fold,) = type_of(source.dtype), whole.tree.folds
+        element, (fold,) = type_of(source.dtype), whole.kernel.reductions
         self.program = _Program(whole.key, target.ndim, max(len(axes), 1), element, fold)
 
     def cost(self, sizes: Sizes) -> float:
@@ -155,7 +130,7 @@ class AxisReduction(LaunchCommand):
         length = math.prod(resolve(self.reads[0].shape[axis]) for axis in self._axes)
         if length < 2 * _LEAST_SPAN:
             return 0
-        partials = length // _LEAST_SPAN * (resolve(self.writes[0].size) + _BLOCK)
+        partials = length // _LEAST_SPAN * (resolve(self.writes[0].size) + AXIS_BLOCK)
         return COUNTER_BYTES + min(partials, _MOST_PARTIALS) * STATE_BYTES
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
@@ -171,20 +146,9 @@ class AxisReduction(LaunchCommand):
         if not length and self._if_empty:
             raise ValueError(self._if_empty)
         across = results > 1 and abs(kept[-1].stride) < abs(folded[-1].stride)
-        tiling = _tile(target, results, length, across)
-
-        words: list[int] = []
-        for each, columns in ((kept, 3), (folded, 2)):
-            lengths, *strides = list(zip(*each, strict=True))[:columns]
-            words += [*lengths, *inverses(lengths), *(step for row in strides for step in row)]
-        words += tiling
-        for buffer, layout in zip(buffers, (source, result), strict=True):
-            words.append(address(buffer.storage) + layout.offset * buffer.dtype.itemsize)
-        packed = struct.pack(f"<{len(words)}Q", *[word % (1 << 64) for word in words])
-        if target.thread_blocks:
-            return Bound(
-                (min(tiling.tiles, _WAVES * target.processors), tiling.splits, 1),
-                (_BLOCK, 1, 1),
-                packed,
-            )
-        return Bound((tiling.tiles * tiling.splits, 1, 1), (1, 1, 1), packed)
+        model = launch_model(target)
+        tiling = _tile(model.tile_shape(results, length, across), results, length)
+        words = _tiling_words(kept, folded, tiling)
+        words += [first_element(buffer, address, sizes) for buffer in buffers]
+        grid, block = model.for_tiles(tiling.tiles, tiling.splits)
+        return Bound(grid, block, struct.pack(f"<{len(words)}q", *words))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple, overload
 
@@ -14,11 +14,12 @@ import numpy as np
 from runtime.errors import KernelError
 from runtime.kernels.kernel_command import KernelCommand, WorkGroups
 from runtime.kernels.reducers import Reducer
-from runtime.language.analysis.linear import Unsettled
-from runtime.language.analysis.summary import Body, analyse
-from runtime.language.codegen.program import KernelProgram, Part, Slot, program
-from runtime.language.frontend.context import Accumulator, Value
+from runtime.language.analysis.linear import Unpredictable
+from runtime.language.analysis.summary import Summary, analyse
+from runtime.language.codegen.arguments import BufferParameter
+from runtime.language.codegen.program import KernelProgram, Part, program
 from runtime.language.frontend.translate import Translator
+from runtime.language.frontend.tree_builder import ReducerArgument, Value
 from runtime.language.tree import Memory, Scalar
 from runtime.language.types import INT, INT64, UINT64, type_of, type_of_number
 from runtime.limits import MAX_ELEMENTS
@@ -26,16 +27,14 @@ from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
 from runtime.model.hazards import overlap
 from runtime.model.size import Size, resolve
 
-__all__ = ["Kernel", "KernelCommand", "WorkGroups", "kernel"]
 
+class _Specialisation(NamedTuple):
+    """A kernel for one set of argument types, with the positions of its buffers and reducers."""
 
-class _Specialised(NamedTuple):
-    """A kernel for one signature, and the arguments that feed its program's words."""
-
-    body: Body
+    summary: Summary
     program: KernelProgram
     buffers: list[int]
-    targets: list[int]
+    results: list[int]
 
 
 class Kernel:
@@ -50,7 +49,7 @@ class Kernel:
         self._translator = Translator(function, fastmath)
         code = function.__code__
         self._parameters = code.co_varnames[1 : code.co_argcount]
-        self._specialised: dict[Hashable, _Specialised] = {}
+        self._specialised: dict[Hashable, _Specialisation] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__kernel_function__(*arguments, **keywords)
@@ -72,25 +71,25 @@ class Kernel:
             if isinstance(each, Buffer):
                 signature.append((each.dtype, each.ndim, each.unit_stride))
             elif isinstance(each, Reducer):
-                signature.append((type(each), each.target.dtype, each.target.ndim))
+                signature.append((type(each), each.result.dtype, each.result.ndim))
             else:
                 signature.append(type(each))
         key = tuple(signature)
         found = self._specialised.get(key)
         if found is None:
             found = self._specialised[key] = self._specialise(len(shape), group_size, arguments)
-        body, launched, positions, reducers = found
+        summary, launched, positions, reducers = found
 
         buffers = [arguments[position] for position in positions]
-        targets = [arguments[position].target for position in reducers]
-        scalars = [self._scalar(each, arguments[each.position]) for each in body.scalars]
-        if body.races or body.narrowings:
-            self._check(body, shape, scalars)
+        results = [arguments[position].result for position in reducers]
+        scalars = [self._scalar(each, arguments[each.position]) for each in summary.scalars]
+        if summary.races or summary.narrowings:
+            self._check(summary, shape, scalars)
         for position in reducers:
             arguments[position].check_extent(shape)
-        if len({buffer.storage for buffer in buffers + targets}) < len(buffers) + len(targets):
-            launched, buffers = self._merge(body, shape, buffers, targets)
-        command = KernelCommand(launched, shape, buffers, scalars, targets)
+        if len({buffer.storage for buffer in buffers + results}) < len(buffers) + len(results):
+            launched, buffers = self._merge(summary, shape, buffers, results)
+        command = KernelCommand(launched, shape, buffers, scalars, results)
         check_writable(self.name, command.writes)
         return command
 
@@ -103,21 +102,21 @@ class Kernel:
         except TypeError as error:
             raise TypeError(f"{problem}: {error}") from None
 
-    def _check(self, body: Body, shape: Shape, scalars: list[Any]) -> None:
-        """Refuse what goes wrong with this extent or these scalars, with sizes at their maxima."""
-        for name, axes in body.races:
+    def _check(self, summary: Summary, shape: Shape, scalars: list[Any]) -> None:
+        """Refuse a race at this extent, or a scalar that overflows. Sizes count as their maxima."""
+        for name, axes in summary.races:
             if math.prod(resolve(shape[axis]) for axis in axes) > 1:
                 raise KernelError(
                     f"kernel {self.name}: several items load and store one element of {name!r}, "
                     "which is a race: use a reducer such as Sum, or atomic_add"
                 )
         values = [resolve(each) if isinstance(each, Size) else each for each in scalars]
-        for form, type, guards in body.narrowings:
+        for form, type, guards in summary.narrowings:
             try:
                 value, reached = form.at(values), all(each.at(values) >= 0 for each in guards)
-            except Unsettled:
+            except Unpredictable:
                 continue
-            if reached and value not in type.span:
+            if reached and value not in type.values:
                 raise OverflowError(
                     f"kernel {self.name}: the Python int {value}, from its arguments, meets {type} "
                     "values and does not fit: widen those with int()"
@@ -132,12 +131,12 @@ class Kernel:
         if isinstance(argument, Buffer):
             return Memory(name, position, type_of(argument.dtype), argument.ndim)
         if isinstance(argument, Reducer):
-            if argument.target.ndim:
+            if argument.result.ndim:
                 raise ValueError(
                     f"kernel {self.name}: the result of {name!r} needs a 0-d buffer or view, "
-                    f"such as x[0], not {argument.target!r}"
+                    f"such as x[0], not {argument.result!r}"
                 )
-            return Accumulator(position, argument.rule, type_of(argument.target.dtype))
+            return ReducerArgument(position, argument.rule, type_of(argument.result.dtype))
         if scalar := INT if isinstance(argument, Size) else type_of_number(argument):
             return Scalar(position, None, scalar)
         if isinstance(argument, np.ndarray):
@@ -150,36 +149,37 @@ class Kernel:
             f"not {type(argument).__name__}"
         )
 
-    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialised:
+    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialisation:
         values = list(itertools.starmap(self._describe, enumerate(arguments)))
         self._translator.check_arity(len(values))
-        body = analyse(self._translator.translate(rank, size, values))
-        positions = [use.memory.position for use in body.uses]
-        slots = tuple(slot_for(arguments[position]) for position in positions)
-        launched = program((Part(body, tuple(range(len(slots)))),), slots)
-        return _Specialised(body, launched, positions, [fold.position for fold in body.tree.folds])
+        summary = analyse(self._translator.translate(rank, size, values))
+        positions = [use.memory.position for use in summary.uses]
+        launched = _program(summary, range(len(positions)), [arguments[k] for k in positions])
+        return _Specialisation(
+            summary, launched, positions, [fold.position for fold in summary.kernel.reductions]
+        )
 
     def _scalar(self, scalar: Scalar, argument: Any) -> Any:
         if scalar.axis is not None:
             return argument.shape[scalar.axis]
         if isinstance(argument, np.generic):
-            return argument.tobytes() if scalar.type.opaque else argument.item()
+            return argument.tobytes() if scalar.type.copy_only else argument.item()
         if isinstance(argument, int) and not -(1 << 63) <= argument < 1 << 63:
-            advice = "; pass a numpy.uint64" * (argument in UINT64.span)
+            advice = "; pass a numpy.uint64" * (argument in UINT64.values)
             label = self._label(scalar.position)
             raise OverflowError(f"kernel {self.name}: {label!r} does not fit in {INT64}{advice}")
         return argument
 
     def _merge(
-        self, body: Body, shape: Shape, buffers: list[Buffer], targets: list[Buffer]
+        self, summary: Summary, shape: Shape, buffers: list[Buffer], results: list[Buffer]
     ) -> tuple[KernelProgram, list[Buffer]]:
-        """Refuse arguments that race, and give a written view one slot however often it comes."""
-        labels = [self._label(use.memory.position) for use in body.uses]
-        labels += [self._label(fold.position) for fold in body.tree.folds]
+        """Refuse arguments that overlap unsafely. A written view given twice becomes one buffer."""
+        labels = [self._label(use.memory.position) for use in summary.uses]
+        labels += [self._label(fold.position) for fold in summary.kernel.reductions]
         alone = shape in ((), (1,))
-        slots = list(range(len(buffers)))
-        for (one, first), (two, second) in itertools.combinations(enumerate(buffers + targets), 2):
-            uses = [body.uses[number] for number in (one, two) if number < len(buffers)]
+        numbers = list(range(len(buffers)))
+        for (one, first), (two, second) in itertools.combinations(enumerate(buffers + results), 2):
+            uses = [summary.uses[number] for number in (one, two) if number < len(buffers)]
             if (len(uses) == 2 and not any(use.writes for use in uses)) or not overlap(
                 first, second
             ):
@@ -191,19 +191,20 @@ class Kernel:
                     f"{first.storage.name} while one is written; they may only be the same view, "
                     "used at the index"
                 )
-            slots = [slots[one] if slot == slots[two] else slot for slot in slots]
-        kept = sorted(set(slots))
-        buffers = [buffers[slot] for slot in kept]
-        key = (body, tuple(slots), *[buffer.unit_stride for buffer in buffers])
-        if key not in self._specialised:
-            part = Part(body, tuple(map(kept.index, slots)))
-            merged = program((part,), tuple(map(slot_for, buffers)))
-            self._specialised[key] = _Specialised(body, merged, [], [])
-        return self._specialised[key].program, buffers
+            numbers = [numbers[one] if number == numbers[two] else number for number in numbers]
+        kept = sorted(set(numbers))
+        buffers = [buffers[number] for number in kept]
+        return _program(summary, map(kept.index, numbers), buffers), buffers
 
 
-def slot_for(buffer: Buffer, private: bool = False) -> Slot:
-    return Slot(type_of(buffer.dtype), buffer.ndim, private or buffer.unit_stride, private)
+def _program(summary: Summary, numbers: Iterable[int], buffers: list[Buffer]) -> KernelProgram:
+    return program((Part(summary, tuple(numbers)),), tuple(map(parameter_for, buffers)))
+
+
+def parameter_for(buffer: Buffer, private: bool = False) -> BufferParameter:
+    return BufferParameter(
+        type_of(buffer.dtype), buffer.ndim, private or buffer.unit_stride, private
+    )
 
 
 def check_writable(name: str, buffers: Sequence[Buffer]) -> None:

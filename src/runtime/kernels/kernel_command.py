@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime.backends.interface import Target
 from runtime.language.analysis.linear import holds
-from runtime.language.codegen import geometry
+from runtime.language.codegen.arguments import (
+    ALL_UNCHECKED,
+    THREAD_PER_ITEM,
+    USE_STRIPS,
+    most_buffer_words,
+    space_words,
+)
+from runtime.language.codegen.launch import STATE_BYTES, WARP, launch_model
 from runtime.language.codegen.program import KernelProgram
-from runtime.limits import MAX_GROUP_SIZE
+from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
 from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
 from runtime.model.size import MAXIMA, Dim, Size, Sizes, elements, least, variables
@@ -27,13 +34,48 @@ class WorkGroups:
 
     def __post_init__(self) -> None:
         size = operator.index(self.size)
-        if size % geometry.WARP or not 0 < size <= MAX_GROUP_SIZE:
+        if size % WARP or not 0 < size <= MAX_GROUP_SIZE:
             raise ValueError(
-                f"a work group's size is a multiple of {geometry.WARP} "
+                f"a work group's size is a multiple of {WARP} "
                 f"up to the limit of {MAX_GROUP_SIZE}, not {size}"
             )
         object.__setattr__(self, "count", as_shape([self.count])[0])
         object.__setattr__(self, "size", size)
+
+
+class FusionProfile(NamedTuple):
+    """What decides whether kernels fit in one launch on a target, and gain by sharing it."""
+
+    free_words: int
+    own_words: int
+    # These shape the host's loops over items, and keep their defaults on a GPU.
+    strip: int = 0
+    has_boundary: bool = False
+    reduces: bool = False
+
+    def combined(
+        self, other: FusionProfile, buffers: Iterable[Buffer], saves_memory: bool
+    ) -> FusionProfile | None:
+        """The profile of both in one launch that takes `buffers`, or None if they should not be."""
+        words = self.own_words + other.own_words
+        if words + sum([most_buffer_words(each.ndim) for each in buffers]) > self.free_words:
+            return None
+        if self._slows(other, saves_memory) or other._slows(self, saves_memory):
+            return None
+        strip, boundary = self.strip or other.strip, self.has_boundary or other.has_boundary
+        return FusionProfile(self.free_words, words, strip, boundary, self.reduces or other.reduces)
+
+    def _slows(self, other: FusionProfile, saves_memory: bool) -> bool:
+        """Whether `other` would lose more than it gains.
+
+        A launch uses its parts' narrowest strip and their widest boundary. Boundary items run one
+        at a time, and break up a reduction's vector loops. Two strips only take longer to compile.
+        """
+        if 0 < self.strip < other.strip:
+            return True
+        broken_up = self.has_boundary and other.reduces and not other.has_boundary
+        two_loops = other.strip and (self.has_boundary or self.strip)
+        return not saves_memory and bool(broken_up or two_loops)
 
 
 class KernelCommand(LaunchCommand):
@@ -48,24 +90,19 @@ class KernelCommand(LaunchCommand):
         shape: Shape,
         buffers: Sequence[Buffer],
         scalars: Sequence[Any],
-        targets: Sequence[Buffer],
+        results: Sequence[Buffer],
         if_empty: str | None = None,
     ) -> None:
-        """`if_empty` is the message of the ValueError that an empty extent gives, if it does."""
+        """If `if_empty` is given, an empty extent is a ValueError with that message."""
         self.program = program
         self.name = program.name
         self.shape = shape
         self.buffers = buffers
         self.scalars = scalars
-        self.targets = targets
+        self.results = results
         self.if_empty = if_empty
-        self.reads = tuple([buffers[slot] for slot in program.read])
-        self.writes = (*[buffers[slot] for slot in program.written], *targets)
-
-    @property
-    def extent(self) -> Shape | WorkGroups:
-        size = self.program.group_size
-        return WorkGroups(self.shape[0], size) if size else self.shape
+        self.reads = tuple([buffers[number] for number in program.read])
+        self.writes = (*[buffers[number] for number in program.written], *results)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -74,117 +111,117 @@ class KernelCommand(LaunchCommand):
 
     @property
     def fusable(self) -> bool:  # type: ignore[override]
-        tree = self.program.parts[0].body.tree
-        return not (tree.group_size or tree.fastmath)
+        kernel = self.program.parts[0].summary.kernel
+        return not (kernel.group_size or kernel.fastmath)
 
-    @property
-    def words(self) -> int:
-        """What its scalars and reducers count against the limit on arguments."""
-        return self.program.words
+    def fusion_profile(self, target: Target) -> FusionProfile:
+        program, layout = self.program, self.program.layout
+        words = MAX_WORDS - layout.common_words, layout.own_words
+        if not launch_model(target).runs_strips:
+            return FusionProfile(*words)
+        return FusionProfile(*words, program.strip, program.has_boundary, bool(self.results))
 
     @property
     def overwrites(self) -> tuple[Buffer, ...]:  # type: ignore[override]
         shape = self.shape
         some = all(isinstance(dim, int) and dim for dim in shape)
-        stored = [self.buffers[slot] for slot in self.program.overwritten]
-        return (*[b for b in stored if b.shape == shape or (some and not b.ndim)], *self.targets)
+        stored = [self.buffers[number] for number in self.program.overwritten]
+        return (*[b for b in stored if b.shape == shape or (some and not b.ndim)], *self.results)
 
     @property
     def may_fail(self) -> bool:  # type: ignore[override]
         values = [*(self.shape or (1,)), *self.scalars]
         for buffer in self.buffers:
             values += buffer.shape
-        return 0 not in self.shape and not holds(self.program.safe, tuple(values), self.shape)
+        return 0 not in self.shape and not holds(
+            self.program.cannot_fail, tuple(values), self.shape
+        )
 
     @property
     def variables(self) -> frozenset[Size]:
         own = variables([*self.shape, *self.scalars])
-        return own.union(*[b.variables for b in (*self.buffers, *self.targets) if not b.fixed])
+        return own.union(*[b.variables for b in (*self.buffers, *self.results) if not b.fixed])
 
     def pointwise(self, buffer: Buffer) -> bool:
-        """Whether each item touches only its own element of `buffer`, and that is never missing."""
-        slots = [slot for slot, each in enumerate(self.buffers) if each.same_view(buffer)]
-        if not buffer.ndim or not slots or self.program.scattered.intersection(slots):
+        numbers = [number for number, each in enumerate(self.buffers) if each.same_view(buffer)]
+        if not buffer.ndim or not numbers or self.program.scattered.intersection(numbers):
             return False
         return buffer.shape == self.shape or all(
             least(0, [(have, 1), (need, -1)], self.shape) >= 0
             for have, need in zip(buffer.shape, self.shape, strict=True)
         )
 
-    def _resolved(self, sizes: Sizes) -> tuple[list[int], list[Any]]:
-        extent = [dim.at(sizes) if isinstance(dim, Size) else dim for dim in self.shape]
+    def _resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
+        """The extent, the scalars and the layouts at these sizes, and the program's `values`."""
+        extent = [dim.at(sizes) if isinstance(dim, Size) else dim for dim in self.shape] or [1]
         scalars = [each.at(sizes) if isinstance(each, Size) else each for each in self.scalars]
-        return extent or [1], scalars
-
-    def cost(self, sizes: Sizes = MAXIMA) -> float | None:
-        extent, scalars = self._resolved(sizes)
-        values = extent + scalars
-        for buffer in self.buffers:
-            values += buffer.layout(sizes).shape
-        each = self.program.item_cost(values)
-        return None if each is None else float(each * math.prod(extent))
-
-    def workspace(self, target: Target) -> int:
-        if not self.targets:
-            return 0
-        partials = geometry.most_partials(target, elements(self.shape))
-        return COUNTER_BYTES + partials * len(self.targets) * geometry.STATE_BYTES
-
-    def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
-        program = self.program
-        extent, scalars = self._resolved(sizes)
-        items = math.prod(extent)
-        if not items and self.if_empty:
-            raise ValueError(self.if_empty)
         layouts = [buffer.layout(sizes) for buffer in self.buffers]
         values = extent + scalars
         for layout in layouts:
             values += layout.shape
+        return extent, scalars, layouts, values
+
+    def cost(self, sizes: Sizes = MAXIMA) -> float | None:
+        extent, _, _, values = self._resolved(sizes)
+        each = self.program.item_cost(values)
+        return None if each is None else float(each * math.prod(extent))
+
+    def workspace(self, target: Target) -> int:
+        if not self.results:
+            return 0
+        partials = launch_model(target).most_partials(elements(self.shape))
+        return COUNTER_BYTES + partials * len(self.results) * STATE_BYTES
+
+    def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
+        program, model = self.program, launch_model(target)
+        extent, scalars, layouts, values = self._resolved(sizes)
+        items = math.prod(extent)
+        if not items and self.if_empty:
+            raise ValueError(self.if_empty)
         if program.flat and _packed(layouts, tuple(extent)):
             # As one long row, the items vectorise and unroll however short the last axis is.
             extent = [1] * (len(extent) - 1) + [items]
             row, steps = tuple(extent), (1,) * len(extent)
             layouts = [Layout(each.offset, row, steps) if each.shape else each for each in layouts]
-            box, settled = [0] * len(extent) + extent, True
+            box, unchecked = [0] * len(extent) + extent, True
         else:
             box = program.interior(values)
-            if program.edges:
-                settled = holds(program.settled, tuple(values), ())
+            if program.has_boundary:
+                unchecked = holds(program.unchecked_valid, tuple(values), ())
             else:
-                settled = box == [0] * len(extent) + extent
+                unchecked = box == [0] * len(extent) + extent
 
-        words: list[Any] = []
-        for buffer, slot, (offset, shape, strides) in zip(
-            self.buffers, program.slots, layouts, strict=True
-        ):
-            if not slot.private:
-                words.append(address(buffer.storage) + offset * slot.type.size)
-                words += shape
-                words += strides[:-1] if slot.unit_stride else strides
-        words += scalars
-        for buffer in self.targets:
-            offset = buffer.layout(sizes).offset
-            words.append(address(buffer.storage) + offset * buffer.dtype.itemsize)
+        reduces = bool(self.results)
+        if size := program.group_size:
+            blocks, threads, grain = model.for_groups(-(-items // size), size, reduces)
+        else:
+            blocks, threads, grain = model.for_items(items, reduces, program.small)
+        flags = ALL_UNCHECKED | THREAD_PER_ITEM * (items <= blocks * threads) if unchecked else 0
+        if model.runs_strips and program.gains_by_strips(values):
+            flags |= USE_STRIPS
 
-        reduces = program.reducers > 0
-        if program.group_size:
-            blocks, threads, share = geometry.for_groups(target, items, program.group_size, reduces)
-        else:
-            blocks, threads, share = geometry.for_items(target, items, reduces, program.light)
-        if target.thread_blocks:
-            cover = settled + (settled and items <= blocks * threads)
-        else:
-            cover = settled + 2 * program.runs_strips(values)
-        space = (*extent, *geometry.inverses(extent), *box, share, cover)
-        packed = program.layout.pack(*space, *words)
-        return Bound((blocks, 1, 1), (threads, 1, 1), packed)
+        views = [
+            (address(buffer.storage) + offset * parameter.type.size, shape, strides)
+            for buffer, parameter, (offset, shape, strides) in zip(
+                self.buffers, program.buffers, layouts, strict=True
+            )
+            if not parameter.private
+        ]
+        results = [first_element(each, address, sizes) for each in self.results]
+        words = program.layout.pack(space_words(extent, box, grain, flags), views, scalars, results)
+        return Bound((blocks, 1, 1), (threads, 1, 1), words)
 
     def error(self, code: int) -> Exception:
-        kernel, site = self.program.site(code)
+        kernel, check = self.program.failed_check(code)
         return IndexError(
-            f"kernel {kernel} indexed {site.buffer!r} out of range "
-            f'(file "{site.file}", line {site.line})'
+            f"kernel {kernel} indexed {check.buffer!r} out of range "
+            f'(file "{check.file}", line {check.line})'
         )
+
+
+def first_element(buffer: Buffer, address: Callable[[Storage], int], sizes: Sizes) -> int:
+    """The address of a buffer's first element, given that of its storage."""
+    return address(buffer.storage) + buffer.layout(sizes).offset * buffer.dtype.itemsize
 
 
 def _packed(layouts: list[Layout], extent: tuple[int, ...]) -> bool:

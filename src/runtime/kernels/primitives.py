@@ -10,10 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from runtime.kernels.axis_reduction import AxisReduction
 from runtime.kernels.kernel import Kernel, check_writable
 from runtime.kernels.kernel_command import KernelCommand
-from runtime.kernels.reducers import ArgMax, ArgMin, Reducer
+from runtime.kernels.reducers import Reducer
 from runtime.language.frontend.calls import narrows
-from runtime.language.operations import ends
-from runtime.language.tree import Scalar
+from runtime.language.operations import interval
+from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, type_of, type_of_number
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import LaunchCommand
@@ -22,7 +22,7 @@ from runtime.model.size import Size, resolve
 
 
 class _Kernels:
-    """Gives each kernel the name of the function that users call."""
+    """A namespace, so that each kernel can have the name of the function that users call."""
 
     @Kernel
     def copy(index: Any, source: Any, target: Any) -> None:
@@ -52,8 +52,8 @@ def _check_apart(name: str, source: Buffer, target: Buffer) -> None:
 
 
 def _check_cast(name: str, source: Buffer, target: Buffer) -> None:
-    opaque = type_of(source.dtype).opaque or type_of(target.dtype).opaque
-    if not np.can_cast(source.dtype, target.dtype, "no" if opaque else "same_kind"):
+    copy_only = type_of(source.dtype).copy_only or type_of(target.dtype).copy_only
+    if not np.can_cast(source.dtype, target.dtype, "no" if copy_only else "same_kind"):
         raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
 
 
@@ -93,7 +93,7 @@ def _element(value: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "biu":
         if not (isinstance(number, int) or number.is_integer()):
             raise TypeError(f"fill cannot convert {value!r} to {dtype}")
-        if int(number) not in type_of(dtype).span:
+        if int(number) not in type_of(dtype).values:
             raise OverflowError(f"fill: {value!r} does not fit in {dtype}")
     with np.errstate(over="ignore"):
         return dtype.type(number)
@@ -106,7 +106,7 @@ def reduce(
     _check_buffers("reduce", source)
     if not isinstance(reducer, Reducer):
         raise TypeError(f"reduce takes a reducer such as Sum(result), not {reducer!r}")
-    name, target = type(reducer).__name__, reducer.target
+    name, target = type(reducer).__name__, reducer.result
     axes = range(source.ndim) if axis is None else sorted(normalize_axis_tuple(axis, source.ndim))
     shape = tuple(dim for number, dim in enumerate(source.shape) if number not in axes)
     if target.shape != shape:
@@ -114,14 +114,13 @@ def reduce(
     reducer.result_dtype(source.dtype)
     reducer.check_extent(tuple(source.shape[number] for number in axes))
     given, wanted = type_of(source.dtype), type_of(target.dtype)
-    lossy = not same_kind(given, wanted) or narrows(
-        reducer.rule, ends(Scalar(0, None, given)), wanted
-    )
-    if lossy and not isinstance(reducer, ArgMin | ArgMax):
+    narrower = narrows(reducer.rule, interval(Scalar(0, None, given)), wanted)
+    if (narrower or not same_kind(given, wanted)) and reducer.rule not in ARG_RULES:
         raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
     _check_apart("reduce", source, target)
     check_writable("reduce", [target])
-    if_empty = f"{name} of {source!r} has no value: it is empty" if reducer.needs_items else None
+    needs_items = reducer.rule in ("Min", "Max", *ARG_RULES)  # as in NumPy
+    if_empty = f"{name} of {source!r} has no value: it is empty" if needs_items else None
     if if_empty and not all(resolve(source.shape[number]) for number in axes):
         raise ValueError(if_empty)
     if not shape:
@@ -130,4 +129,4 @@ def reduce(
         return command
     one, result = (Buffer(Storage((), each.dtype, "")) for each in (source, target))
     whole = _Kernels.reduce.command((), one, type(reducer)(result))
-    return AxisReduction(source, target, tuple(axes), whole.program.parts[0].body, if_empty)
+    return AxisReduction(source, target, tuple(axes), whole.program.parts[0].summary, if_empty)

@@ -9,12 +9,12 @@ import numpy as np
 
 from runtime.backends.interface import Dim3, Target
 from runtime.errors import KernelError
+from runtime.kernels.kernel_command import first_element
+from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Shape, ShapeLike, Storage, as_shape
 from runtime.model.command import Bound, LaunchCommand
 from runtime.model.opaque import Access, OpaqueCommand, refuse_host_array
 from runtime.model.size import Size, Sizes, resolve, variables
-
-_MAX_ARGUMENTS = 500
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class RawCommand(OpaqueCommand, LaunchCommand):
         super().__init__(program.entry, args)
         self.program = program
         self._grid, self._block, self._shared = grid, block, shared
-        if len(args) > _MAX_ARGUMENTS:
-            raise ValueError(f"{self.name} exceeds the limit of {_MAX_ARGUMENTS} arguments")
+        if len(args) > MAX_WORDS:
+            raise ValueError(f"{self.name} exceeds the limit of {MAX_WORDS} arguments")
         self._words = [self._word(argument) for argument in self.args]
         self._dim3(grid, {}), self._dim3(block, {})
 
@@ -71,9 +71,7 @@ class RawCommand(OpaqueCommand, LaunchCommand):
         words = []
         for word in self._words:
             if isinstance(word, Access):
-                buffer = word.buffer
-                start = buffer.layout(sizes).offset * buffer.dtype.itemsize
-                word = (address(buffer.storage) + start).to_bytes(8, "little")
+                word = first_element(word.buffer, address, sizes).to_bytes(8, "little")
             elif isinstance(word, Size):
                 word = word.at(sizes).to_bytes(8, "little")
             words.append(word)

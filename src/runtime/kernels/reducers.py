@@ -19,27 +19,25 @@ class Reducer:
     """Wraps the buffer that gets the result. A kernel contributes with `.combine(value)`."""
 
     rule: ClassVar[str | tuple[FunctionType, object]]
-    needs_items: ClassVar[bool] = False
-    """Whether `reduce` refuses an empty source, as NumPy does."""
 
-    def __init__(self, target: Buffer) -> None:
+    def __init__(self, result: Buffer) -> None:
         name = type(self).__name__
         if not hasattr(self, "rule"):
             raise TypeError(
                 f"{name} has no operator: use Sum, Min, ... or define one with @reducer"
             )
-        if not isinstance(target, Buffer):
-            raise TypeError(f"{name} takes the buffer for its result, not {type(target).__name__}")
-        _numeric(name, target.dtype)
-        if not isinstance(self.rule, str) and target.dtype.kind != "f":
+        if not isinstance(result, Buffer):
+            raise TypeError(f"{name} takes the buffer for its result, not {type(result).__name__}")
+        _numeric(name, result.dtype)
+        if not isinstance(self.rule, str) and result.dtype.kind != "f":
             identity: Any = self.rule[1]
             whole = math.isfinite(identity) and identity == int(identity)
-            if not whole or int(identity) not in type_of(target.dtype).span:
-                raise ValueError(f"{name}: the identity {identity!r} is not a {target.dtype} value")
-        self.target = target
+            if not whole or int(identity) not in type_of(result.dtype).values:
+                raise ValueError(f"{name}: the identity {identity!r} is not a {result.dtype} value")
+        self.result = result
 
     def check_extent(self, shape: Shape) -> None:
-        """Raise unless the result can stand for a fold over this many items."""
+        """Raise if the result's dtype is too narrow for a reduction over this many items."""
 
     @classmethod
     def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
@@ -47,12 +45,12 @@ class Reducer:
         return _numeric(cls.__name__, source)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.target!r})"
+        return f"{type(self).__name__}({self.result!r})"
 
 
 def _numeric(name: str, given: DTypeLike) -> np.dtype[Any]:
     dtype = as_dtype(given)
-    if type_of(dtype).opaque:
+    if type_of(dtype).copy_only:
         raise TypeError(f"{name} works on booleans, integers and floats, not on {dtype}")
     return dtype
 
@@ -64,19 +62,17 @@ class _Widening(Reducer):
         return dtype if dtype.kind == "f" else np.dtype("uint64" if dtype.kind == "u" else "int64")
 
 
-class _Locating(Reducer):
-    needs_items = True
-
-    def __init__(self, target: Buffer) -> None:
-        super().__init__(target)
-        if target.dtype.kind not in "iu":
-            raise TypeError(f"{type(self).__name__} gives an index, which {target!r} cannot hold")
+class _ArgReducer(Reducer):
+    def __init__(self, result: Buffer) -> None:
+        super().__init__(result)
+        if result.dtype.kind not in "iu":
+            raise TypeError(f"{type(self).__name__} gives an index, which {result!r} cannot hold")
 
     def check_extent(self, shape: Shape) -> None:
-        if (last := elements(shape) - 1) > type_of(self.target.dtype).span[-1]:
+        if (last := elements(shape) - 1) > type_of(self.result.dtype).values[-1]:
             raise OverflowError(
                 f"{type(self).__name__} gives an index up to {last:,}, "
-                f"which {self.target!r} cannot hold"
+                f"which {self.result!r} cannot hold"
             )
 
     @classmethod
@@ -101,17 +97,15 @@ class Min(Reducer):
     """The least value, or NaN if there is one; the dtype's greatest if nothing contributes."""
 
     rule = "Min"
-    needs_items = True
 
 
 class Max(Reducer):
     """The greatest value, or NaN if there is one; the dtype's least if nothing contributes."""
 
     rule = "Max"
-    needs_items = True
 
 
-class ArgMin(_Locating):
+class ArgMin(_ArgReducer):
     """The lowest index of the least value or of a NaN; -1 if nothing contributes.
 
     `combine(value)` uses the item's flat index, and `combine(value, index)` any other.
@@ -120,7 +114,7 @@ class ArgMin(_Locating):
     rule = "ArgMin"
 
 
-class ArgMax(_Locating):
+class ArgMax(_ArgReducer):
     """As `ArgMin`, for the greatest value."""
 
     rule = "ArgMax"
@@ -129,9 +123,9 @@ class ArgMax(_Locating):
 def reducer(*, identity: object) -> Callable[[Callable[[Any, Any], Any]], type[Reducer]]:
     """Make a reducer of a function of two values, which must be associative and commutative.
 
-    The function is written in the kernel subset, and folds in the dtype of the result.
+    The function is written in the kernel subset, and reductions in the dtype of the result.
     """
-    if (kind := type_of_number(identity)) is None or kind.opaque:
+    if (kind := type_of_number(identity)) is None or kind.copy_only:
         raise TypeError(f"a reducer's identity is a number, not {identity!r}")
 
     def define(function: Callable[[Any, Any], Any]) -> type[Reducer]:

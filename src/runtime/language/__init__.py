@@ -1,8 +1,9 @@
-"""The kernel language.
+"""The kernel compiler: a Python function becomes a typed tree, and the tree becomes C++.
 
-    source -> translate -> tree -> body -> program -> C++
+    frontend/   Python's syntax tree -> `tree.Tree`, for one set of argument types
+    analysis/   the tree -> a `Summary` of what it touches, and faster forms of it
+    codegen/    summaries -> a C++ program and the layout of its arguments
 
-`translate` types a Python function for one set of arguments. `body` works out what the tree
-touches and which of its checks can be settled before a launch. A `program` is one or more bodies
-behind an entry point, and `emit` writes their C++ against the headers in this directory.
+All three build on `types`, `tree` and `operations`. Kernels may call `intrinsics` and `random`.
+This folder may import `model`, `backends.interface`, `errors` and `limits`. It uses no device.
 """

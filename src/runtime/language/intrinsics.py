@@ -30,4 +30,4 @@ def atomic_max(buffer: Any, index: Any, value: Any) -> Any:
 
 
 def steer(handle: Any, value: Any) -> None:
-    """Set the condition of a native graph's loop, on back ends whose loops take a handle."""
+    """Tell the native graph's loop with this handle whether to run its body again."""

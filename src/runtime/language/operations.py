@@ -1,12 +1,13 @@
-"""Gives each operation NumPy's types. Functions from expressions to expressions, with no state."""
+"""Builds typed expressions by NumPy's rules, folding constants. Every function here is pure."""
 
 from __future__ import annotations
 
+import ast
 import math
 import operator
 from collections.abc import Callable, Collection
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,32 +28,41 @@ from runtime.language.types import (
 )
 from runtime.limits import MAX_ELEMENTS
 
-COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
+
+class Operator(NamedTuple):
+    syntax: type[ast.AST] | None
+    function: Callable[..., Any]
+    symbol: str = ""
+    """Its C++ symbol, for those that mean the same in C++ on floats."""
+
+
+COMPARISONS = {
+    "less": Operator(ast.Lt, operator.lt, "<"),
+    "less_equal": Operator(ast.LtE, operator.le, "<="),
+    "greater": Operator(ast.Gt, operator.gt, ">"),
+    "greater_equal": Operator(ast.GtE, operator.ge, ">="),
+    "equal": Operator(ast.Eq, operator.eq, "=="),
+    "not_equal": Operator(ast.NotEq, operator.ne, "!="),
 }
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "power": operator.pow,
-    "left_shift": operator.lshift,
-    "right_shift": operator.rshift,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "negative": operator.neg,
-    "positive": operator.pos,
-    "invert": lambda value: ~int(value),
-    "absolute": abs,
+OPERATORS = COMPARISONS | {
+    "add": Operator(ast.Add, operator.add, "+"),
+    "subtract": Operator(ast.Sub, operator.sub, "-"),
+    "multiply": Operator(ast.Mult, operator.mul, "*"),
+    "divide": Operator(ast.Div, operator.truediv, "/"),
+    "floor_divide": Operator(ast.FloorDiv, operator.floordiv),
+    "remainder": Operator(ast.Mod, operator.mod),
+    "power": Operator(ast.Pow, operator.pow),
+    "left_shift": Operator(ast.LShift, operator.lshift),
+    "right_shift": Operator(ast.RShift, operator.rshift),
+    "bitwise_and": Operator(ast.BitAnd, operator.and_),
+    "bitwise_or": Operator(ast.BitOr, operator.or_),
+    "bitwise_xor": Operator(ast.BitXor, operator.xor),
+    "negative": Operator(ast.USub, operator.neg),
+    "positive": Operator(ast.UAdd, operator.pos),
+    "invert": Operator(ast.Invert, lambda value: ~int(value)),
+    "absolute": Operator(None, abs),
 }
+"""Python's operators, by the names of their ufuncs."""
 TRANSCENDENTAL = frozenset({
     "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt", "hypot",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
@@ -64,22 +74,22 @@ _SCALINGS = {"radians": math.pi / 180, "degrees": 180 / math.pi}
 _SCALINGS |= {"deg2rad": _SCALINGS["radians"], "rad2deg": _SCALINGS["degrees"]}
 _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_xor": "bitwise_xor"}
 UFUNCS = frozenset({
-    *COMPARISONS, *OPERATORS, *TRANSCENDENTAL, *ROUNDINGS, *PREDICATES, *_SCALINGS, *_LOGICAL,
+    *OPERATORS, *TRANSCENDENTAL, *ROUNDINGS, *PREDICATES, *_SCALINGS, *_LOGICAL,
     "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
     "square",
 })  # fmt: skip
-_MONOTONIC = {name: OPERATORS[name] for name in ("add", "subtract", "multiply")}
+_MONOTONIC = {name: OPERATORS[name].function for name in ("add", "subtract", "multiply")}
 _MONOTONIC |= {"pick_lesser": min, "pick_greater": max}
 _WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
 
-Ends = tuple[int, int]
+Interval = tuple[int, int]
 """An integer's least and greatest values."""
 TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
 
 
 def constant(value: Any) -> Constant:
     type = type_of_number(value)
-    if type is None or type.opaque:
+    if type is None or type.copy_only:
         raise Refusal(f"a kernel cannot compute on the constant {value!r}")
     return Constant(type.python(value), type)
 
@@ -99,10 +109,10 @@ def cast(value: Expression, type: Type) -> Expression:
             source.weak
             and type.integral
             and math.inf > abs(number)
-            and int(number) not in type.span
+            and int(number) not in type.values
         ):
             raise Refusal(f"the constant {number} does not fit in {type.dtype}")
-        if not type.integral or (math.inf > abs(number) and int(number) in type.span):
+        if not type.integral or (math.inf > abs(number) and int(number) in type.values):
             try:
                 with np.errstate(all="ignore"):
                     return Constant(type.dtype.type(number).item(), type)
@@ -130,8 +140,8 @@ def select(condition: Expression, first: Expression, second: Expression) -> Expr
     return Apply("select", (condition, first, second), type)
 
 
-def common(values: Collection[tuple[Type, Ends]]) -> Type:
-    """The type in which values merge: their promotion, unless that could lose a Python int."""
+def common(values: Collection[tuple[Type, Interval]]) -> Type:
+    """One type for several values: their promotion, or `INT` if a Python int may not fit that."""
     type = reduce(promote, sorted({each for each, _ in values}, key=_by_kind))
     lossy = type.integral and any(each == INT and not within(span, type) for each, span in values)
     return INT if lossy and type.size < 8 else type
@@ -149,35 +159,35 @@ def extreme(name: str, first: Expression, second: Expression) -> Expression:
     if isinstance(first, Constant) and isinstance(second, Constant):
         return pick(first, second, key=lambda each: each.value)
     compared = type
-    if type.integral and not (within(ends(first), type) and within(ends(second), type)):
-        # A Python int beyond the type must lose the comparison before it is narrowed.
-        low, high = map(pick, ends(first), ends(second))
+    if type.integral and not (within(interval(first), type) and within(interval(second), type)):
+        # A Python int may not fit the other type, so compare first and narrow afterwards.
+        low, high = map(pick, interval(first), interval(second))
         if type == UINT64 and name == "greater":
             first, second = (at_least(each, 0) for each in (first, second))
         elif type.size < 8 or low < 0:
-            first, second = (at_most(each, INT64.span[-1]) for each in (first, second))
+            first, second = (at_most(each, INT64.values[-1]) for each in (first, second))
             compared, type = INT, type if within((low, high), type) else INT
     picked = Apply(f"pick_{name}", (cast(first, compared), cast(second, compared)), compared)
     return cast(picked, type)
 
 
 def at_least(value: Expression, low: int) -> Expression:
-    return value if ends(value)[0] >= low else extreme("greater", value, constant(low))
+    return value if interval(value)[0] >= low else extreme("greater", value, constant(low))
 
 
 def at_most(value: Expression, high: int) -> Expression:
-    return value if ends(value)[1] <= high else extreme("lesser", value, constant(high))
+    return value if interval(value)[1] <= high else extreme("lesser", value, constant(high))
 
 
 def _fits(value: Expression, type: Type) -> bool:
     if isinstance(value, Constant):
-        return int(value.value) in type.span
-    span = value.type.span
-    return span[0] in type.span and span[-1] in type.span
+        return int(value.value) in type.values
+    span = value.type.values
+    return span[0] in type.values and span[-1] in type.values
 
 
 def _compare_integers(name: str, left: Expression, right: Expression, result: Type) -> Expression:
-    """Exactly, whatever their types."""
+    """Compare in a type that holds both. If none does, `order` in scalars.hpp compares them."""
     for type in (promote(left.type, right.type), INT, UINT64):
         if type.kind != "f" and _fits(left, type) and _fits(right, type):
             return Apply(name, (cast(left, type), cast(right, type)), result)
@@ -196,13 +206,13 @@ def _fold(name: str, operands: tuple[Expression, ...]) -> Constant | None:
             raise Refusal("this constant is too large for any type")
     try:
         with np.errstate(all="ignore"):
-            return constant((COMPARISONS | OPERATORS)[name](*values))
+            return constant(OPERATORS[name].function(*values))
     except (ArithmeticError, ValueError, TypeError, Refusal):
         return None  # the run-time operation has a value for it, or a better message
 
 
 def apply_operator(name: str, *operands: Expression) -> Expression:
-    """A Python operator, which stays weak among weak operands."""
+    """A Python operator. On Python's own numbers it gives one too; otherwise it is the ufunc."""
     if folded := _fold(name, operands):
         return folded
     if not all(each.type.weak for each in operands):
@@ -242,7 +252,7 @@ def ufunc(name: str, *operands: Expression) -> Expression:
 
 
 def float_function(name: str, *operands: Expression) -> Expression:
-    """One of `math`'s, in the float type of its operands, or Python's if they have none."""
+    """A function from `math`, computed in its operands' float type, or else in Python's."""
     computable(*(each.type for each in operands))
     floats = [each.type for each in operands if each.type.kind == "f"]
     type = reduce(promote, floats, FLOAT)
@@ -262,7 +272,7 @@ def _build(name: str, operands: list[Expression], result: Type) -> Expression:
 
 
 def contracted(value: Expression) -> Expression:
-    """A sum or difference with a product in it, as one operation that rounds once."""
+    """Turn `a * b + c` and its like into a fused multiply-add, which rounds once."""
     if (
         isinstance(value, Apply)
         and value.operation in ("add", "subtract")
@@ -277,8 +287,8 @@ def contracted(value: Expression) -> Expression:
     return value
 
 
-def within(span: Ends, type: Type) -> bool:
-    return all(end in type.span for end in span)
+def within(span: Interval, type: Type) -> bool:
+    return all(end in type.values for end in span)
 
 
 def may_overflow(value: Expression) -> bool:
@@ -286,28 +296,28 @@ def may_overflow(value: Expression) -> bool:
     return not within(_unwrapped(value), value.type)
 
 
-def ends(value: Expression) -> Ends:
-    """Of an integer or a boolean. Other types get (0, 0)."""
+def interval(value: Expression) -> Interval:
+    """The least and greatest values of an integer or a boolean. Other types get (0, 0)."""
     if value.type.kind not in "biu":
         return 0, 0
-    span, whole = _unwrapped(value), value.type.span
+    span, whole = _unwrapped(value), value.type.values
     exact = isinstance(value, Constant) or within(span, value.type)
     return span if exact else (whole[0], whole[-1])
 
 
-def _unwrapped(value: Expression) -> Ends:
-    """Its least and greatest values, were it not to wrap."""
-    whole = value.type.span[0], value.type.span[-1]
+def _unwrapped(value: Expression) -> Interval:
+    """The interval that it would have if integers did not overflow."""
+    whole = value.type.values[0], value.type.values[-1]
     match value:
         case Constant():
             return int(value.value), int(value.value)
         case Variable():
-            return value.ends or whole
+            return value.interval or whole
         case Index() | Scalar(axis=int()):
             return 0, MAX_ELEMENTS
     if not isinstance(value, Apply) or any(each.type.kind == "f" for each in value.operands):
         return whole
-    name, spans = value.operation, list(map(ends, value.operands))
+    name, spans = value.operation, list(map(interval, value.operands))
     if name == "cast":
         return spans[0]
     if name == "select":
@@ -318,7 +328,7 @@ def _unwrapped(value: Expression) -> Ends:
         return 0, spans[1][1] - 1
     shrinks = name in ("floor_divide", "right_shift") and spans[1][0] > 0
     if shrinks or name in _MONOTONIC:
-        operate = _MONOTONIC.get(name) or OPERATORS[name]
+        operate = _MONOTONIC.get(name) or OPERATORS[name].function
         corners = [operate(left, right) for left in spans[0] for right in spans[1]]
         return min(corners), max(corners)
     return whole
@@ -328,5 +338,5 @@ def as_index(value: Expression) -> Expression:
     if not value.type.integral:
         raise Refusal(f"expected an integer, not a {value.type}: convert it with int()")
     if value.type == UINT64:  # it must not wrap to a negative index
-        value = at_most(value, INT64.span[-1])
+        value = at_most(value, INT64.values[-1])
     return cast(value, INT)

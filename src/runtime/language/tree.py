@@ -1,6 +1,6 @@
-"""A typed kernel as plain data, with its helpers inlined.
+"""The typed tree: one kernel as plain data, with its helpers inlined.
 
-Expressions are pure. Whatever touches memory is a statement, so the order of effects is explicit.
+Expressions have no effects. Whatever touches memory is a statement, so effects have a clear order.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Constant:
 class Variable:
     name: str
     type: Type
-    ends: tuple[int, int] | None = field(default=None, compare=False, repr=False)
+    interval: tuple[int, int] | None = field(default=None, compare=False, repr=False)
     """An integer's least and greatest values at this read, if they are known."""
 
 
@@ -46,7 +46,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Apply:
-    """An operation on operands that are already of the types it takes."""
+    """An operation, named as NumPy names it where it can be. Its operands are already cast."""
 
     operation: str
     operands: tuple[Expression, ...]
@@ -65,8 +65,14 @@ class Memory:
     type: Type
     ndim: int
     local: int | None = None
-    counting: bool = False
-    """Whether it stands for a tuple's places: each element is its own index, and is not stored."""
+    identity: bool = False
+    """Whether element k is k and nothing is stored. Loading from it checks a tuple's subscript."""
+
+    @property
+    def shape(self) -> tuple[Expression, ...]:
+        if self.local:
+            return (Constant(self.local, INT),)
+        return tuple(Scalar(self.position, axis, INT) for axis in range(self.ndim))
 
 
 @dataclass(frozen=True)
@@ -77,18 +83,24 @@ class Assign:
 
 @dataclass(frozen=True)
 class Access:
-    """A "load", a "store" or an atomic. `site` is None when the indices need no check."""
+    """A "load", a "store" or an atomic. `check` numbers its bounds check from 1, if it has one."""
 
     action: str
     memory: Memory
     indices: tuple[Expression, ...]
-    site: int | None
+    check: int | None
     value: Expression | None = None
     target: Variable | None = None
+
+    @property
+    def atomic(self) -> bool:
+        return self.action not in ("load", "store")
 
 
 @dataclass(frozen=True)
 class Combine:
+    """Contributes a value to the reducer argument at `position`."""
+
     position: int
     operands: tuple[Expression, ...]
 
@@ -112,7 +124,7 @@ class If:
 
 @dataclass(frozen=True)
 class For:
-    """Nothing in the body changes the counter or the operands of the range."""
+    """A loop over a range. Its body never assigns to the counter or to the range's operands."""
 
     counter: Variable
     start: Expression
@@ -120,18 +132,25 @@ class For:
     step: Expression
     body: Block
 
+    def at_most(self, trips: int) -> bool:
+        """Whether its range is constant and no longer than this."""
+        match self.start, self.stop, self.step:
+            case Constant(int(start)), Constant(int(stop)), Constant(int(step)) if step:
+                return not range(start, stop, step)[trips:]
+        return False
+
 
 @dataclass(frozen=True)
-class Items:
-    """Counts through a work group's active items."""
+class ForItems:
+    """A loop over a work group's active items."""
 
     counter: Variable
     body: Block
 
 
 @dataclass(frozen=True)
-class Loop:
-    """Repeats until something jumps out."""
+class While:
+    """`while True`. The test of a Python `while` is an `If` with a `break` in it."""
 
     body: Block
 
@@ -145,8 +164,8 @@ BREAK, CONTINUE = Jump("break"), Jump("continue")
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A function's body or an unrolled loop's, which a `Leave` with the same label ends."""
+class Labelled:
+    """An inlined function or an unrolled loop. A `Leave` with its label jumps to its end."""
 
     label: int
     body: Block
@@ -157,14 +176,15 @@ class Leave:
     label: int
 
 
+AnyLoop: TypeAlias = For | ForItems | While
 Statement: TypeAlias = (
-    Assign | Access | Combine | Steer | Barrier | If | For | Items | Loop | Jump | Scope | Leave
+    Assign | Access | Combine | Steer | Barrier | If | AnyLoop | Jump | Labelled | Leave
 )
 Block: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
-class Operator:
+class CustomRule:
     """A user's reducer: `body` leaves the fold of `left` and `right` in `result`."""
 
     left: Variable
@@ -174,26 +194,26 @@ class Operator:
     body: Block
 
 
-LOCATING = ("ArgMin", "ArgMax")
+ARG_RULES = ("ArgMin", "ArgMax")
 """The reducers that take an index with each value, and give one."""
 
 
 @dataclass(frozen=True)
-class Fold:
-    """The reducer argument at `position`: it takes `operand`s and its result is a `target`."""
+class Reduction:
+    """The reducer argument at `position`, with the types that it folds in and stores."""
 
     position: int
-    rule: str | Operator
+    rule: str | CustomRule
     operand: Type
-    target: Type
+    result: Type
 
     @property
-    def locating(self) -> bool:
-        return self.rule in LOCATING
+    def gives_index(self) -> bool:
+        return self.rule in ARG_RULES
 
 
-class Site(NamedTuple):
-    """An indexing that can fail, as its error names it."""
+class Check(NamedTuple):
+    """A bounds check, with what its error message names."""
 
     buffer: str
     file: str
@@ -207,8 +227,8 @@ class Tree:
     group_size: int | None
     fastmath: bool
     body: Block
-    folds: tuple[Fold, ...]
-    sites: tuple[Site, ...]
+    reductions: tuple[Reduction, ...]
+    checks: tuple[Check, ...]
 
 
 def stem(name: str) -> str:
@@ -223,7 +243,7 @@ def statements(block: Block) -> Iterator[Statement]:
         yield (statement := pending.pop())
         if isinstance(statement, If):
             pending += reversed(statement.otherwise)
-        if isinstance(statement, If | For | Items | Loop | Scope):
+        if isinstance(statement, If | AnyLoop | Labelled):
             pending += reversed(statement.body)
 
 
@@ -242,6 +262,7 @@ def operands(statement: Statement) -> tuple[Expression, ...]:
 
 
 def expressions(*roots: Expression) -> Iterator[Expression]:
+    """These expressions and all their subexpressions."""
     pending = list(roots)
     while pending:
         yield (expression := pending.pop())
@@ -249,8 +270,17 @@ def expressions(*roots: Expression) -> Iterator[Expression]:
             pending += expression.operands
 
 
+def evaluated(block: Block) -> Iterator[Expression]:
+    """Every expression and subexpression in the block."""
+    return expressions(*(operand for each in statements(block) for operand in operands(each)))
+
+
+def accesses(block: Block) -> list[Access]:
+    return [each for each in statements(block) if isinstance(each, Access)]
+
+
 def target(statement: Statement) -> Variable | None:
-    if isinstance(statement, For | Items):
+    if isinstance(statement, For | ForItems):
         return statement.counter
     return statement.target if isinstance(statement, Assign | Access) else None
 
@@ -260,8 +290,15 @@ def assigned(block: Block) -> list[Variable]:
 
 
 def mentioned(block: Block) -> list[Variable]:
-    read = expressions(*(operand for each in statements(block) for operand in operands(each)))
-    return list(dict.fromkeys([*assigned(block), *(e for e in read if isinstance(e, Variable))]))
+    read = [each for each in evaluated(block) if isinstance(each, Variable)]
+    return list(dict.fromkeys(assigned(block) + read))
+
+
+def labelled(label: int, body: Block) -> Block:
+    """`body` in a `Labelled`, or by itself if nothing leaves it before its end."""
+    leave = Leave(label)
+    body = body[:-1] if body[-1:] == (leave,) else body
+    return (Labelled(label, body),) if leave in statements(body) else body
 
 
 def jumps_out(block: Block, inner: frozenset[Jump | Leave] = frozenset()) -> bool:
@@ -272,8 +309,8 @@ def jumps_out(block: Block, inner: frozenset[Jump | Leave] = frozenset()) -> boo
                 return True
             case If() if jumps_out(each.body + each.otherwise, inner):
                 return True
-            case Scope() if jumps_out(each.body, inner | {Leave(each.label)}):
+            case Labelled() if jumps_out(each.body, inner | {Leave(each.label)}):
                 return True
-            case For() | Items() | Loop() if jumps_out(each.body, inner | {BREAK, CONTINUE}):
+            case For() | ForItems() | While() if jumps_out(each.body, inner | {BREAK, CONTINUE}):
                 return True
     return False

@@ -10,12 +10,12 @@ import numpy as np
 
 
 class Refusal(Exception):
-    """Python outside the subset. The translator adds the place and raises `KernelError`."""
+    """Code outside the subset. The translator adds the source line and raises `KernelError`."""
 
 
 @dataclass(frozen=True)
 class Type:
-    """A dtype's kind and size. A weak type is Python's own, and gives way to the other operand."""
+    """A dtype's kind and size. Python's numbers are `weak`: they adopt another operand's dtype."""
 
     kind: str
     size: int
@@ -30,8 +30,8 @@ class Type:
         return self.kind in "iu"
 
     @property
-    def opaque(self) -> bool:
-        """Whether kernels can only move it."""
+    def copy_only(self) -> bool:
+        """Whether kernels can load and store it, but not compute on it."""
         return self.kind not in "biuf"
 
     @property
@@ -39,7 +39,7 @@ class Type:
         return {"b": bool, "f": float}.get(self.kind, int)
 
     @property
-    def span(self) -> range:
+    def values(self) -> range:
         """The values of an integer or a boolean."""
         if self.kind == "b":
             return range(2)
@@ -77,7 +77,7 @@ def type_of_number(value: object) -> Type | None:
 
 def computable(*types: Type) -> None:
     for each in types:
-        if each.opaque:
+        if each.copy_only:
             raise Refusal(f"a kernel can copy {each} values but cannot compute on or convert them")
 
 

@@ -1,7 +1,7 @@
 """Fuse kernels of one extent, along chains and across siblings that read the same data.
 
-Nodes are taken in order, and each may merge with groups formed so far. Every group has a level,
-and every edge between groups climbs, which is what keeps the result acyclic.
+Nodes are visited in order, and each may join the groups formed so far. Every group has a level, and
+every edge between groups goes to a higher level, so fusing never makes a cycle.
 """
 
 from __future__ import annotations
@@ -10,18 +10,26 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from runtime import Buffer, RunCommand
-from runtime.lowlevel import MAXIMA, KernelCommand, Storage, Target, elements, fuse, overlap
+from runtime.lowlevel import (
+    MAXIMA,
+    FusionProfile,
+    KernelCommand,
+    Storage,
+    Target,
+    elements,
+    fuse,
+    overlap,
+)
 from scheduler.ir.dag import Dag, Node, contract, frontiers, leaves, map_bodies, simplify
 from scheduler.ir.storage import Temporary
 
 MAX_PARTS = 256
-_MAX_WORDS = 450  # leaves room for the words that describe the extent
-_MAX_ITEM_COST = 4096  # dearer work gains more by running side by side than by sharing a launch
-_LARGE_COST = 10_000_000  # other work should not have to wait for this much
-# Each distinct fusion costs a compile, which grows with its parts. These bound a whole plan's.
+_MAX_ITEM_COST = 4096  # costlier kernels gain more by running side by side than by sharing a launch
+_LARGE_COST = 10_000_000  # fusing must not make other work wait for a command this costly
+# Each distinct fused program costs a compile, which grows with its parts. These bound a plan's.
 _MAX_PROGRAMS, _MAX_PARTS_COMPILED = 32, 512
 _MAX_CANDIDATES = 64
 
@@ -32,31 +40,10 @@ class _Use(NamedTuple):
     written: bool
 
 
-class _Loops(NamedTuple):
-    """What shapes the host's loops over a launch's items. A GPU has none."""
-
-    strip: int = 0
-    edges: bool = False
-    reduces: bool = False
-
-    def hinders(self, other: _Loops, saves_memory: bool) -> bool:
-        """Whether `other` stands to lose more than it gains by sharing a launch.
-
-        All parts take the narrowest strip and the widest rim, which runs an item at a time and
-        cuts a reduction's rows into odd pieces. Two strips share no work, and compile slowly.
-        """
-        if 0 < self.strip < other.strip:
-            return True
-        ragged = self.edges and other.reduces and not other.edges
-        return not saves_memory and bool(ragged or (other.strip and (self.edges or self.strip)))
-
-    def beside(self, other: _Loops) -> _Loops:
-        strip = self.strip or other.strip
-        return _Loops(strip, self.edges or other.edges, self.reduces or other.reduces)
-
-
 @dataclass(eq=False)
 class _Group:
+    """Nodes that will share a launch."""
+
     members: list[int]
     level: int = 0
     kind: object = None
@@ -64,13 +51,13 @@ class _Group:
     uses: dict[Storage, list[_Use]] = field(default_factory=dict)
     users: Counter[Storage] = field(default_factory=Counter)
     private: set[Storage] = field(default_factory=set)
-    words: int = 0
+    """The temporaries that only its members use, and pointwise. They become registers."""
     cost: float = 0
     may_fail: bool = False
-    lasting: bool = False
-    """Whether it writes an Array, which a failure before it must be able to prevent."""
-    followed: bool = False
-    loops: _Loops = field(default_factory=_Loops)
+    writes_array: bool = False
+    """If so, it cannot share a launch with a kernel that may fail, which must prevent the write."""
+    has_successor: bool = False
+    profile: FusionProfile | None = None
     merged_into: _Group | None = None
 
     def current(self) -> _Group:
@@ -99,21 +86,21 @@ def fuse_kernels(dag: Dag, target: Target) -> Dag:
     users: Counter[Storage] = Counter()
     for _, command in leaves(dag):
         users.update({buffer.storage for buffer in command.reads + command.writes})
-    lasting = any(_writes_array(node.command) for node in dag if node.command)
-    return _fuse(dag, users, target, lasting, _Budget())
+    writes_arrays = any(_writes_array(node.command) for node in dag if node.command)
+    return _fuse(dag, users, target, writes_arrays, _Budget())
 
 
 def _fuse(
-    dag: Dag, users: Mapping[Storage, int], target: Target, lasting: bool, budget: _Budget
+    dag: Dag, users: Mapping[Storage, int], target: Target, writes_arrays: bool, budget: _Budget
 ) -> Dag:
-    """`lasting` says whether the plan writes an Array."""
-    dag = map_bodies(dag, lambda body: _fuse(body, users, target, lasting, budget))
-    groups = _form_groups(dag, users, target, lasting)
+    dag = map_bodies(dag, lambda body: _fuse(body, users, target, writes_arrays, budget))
+    groups = _form_groups(dag, users, target, writes_arrays)
     fused: defaultdict[object, list[tuple[_Group, KernelCommand]]] = defaultdict(list)
     for group in groups:
         if len(group.members) > 1:
             group.members.sort()
-            command = fuse([_kernel(dag[index]) for index in group.members], group.private)
+            kernels = [cast(KernelCommand, dag[index].command) for index in group.members]
+            command = fuse(kernels, group.private)
             fused[command.program].append((group, command))
     if not fused:
         return simplify(dag)
@@ -135,32 +122,30 @@ def _fuse(
     return simplify(contract(dag, parts, merge))
 
 
-def _kernel(node: Node) -> KernelCommand:
-    assert isinstance(node.command, KernelCommand)
-    return node.command
+def _fusable(command: RunCommand | None) -> KernelCommand | None:
+    return cast(KernelCommand, command) if command and command.fusable else None
 
 
 def _item_cost(command: RunCommand | None) -> float:
     cost = 0 if command is None else command.cost(MAXIMA)
     if cost is None:
         return math.inf
-    if isinstance(command, KernelCommand) and command.fusable:
-        return cost / max(elements(command.shape), 1)
-    return 0
+    kernel = _fusable(command)
+    return cost / max(elements(kernel.shape), 1) if kernel else 0
 
 
 def _writes_array(command: RunCommand) -> bool:
     return any(not isinstance(each.storage, Temporary) for each in command.writes)
 
 
-def _holds_up(command: RunCommand | None) -> bool:
-    """Whether it is large, and what depends on it could not share its launch anyway."""
-    fusable = isinstance(command, KernelCommand) and command.fusable and not command.targets
+def _delays_others(command: RunCommand | None) -> bool:
+    """Whether it is costly, and the commands that depend on it cannot share its launch."""
+    fusable = (kernel := _fusable(command)) and not kernel.results
     return not fusable and command is not None and (command.cost(MAXIMA) or 0) > _LARGE_COST
 
 
 def _risks(dag: Dag) -> list[object]:
-    """Equal for two nodes only if the same failures would stop both, counting their own."""
+    """A key for each node. Two are equal only if the same failures would stop both nodes."""
     risks: list[object] = []
     unions: dict[frozenset[object], int] = {}
     for index, (_, command, after, _) in enumerate(dag):
@@ -175,46 +160,43 @@ def _risks(dag: Dag) -> list[object]:
 
 
 def _form_groups(
-    dag: Dag, users: Mapping[Storage, int], target: Target, lasting: bool
+    dag: Dag, users: Mapping[Storage, int], target: Target, writes_arrays: bool
 ) -> list[_Group]:
     costs = [_item_cost(node.command) for node in dag]
     slow = [cost > _MAX_ITEM_COST for cost in costs]
-    # Fusing must not make work wait for a slow node that it did not depend on, nor let a failure
-    # that it did not depend on keep it from an Array.
-    marked = [slow[index] or _holds_up(node.command) for index, node in enumerate(dag)]
+    # Fusing must not make a node wait for a slow one that it did not depend on. Nor may it let a
+    # failure that the node did not depend on prevent its write to an Array.
+    marked = [slow[index] or _delays_others(node.command) for index, node in enumerate(dag)]
     behind = frontiers([node.after for node in dag], marked)
-    risks = _risks(dag) if lasting else [None] * len(dag)
+    risks = _risks(dag) if writes_arrays else [None] * len(dag)
     stages = [(behind[i][marked[i] :], risks[i]) for i in range(len(dag))]
     awaited = {e for node in dag if node.command and node.command.awaited for e in node.after}
-    homes: list[_Group] = []
+    group_of: list[_Group] = []
     readers: dict[tuple[Storage, object], _Group] = {}
     for index, (_, command, after, _) in enumerate(dag):
         group = _Group([index])
-        before = list(dict.fromkeys([homes[each].current() for each in after]))
+        before = list(dict.fromkeys([group_of[each].current() for each in after]))
         group.level = 1 + max([each.level for each in before], default=-1)
-        if isinstance(command, KernelCommand) and command.fusable and not slow[index]:
-            _describe(group, command, costs[index], stages[index])
-            if not target.thread_blocks:
-                program = command.program
-                group.loops = _Loops(program.strip, program.edges, program.reducers > 0)
+        if (kernel := _fusable(command)) and not slow[index]:
+            group.kind, group.cost = (kernel.shape, stages[index]), costs[index]
+            _describe(group, kernel, target)
             group = _join_predecessors(group, before, users)
-            for buffer in command.reads:
+            for buffer in kernel.reads:
                 if buffer.ndim:
                     sibling = readers.get((buffer.storage, group.kind), group).current()
                     if sibling is not group and sibling.level == group.level:
                         group = _commit(_combine(sibling, group, users), [sibling, group]) or group
                     readers[buffer.storage, group.kind] = group
-        group.followed |= index in awaited
+        group.has_successor |= index in awaited
         for each in before:
-            each.current().followed |= each.current() is not group
-        homes.append(group)
-    return list(dict.fromkeys([group.current() for group in homes]))
+            each.current().has_successor |= each.current() is not group
+        group_of.append(group)
+    return list(dict.fromkeys([group.current() for group in group_of]))
 
 
-def _describe(group: _Group, command: KernelCommand, cost: float, stage: object) -> None:
-    group.kind, group.cost, group.words = (command.shape, stage), cost, command.words
-    group.may_fail = command.may_fail
-    group.lasting = _writes_array(command)
+def _describe(group: _Group, command: KernelCommand, target: Target) -> None:
+    group.may_fail, group.writes_array = command.may_fail, _writes_array(command)
+    group.profile = command.fusion_profile(target)
     for buffers, written in ((command.reads, False), (command.writes, True)):
         for buffer in buffers:
             use = _Use(buffer, command.pointwise(buffer), written)
@@ -223,14 +205,14 @@ def _describe(group: _Group, command: KernelCommand, cost: float, stage: object)
 
 
 def _join_predecessors(alone: _Group, before: list[_Group], users: Mapping[Storage, int]) -> _Group:
-    """Merge with as many as can end up on one level, above the rest."""
+    """Merge with as many predecessors as can share one level that is above all the others."""
     chosen = [each for each in before if each.kind == alone.kind][:_MAX_CANDIDATES]
     while chosen:
         level = max(each.level + (each not in chosen) for each in before)
         merged, fitting = alone, []
         for each in chosen:
-            # Only a group that nothing follows yet is free to rise.
-            if (each.level == level or not each.followed) and (
+            # A group can move to a higher level only while no other group depends on it.
+            if (each.level == level or not each.has_successor) and (
                 both := _combine(each, merged, users)
             ):
                 merged = both
@@ -254,8 +236,8 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
     if (
         len(first.members) + len(second.members) > MAX_PARTS
         or first.cost + second.cost > _MAX_ITEM_COST
-        or (first.may_fail and second.lasting)
-        or (second.may_fail and first.lasting)
+        or (first.may_fail and second.writes_array)
+        or (second.may_fail and first.writes_array)
     ):
         return None
     uses, counts, private = dict(first.uses), first.users.copy(), first.private | second.private
@@ -275,11 +257,10 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
         ):
             private.add(storage)
             del uses[storage], counts[storage]
-    words = first.words + second.words
-    if words + sum([1 + 2 * u.buffer.ndim for each in uses.values() for u in each]) > _MAX_WORDS:
-        return None
-    saves = len(private) > len(first.private) + len(second.private)
-    if first.loops.hinders(second.loops, saves) or second.loops.hinders(first.loops, saves):
+    buffers = [use.buffer for each in uses.values() for use in each]
+    saves_memory = len(private) > len(first.private) + len(second.private)
+    assert first.profile and second.profile
+    if not (profile := first.profile.combined(second.profile, buffers, saves_memory)):
         return None
     return _Group(
         first.members + second.members,
@@ -288,12 +269,11 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
         uses,
         counts,
         private,
-        words,
         first.cost + second.cost,
         first.may_fail or second.may_fail,
-        first.lasting or second.lasting,
-        first.followed or second.followed,
-        first.loops.beside(second.loops),
+        first.writes_array or second.writes_array,
+        first.has_successor or second.has_successor,
+        profile,
     )
 
 

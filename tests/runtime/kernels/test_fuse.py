@@ -80,8 +80,9 @@ def test_what_a_fused_command_says():
     stages, commands, private = chain(200)
     fused = fuse(commands, private)
     assert (fused.reads, fused.writes) == ((stages[0], stages[-1]), (stages[-1],))
-    assert (fused.names, fused.extent, fused.may_fail) == (("axpy",) * 200, (100,), False)
-    assert fused.words <= sum(command.words for command in commands)
+    assert (fused.names, fused.shape, fused.may_fail) == (("axpy",) * 200, (100,), False)
+    words = [each.fusion_profile(gpu_target(1)).own_words for each in (fused, *commands)]
+    assert words[0] == sum(words[1:]) == 200
     assert fused.program is fuse(*chain(200)[1:]).program
     assert fused.program.source(gpu_target(1)).count("void axpy_") == 2
     first, second, third = stages[:3]

@@ -486,6 +486,7 @@ def test_a_command_from_a_script_pickles_without_its_function():
     script = (
         "import pickle, sys, numpy as np\n"
         "from runtime import *\n"
+        "from runtime.lowlevel import Storage\n"
         "@kernel\n"
         "def shift(i, x, y): y[i] = x[i + 1]\n"
         "n = Size(9)\n"

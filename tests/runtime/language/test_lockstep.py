@@ -9,7 +9,7 @@ from samples import axpy, buffer
 
 from runtime import ArgMax, Sum, atomic_add, kernel, normal, reduce, reducer
 from runtime.backends.interface import gpu_target, host_target
-from runtime.language.analysis.lockstep import NARROW, WIDE
+from runtime.language.analysis.lockstep import NARROW_STRIP, WIDE_STRIP
 from runtime.lowlevel import fuse
 from scheduler import Graph
 from scheduler.passes import prepare
@@ -171,10 +171,10 @@ async def test_a_scalar_part_among_vector_ones(runner):
 def test_which_kernels_run_in_strips():
     x, y, z, total = (buffer(shape, "float32") for shape in (99, 99, 99, ()))
     image, out, visits = (buffer((99, 99), dtype) for dtype in ("float32", "float32", "int32"))
-    assert loops.command((99, 99), image, x, out, visits).program.strip == WIDE
-    assert gathered.command(99, x, buffer(99, "int64"), y, 1, z).program.strip == WIDE
-    assert fuse(mixed(x, y, z, total)).program.strip == WIDE
-    assert product.command(99, image, x, y).program.strip == NARROW
+    assert loops.command((99, 99), image, x, out, visits).program.strip == WIDE_STRIP
+    assert gathered.command(99, x, buffer(99, "int64"), y, 1, z).program.strip == WIDE_STRIP
+    assert fuse(mixed(x, y, z, total)).program.strip == WIDE_STRIP
+    assert product.command(99, image, x, y).program.strip == NARROW_STRIP
     assert not count.command(99, image, y).program.strip
     assert not fuse(mixed(x, y, z, total)[1:]).program.strip
 

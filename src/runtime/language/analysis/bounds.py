@@ -1,33 +1,37 @@
-"""Works out when no index of a kernel can be out of range, and how much work an item is."""
+"""Proves indices in range, and counts an item's operations.
+
+Each bounds check becomes a precondition on the launch's arguments, by eliminating the index, the
+loop counters and the other varying symbols one at a time (Fourier-Motzkin elimination).
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from runtime.language.analysis.integer_flow import Fact, Known, Path, Walker, extent, length
-from runtime.language.analysis.linear import EXACT, Claim, Linear, Varying, junction
-from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
-from runtime.language.tree import (
-    Access,
-    Apply,
-    Block,
-    Constant,
-    Expression,
-    For,
-    Items,
-    Loop,
-    Statement,
-    Tree,
-    Variable,
-    expressions,
-    operands,
+from runtime.language import tree
+from runtime.language.analysis.integer_flow import (
+    Evaluated,
+    Fact,
+    IntegerFlow,
+    PathState,
+    extent,
 )
+from runtime.language.analysis.linear import (
+    MAX_SCALAR,
+    Linear,
+    Precondition,
+    Varying,
+    all_of,
+    any_of,
+)
+from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
 from runtime.language.types import INT, INT64, Type
 
-# Past these an index is left unproven, so that translating stays quick.
-_STEPS_PER_CLAIM, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
+# Limits on the search, so that translating stays quick. Beyond them an index keeps its check.
+_STEPS_PER_PROOF, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
 _COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod"} - {"sqrt"}
 _COST_OF_COSTLY = 20
 
@@ -37,12 +41,12 @@ class Trips(NamedTuple):
     step: int
 
 
-Cost = dict[tuple[Trips, ...], int]
-"""Simple operations, by the loops around them."""
+Cost = Counter[tuple[Trips, ...]]
+"""Counts of simple operations, keyed by the trip counts of the loops around them."""
 
 
 class Narrowing(NamedTuple):
-    """A Python int, known before the launch, that becomes a `type` if no guard is negative."""
+    """A cast to `type` of a Python int known before the launch. It runs if no guard is negative."""
 
     value: Linear
     type: Type
@@ -50,77 +54,79 @@ class Narrowing(NamedTuple):
 
 
 class Proof(NamedTuple):
-    safe: Claim
+    cannot_fail: Precondition
     """If it holds, no index is out of range."""
-    sure: frozenset[int]
-    """The sites whose indices are always in range and never negative."""
-    settled: Claim
-    """If it holds, `unchecked` may stand for the body in every item."""
-    unchecked: Block
+    redundant: frozenset[int]
+    """The checks whose indices are in range and not negative in every launch."""
+    unchecked_valid: Precondition
+    """If it holds, every item may run `unchecked`."""
+    unchecked: tree.Block
+    """The kernel without the checks that have a precondition."""
     cost: Cost | None
-    """Of one item, unless that depends on the data."""
+    """The work of one item, or None if that depends on the data."""
     narrowings: tuple[Narrowing, ...]
 
 
-def prove(tree: Tree) -> Proof:
-    prover = _Prover(tree)
-    unchecked, _ = prover.block(tree.body, Path())
-    safe, settled = (
-        junction(True, [*each, *prover.exact]) for each in (prover.safe, prover.settled)
-    )
-    # A sure site has no launch to vouch for the scalars behind it.
-    sure = frozenset(() if prover.exact else prover.sure)
+def prove(kernel: tree.Tree) -> Proof:
+    prover = _Prover(kernel)
+    unchecked, _ = prover.block(kernel.body, PathState())
+    cannot_fail = all_of(*prover.cannot_fail, *prover.scalar_limits)
+    unchecked_valid = all_of(*prover.unchecked_valid, *prover.scalar_limits)
+    # A redundant check is dropped for every launch, so its proof cannot assume small scalars.
+    redundant = frozenset(() if prover.scalar_limits else prover.redundant)
     cost = prover.cost if prover.bounded else None
-    return Proof(safe, sure, settled, unchecked, cost, tuple(prover.narrowings))
+    return Proof(cannot_fail, redundant, unchecked_valid, unchecked, cost, tuple(prover.narrowings))
 
 
 def costly(operation: str) -> bool:
     return operation in _COSTLY or operation.startswith("math_")
 
 
-def weight(statement: Statement) -> int:
+def weight(statement: tree.Statement) -> int:
     """The simple operations in the statement itself."""
-    applied = [each for each in expressions(*operands(statement)) if isinstance(each, Apply)]
+    applied = [
+        each for each in tree.expressions(*tree.operands(statement)) if isinstance(each, tree.Apply)
+    ]
     names = [each.operation for each in applied]
     extra = sum(map(costly, names)) * (_COST_OF_COSTLY - 1)
-    return len(names) + extra + isinstance(statement, Access)
+    return len(names) + extra + isinstance(statement, tree.Access)
 
 
-def _literal(expression: Expression, value: Constant) -> bool:
-    return isinstance(expression, Constant) and expression.value == value.value
+def _literal(expression: tree.Expression, value: tree.Constant) -> bool:
+    return isinstance(expression, tree.Constant) and expression.value == value.value
 
 
-def _plain(path: Path) -> tuple[Fact, ...]:
-    """Resting one fact's condition on another's would let claims grow exponentially."""
+def _unconditional(path: PathState) -> tuple[Fact, ...]:
+    """The facts that need no precondition. Using the others could grow proofs exponentially."""
     return tuple(fact for fact in path.facts[-_RECENT_FACTS:] if fact.given is True)
 
 
-class _Prover(Walker):
-    def __init__(self, tree: Tree) -> None:
+class _Prover(IntegerFlow):
+    def __init__(self, kernel: tree.Tree) -> None:
         super().__init__()
-        self.safe: list[Claim] = []
-        self.settled: list[Claim] = []
-        self.sure: set[int] = set()
-        self.cost: Cost = {(): 1}
+        self.cannot_fail: list[Precondition] = []
+        self.unchecked_valid: list[Precondition] = []
+        self.redundant: set[int] = set()
+        self.cost: Cost = Counter({(): 1})
         self.bounded = True
         self.narrowings: dict[Narrowing, None] = {}
         self._relied: set[Linear] = set()
-        self._group_size = tree.group_size or 1
+        self._group_size = kernel.group_size or 1
         self._trips: tuple[Trips, ...] = ()
-        self._counter: Variable | None = None
+        self._counter: tree.Variable | None = None
         self._choices: dict[Varying, list[tuple[Linear, tuple[Fact, ...]]]] = {}
         self._steps = self._last_step = 0
-        for axis in range(tree.rank):
+        for axis in range(kernel.rank):
             self.ranges[Varying(axis)] = Linear(0), extent(axis) - 1
 
-    def _claim(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
-        """Something about the arguments alone from which `form >= 0` follows."""
-        self._last_step = min(self._steps + _STEPS_PER_CLAIM, _STEPS_PER_KERNEL)
+    def _precondition(self, form: Linear, facts: tuple[Fact, ...]) -> Precondition:
+        """A test of the arguments alone that implies `form >= 0`."""
+        self._last_step = min(self._steps + _STEPS_PER_PROOF, _STEPS_PER_KERNEL)
         return self._eliminate(form, facts[-_RECENT_FACTS:])
 
-    def _eliminate(self, form: Linear, facts: tuple[Fact, ...]) -> Claim:
+    def _eliminate(self, form: Linear, facts: tuple[Fact, ...]) -> Precondition:
         if not form.varying or self._steps >= self._last_step:
-            return junction(True, [form, not form.varying])
+            return all_of(form, not form.varying)
         self._steps += 1
         symbol = form.varying[-1]
         if symbol in self._choices:
@@ -131,38 +137,40 @@ class _Prover(Walker):
                 ]
                 recent = [*rewritten, *known[-_RECENT_FACTS:]][-_RECENT_FACTS:]
                 cases.append((form.substitute(symbol, value), tuple(recent)))
-            return junction(True, (self._eliminate(*case) for case in cases))
+            return all_of(*(self._eliminate(*case) for case in cases))
         usable = [fact for fact in reversed(facts) if fact.form.varying[-1:] == [symbol]]
         if symbol in self.ranges:
             low, high = self.ranges[symbol]
             usable[:0] = Fact(Linear.of(symbol) - low), Fact(high - Linear.of(symbol))
         own = form.weight(symbol)
-        ways: list[Claim] = []
+        ways: list[Precondition] = []
         for fact in usable:
             if (other := fact.form.weight(symbol)) * own > 0 and True not in ways:
                 rest = form * abs(other) - fact.form * abs(own)
-                ways.append(junction(True, [fact.given, self._eliminate(rest, facts)]))
-        return junction(False, ways)
+                ways.append(all_of(fact.given, self._eliminate(rest, facts)))
+        return any_of(*ways)
 
-    def access(self, access: Access, indices: list[Linear | None], path: Path) -> Access:
+    def access(
+        self, access: tree.Access, indices: list[Linear | None], path: PathState
+    ) -> tree.Access:
         forms = [form or self.fresh() for form in indices]
-        sizes = [length(access.memory, axis) for axis in range(len(forms))]
+        sizes = self.lengths(access.memory)
 
-        def claim(bound: Callable[[Linear, Linear], Linear]) -> Claim:
-            return junction(
-                True, (self._claim(each, path.facts) for each in map(bound, forms, sizes))
-            )
+        def precondition(bound: Callable[[Linear, Linear], Linear]) -> Precondition:
+            margins = map(bound, forms, sizes)
+            return all_of(*(self._precondition(each, path.facts) for each in margins))
 
-        below_end = claim(lambda index, size: size - 1 - index)
-        self.safe += below_end, claim(lambda index, size: size + index)
-        direct = junction(True, [below_end, claim(lambda index, _: index)])
-        # That a table has a place for every value of a narrow dtype is too much to count on.
-        if direct is False or not access.site or (direct is not True and self.from_data(*forms)):
+        below_end = precondition(lambda index, size: size - 1 - index)
+        self.cannot_fail += below_end, precondition(lambda index, size: size + index)
+        direct = all_of(below_end, precondition(lambda index, _: index))
+        # A table indexed by uint8 data often has fewer than 256 entries. That check stays, since
+        # a precondition that fails would bring back all the others too.
+        if direct is False or not access.check or (direct is not True and self.from_data(*forms)):
             return access
         if direct is True:
-            self.sure.add(access.site)
-        self.settled.append(direct)
-        return replace(access, site=None)
+            self.redundant.add(access.check)
+        self.unchecked_valid.append(direct)
+        return replace(access, check=None)
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
         values = [value for value, _ in choices]
@@ -173,55 +181,58 @@ class _Prover(Walker):
     def _alternatives(self, form: Linear) -> list[Linear]:
         return [value for symbol in form.varying for value, _ in self._choices.get(symbol, ())]
 
-    def rely_on(self, *forms: Linear) -> None:
+    def require_no_overflow(self, *forms: Linear) -> None:
         pending = list(forms)
         while pending:
             if (form := pending.pop()) not in self._relied:
                 self._relied.add(form)
-                super().rely_on(form)
+                super().require_no_overflow(form)
                 pending += self._alternatives(form)
 
     def _compared(self, left: Linear, right: Linear) -> Linear:
-        """Their difference, for a fact about it. A symbol that stands alone cannot overflow."""
+        """`left - right`, requiring that neither overflows. A lone symbol never does."""
         pending, seen = [left, right], set()
         while pending:
             if (form := pending.pop()) not in map(Linear.of, dict(form.terms)):
-                self.rely_on(form)
+                self.require_no_overflow(form)
             elif form not in seen:
                 seen.add(form)
                 pending += self._alternatives(form)
         return left - right
 
-    def operation(self, apply: Apply, forms: list[Linear | None], path: Path) -> Known:
+    def operation(
+        self, apply: tree.Apply, forms: list[Linear | None], path: PathState
+    ) -> Evaluated:
         match apply, forms:
-            case Apply("cast", (source,), type), [Linear(varying=[]) as value]:
+            case tree.Apply("cast", (source,), type), [Linear(varying=[]) as value]:
                 if source.type == INT and type.integral:
                     known = [fact.form for fact in path.facts if fact.given is True]
                     guards = tuple(form for form in known if not form.varying)
                     self.narrowings[Narrowing(value, type, guards)] = None
-        return Known(apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None)
+        return Evaluated(
+            apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None
+        )
 
-    def _form(self, apply: Apply, forms: list[Linear | None], path: Path) -> Linear:
+    def _form(self, apply: tree.Apply, forms: list[Linear | None], path: PathState) -> Linear:
         match apply.operation, forms:
             case "pick_lesser" | "minimum" | "pick_greater" | "maximum" as name, [first, second]:
                 left, right = first or self.fresh(), second or self.fresh()
-                gap = self._compared(left, right) * (
-                    -1 if name in ("pick_lesser", "minimum") else 1
-                )
+                sign = -1 if name in ("pick_lesser", "minimum") else 1
+                gap = self._compared(left, right) * sign
                 return self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
             case "select", [_, Linear() as first, Linear() as second]:
                 facts = [self._facts(apply.operands[0], taken, path) for taken in (True, False)]
                 return self.either(list(zip((first, second), facts, strict=True)))
             case "remainder", [_, Linear() as modulus]:
-                self.rely_on(modulus)
+                self.require_no_overflow(modulus)
                 form = self.fresh(data=self.from_data(modulus), like=[modulus])
-                positive = self._claim(modulus - 1, _plain(path))
+                positive = self._precondition(modulus - 1, _unconditional(path))
                 ends = Fact(form, positive), Fact(modulus - 1 - form, positive)
                 return self.either([(form, ends)])
             case "bitwise_and", [_, Linear(constant=mask, terms=terms)] if mask >= 0 and not terms:
-                return self.fresh((Linear(0), Linear(mask)), data=mask > EXACT)
+                return self.fresh((Linear(0), Linear(mask)), data=mask > MAX_SCALAR)
             case "floor_divide", [Linear() as whole, Linear(constant=by, terms=terms)] if not terms:
-                self.rely_on(whole)
+                self.require_no_overflow(whole)
                 form = self.fresh(data=self.from_data(whole), like=[whole])
                 ends = Fact(whole - form * by, by > 0), Fact(form * by + by - 1 - whole, by > 0)
                 return self.either([(form, ends)])
@@ -233,46 +244,52 @@ class _Prover(Walker):
                 return self.unknown(apply.operands[0].type)
         return self.fresh()
 
-    def branch(self, path: Path, condition: Expression, taken: bool) -> Path:
-        return Path(dict(path.forms), path.facts + self._facts(condition, taken, path))
+    def branch(self, path: PathState, condition: tree.Expression, taken: bool) -> PathState:
+        return PathState(dict(path.forms), path.facts + self._facts(condition, taken, path))
 
-    def _facts(self, condition: Expression, taken: bool, path: Path) -> tuple[Fact, ...]:
+    def _facts(self, condition: tree.Expression, taken: bool, path: PathState) -> tuple[Fact, ...]:
         match condition:
-            case Apply("not", (inner,)):
+            case tree.Apply("not", (inner,)):
                 return self._facts(inner, not taken, path)
-            case Apply("cast", (inner,)) if inner.type.kind == "b":
+            case tree.Apply("cast", (inner,)) if inner.type.kind == "b":
                 return self._facts(inner, taken, path)
-            case Apply("select", (first, second, last)) if taken and _literal(last, FALSE):
+            case tree.Apply("select", (first, second, last)) if taken and _literal(last, FALSE):
                 return self._facts(first, True, path) + self._facts(second, True, path)
-            case Apply("select", (first, second, last)) if not taken and _literal(second, TRUE):
+            case tree.Apply("select", (first, second, last)) if not taken and _literal(
+                second, TRUE
+            ):
                 return self._facts(first, False, path) + self._facts(last, False, path)
-            case Apply(name, (first, second)) if name in COMPARISONS and first.type.integral:
+            case tree.Apply(name, (first, second)) if name in COMPARISONS and first.type.integral:
                 left, right = self.value(first, path).form, self.value(second, path).form
                 if left and right:
-                    signs = [sign for sign in (-1, 0, 1) if COMPARISONS[name](sign, 0) == taken]
+                    signs = [
+                        sign for sign in (-1, 0, 1) if COMPARISONS[name].function(sign, 0) == taken
+                    ]
                     return self._ordering(self._compared(left, right), signs, path)
         return ()
 
-    def _ordering(self, gap: Linear, signs: list[int], path: Path) -> tuple[Fact, ...]:
+    def _ordering(self, gap: Linear, signs: list[int], path: PathState) -> tuple[Fact, ...]:
         """What follows from the sign of `gap` being one of `signs`."""
         if signs == [-1, 1]:
-            return tuple(Fact(gap * s - 1, self._claim(gap * s, _plain(path))) for s in signs)
+            return tuple(
+                Fact(gap * s - 1, self._precondition(gap * s, _unconditional(path))) for s in signs
+            )
         return tuple(Fact(gap * s - (0 not in signs)) for s in (-1, 1) if -s not in signs)
 
-    def block(self, block: Block, path: Path) -> tuple[Block, Path | None]:
-        self.cost[self._trips] = self.cost.get(self._trips, 0) + sum(map(weight, block))
+    def block(self, block: tree.Block, path: PathState) -> tuple[tree.Block, PathState | None]:
+        self.cost[self._trips] += sum(map(weight, block))
         return super().block(block, path)
 
-    def repeat(self, loop: For | Items | Loop, span: Linear | None, path: Path) -> Block:
+    def repeat(self, loop: tree.AnyLoop, span: Linear | None, path: PathState) -> tree.Block:
         outer = self._trips
-        if isinstance(loop, Items):
+        if isinstance(loop, tree.ForItems):
             self._counter = loop.counter
-        elif isinstance(loop, For) and span and (short := self.lowest(span * -1)):
+        elif isinstance(loop, tree.For) and span and (short := self.lowest(span * -1)):
             for axis in short.varying:
                 short = short.substitute(axis, self.ranges[axis][short.weight(axis) < 0])
-            step = abs(int(loop.step.value)) if isinstance(loop.step, Constant) else 1
+            step = abs(int(loop.step.value)) if isinstance(loop.step, tree.Constant) else 1
             self._trips += (Trips(short * -1, step),)
-            self.cost[self._trips] = self.cost.get(self._trips, 0) + 1
+            self.cost[self._trips] += 1
         else:
             self.bounded = False
         body = super().repeat(loop, span, path)

@@ -9,32 +9,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from runtime.language.tree import (
-    CONTINUE,
-    Apply,
-    Barrier,
-    Block,
-    Combine,
-    For,
-    If,
-    Items,
-    Jump,
-    Leave,
-    Loop,
-    Scope,
-    Statement,
-    Variable,
-    expressions,
-    operands,
-    target,
-)
+from runtime.language import tree
 
-_VARIES = "varies"  # between the threads of a GPU's group
-_ITEM = "item"  # comes from some item's value
-_STALE = "stale"  # and a barrier has passed since
-_CARRIED = "carried"  # comes from an earlier pass of an item loop, which only the host makes
+# What the checker records about each value.
+_VARIES = "varies"  # it differs between the threads of a group on a GPU
+_ITEM = "item"  # it is computed from one item's value
+_STALE = "stale"  # it is an item's value from before a barrier
+_CARRIED = "carried"  # it comes from the previous item, which only the host's loop has
 _Marks = frozenset[str | int]
-"""Those above, and the ids of the item loops that gave the value."""
+"""The marks above, and the ids of the loops over items that computed the value."""
 _SOURCES: dict[str, _Marks] = {
     "rank_in_group": frozenset([_VARIES]),
     "active_count": frozenset([_VARIES]),
@@ -44,76 +27,76 @@ _NONE: _Marks = frozenset()
 
 
 class Divergence(Exception):
-    def __init__(self, statement: Statement, message: str) -> None:
+    def __init__(self, statement: tree.Statement, message: str) -> None:
         super().__init__(message)
         self.statement = statement
 
 
 @dataclass
 class _State:
-    marks: dict[Variable, _Marks] = field(default_factory=dict)
-    gone: frozenset[object] = frozenset()
+    marks: dict[tree.Variable, _Marks] = field(default_factory=dict)
+    left_early: frozenset[object] = frozenset()
     """The loops and functions that only some threads have left."""
 
     def __or__(self, other: _State) -> _State:
         both = {name: marks | other.marks.get(name, _NONE) for name, marks in self.marks.items()}
-        return _State(other.marks | both, self.gone | other.gone)
+        return _State(other.marks | both, self.left_early | other.left_early)
 
 
-def check_group(body: Block) -> set[int]:
-    """Returns the ids of the loops through which all of a group's threads go together."""
+def check_group(body: tree.Block) -> set[int]:
+    """Raise `Divergence`, or return the ids of the loops that all threads iterate equally."""
     checker = _Checker()
     checker.block(body, _State(), _NONE)
-    return {loop for loop, together in checker.together.items() if together}
+    return {loop for loop, uniform in checker.uniform.items() if uniform}
 
 
 class _Checker:
     def __init__(self) -> None:
-        self.together: dict[int, bool] = {}
-        self._items: Items | None = None
-        self._open: list[Statement] = []
-        """The loops and scopes around the statement in hand."""
+        self.uniform: dict[int, bool] = {}
+        self._items: tree.ForItems | None = None
+        self._open: list[tree.Statement] = []
+        """The loops and labelled blocks around the current statement."""
         self._jumps: dict[int, _State] = {}
 
-    def block(self, block: Block, state: _State, control: _Marks) -> _State:
-        state = _State(dict(state.marks), state.gone)
+    def block(self, block: tree.Block, state: _State, control: _Marks) -> _State:
+        state = _State(dict(state.marks), state.left_early)
         for statement in block:
             state = self._statement(statement, state, control)
         return state
 
-    def _statement(self, statement: Statement, state: _State, control: _Marks) -> _State:
-        control |= {_VARIES} if state.gone else _NONE
+    def _statement(self, statement: tree.Statement, state: _State, control: _Marks) -> _State:
+        control |= {_VARIES} if state.left_early else _NONE
         marks = control | self._read(statement, state)
-        if isinstance(statement, Combine) or getattr(statement, "action", "load") != "load":
+        if isinstance(statement, tree.Combine) or getattr(statement, "action", "load") != "load":
             if self._items and _CARRIED in marks:
                 raise Divergence(statement, "this depends on a value left by the previous item")
             marks |= {_VARIES}
-        if isinstance(statement, Items):
+        if isinstance(statement, tree.ForItems):
             marks |= {_VARIES, _ITEM, id(statement)}
-        if variable := target(statement):
+        if variable := tree.target(statement):
             state.marks[variable] = marks
         match statement:
-            case Barrier():
+            case tree.Barrier():
                 if _VARIES in control:
                     raise Divergence(statement, "not every thread of a group reaches this barrier")
                 stale = {name: old | {_STALE} for name, old in state.marks.items() if _ITEM in old}
                 state.marks.update(stale)
-            case If():
+            case tree.If():
                 taken = self.block(statement.body, state, marks)
                 return taken | self.block(statement.otherwise, state, marks)
-            case Jump() | Leave():
+            case tree.Jump() | tree.Leave():
                 self._jump(statement, state, control)
-                return _State({}, state.gone)
-            case For() | Items() | Loop() | Scope():
+                return _State({}, state.left_early)
+            case tree.For() | tree.ForItems() | tree.While() | tree.Labelled():
                 return self._nest(statement, state, marks)
         return state
 
-    def _read(self, statement: Statement, state: _State) -> _Marks:
+    def _read(self, statement: tree.Statement, state: _State) -> _Marks:
         marks = _NONE
-        for each in expressions(*operands(statement)):
-            if isinstance(each, Apply):
+        for each in tree.expressions(*tree.operands(statement)):
+            if isinstance(each, tree.Apply):
                 marks |= _SOURCES.get(each.operation, _NONE)
-            elif isinstance(each, Variable):
+            elif isinstance(each, tree.Variable):
                 marks |= (held := state.marks.get(each, _NONE))
                 loops = {mark for mark in held if isinstance(mark, int)}
                 if _STALE in held or (self._items and loops - {id(self._items)}):
@@ -124,33 +107,35 @@ class _Checker:
                     )
         return marks
 
-    def _jump(self, jump: Jump | Leave, state: _State, control: _Marks) -> None:
+    def _jump(self, jump: tree.Jump | tree.Leave, state: _State, control: _Marks) -> None:
         for outer in reversed(self._open):
-            if isinstance(outer, Items) and jump != CONTINUE:
+            if isinstance(outer, tree.ForItems) and jump != tree.CONTINUE:
                 raise Divergence(jump, "a loop over a group's items cannot end early: use continue")
-            if isinstance(jump, Jump) or (isinstance(outer, Scope) and outer.label == jump.label):
+            if isinstance(jump, tree.Jump) or (
+                isinstance(outer, tree.Labelled) and outer.label == jump.label
+            ):
                 break
         if _VARIES in control:
-            state.gone |= {id(outer)}
+            state.left_early |= {id(outer)}
         self._jumps[id(outer)] = state | self._jumps.get(id(outer), _State())
 
-    def _nest(self, nest: For | Items | Loop | Scope, state: _State, control: _Marks) -> _State:
+    def _nest(self, nest: tree.AnyLoop | tree.Labelled, state: _State, control: _Marks) -> _State:
         items = self._items
-        if isinstance(nest, Items):
+        if isinstance(nest, tree.ForItems):
             if items:
                 raise Divergence(nest, "loops over a group's items cannot be nested")
             self._items = nest
         self._open.append(nest)
         while True:
             after = self.block(nest.body, state, control) | self._jumps.pop(id(nest), _State())
-            if isinstance(nest, Items):
+            if isinstance(nest, tree.ForItems):
                 own = {name: old for name, old in after.marks.items() if id(nest) in old}
                 after.marks.update({name: old | {_CARRIED} for name, old in own.items()})
                 after.marks.pop(nest.counter, None)
-            if isinstance(nest, Scope) or (after := after | state) == state:
+            if isinstance(nest, tree.Labelled) or (after := after | state) == state:
                 break
             state = after
-        self.together[id(nest)] = _VARIES not in control and not after.gone
+        self.uniform[id(nest)] = _VARIES not in control and not after.left_early
         self._open.pop()
         self._items = items
-        return _State(after.marks, after.gone - {id(nest)})
+        return _State(after.marks, after.left_early - {id(nest)})

@@ -1,4 +1,7 @@
-"""Follows a kernel's integers through its statements, as linear forms."""
+"""Abstract interpretation of a kernel, in which each integer is a linear form of symbols.
+
+The bounds prover, the interior and the lockstep planner each subclass `IntegerFlow`.
+"""
 
 from __future__ import annotations
 
@@ -8,103 +11,92 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from runtime.language.analysis.linear import COMPUTABLE, EXACT, Claim, Computed, Linear, Varying
-from runtime.language.tree import (
-    Access,
-    Apply,
-    Assign,
-    Block,
-    Combine,
-    Constant,
-    Expression,
-    For,
-    If,
-    Index,
-    Items,
-    Jump,
-    Leave,
-    Loop,
-    Memory,
-    Scalar,
-    Scope,
-    Statement,
-    Variable,
-    assigned,
+from runtime.language import tree
+from runtime.language.analysis.linear import (
+    COMPUTABLE,
+    MAX_SCALAR,
+    Computed,
+    Linear,
+    Precondition,
+    Varying,
 )
 from runtime.language.types import INT, INT64, UINT64, Type
 from runtime.limits import MAX_RANK
 
 EXTENT = -1
-"""The position of the extent, whose lengths are `Scalar`s as a buffer's are."""
-_LARGEST_GAIN = (1 << 15) - 1  # times any index, this stays within 64 bits
+"""A made-up argument position, so that the extent's lengths can be `Scalar`s like a buffer's."""
+_MAX_MAGNITUDE = (1 << 15) - 1  # times any index, this stays within 64 bits
 
 
 class Fact(NamedTuple):
     """`form` is not negative, provided that `given` holds."""
 
     form: Linear
-    given: Claim = True
+    given: Precondition = True
 
 
 @dataclass
-class Path:
-    """What is known at one point of the kernel."""
+class PathState:
+    """What is known at one point of the kernel: variables' forms, and the tests passed so far."""
 
-    forms: dict[Variable, Linear] = field(default_factory=dict)
+    forms: dict[tree.Variable, Linear] = field(default_factory=dict)
     facts: tuple[Fact, ...] = ()
 
 
-class Known(NamedTuple):
-    expression: Expression
+class Evaluated(NamedTuple):
+    expression: tree.Expression
     form: Linear | None
 
 
-def length(memory: Memory, axis: int) -> Linear:
-    return Linear(memory.local) if memory.local else Linear.of(Scalar(memory.position, axis, INT))
-
-
 def extent(axis: int) -> Linear:
-    return Linear.of(Scalar(EXTENT, axis, INT))
+    return Linear.of(tree.Scalar(EXTENT, axis, INT))
 
 
-class Walker(ABC):
-    """Returns each block with what its hooks have simplified."""
+class IntegerFlow(ABC):
+    """Walks blocks and rebuilds them. A subclass's `access` and `operation` may simplify them."""
 
     def __init__(self) -> None:
         self.ranges: dict[Varying, tuple[Linear, Linear]] = {}
         """The least and greatest values of counters and of narrow integers."""
         self.data: set[Varying] = set()
-        """Those that depend on memory. Arithmetic on them may wrap, so it is not followed."""
-        self.exact: set[Linear] = set()
-        """What must not be negative for the forms relied on to be free of overflow."""
-        self.gains: dict[Hashable, int] = {}
-        """How many times greater than any index or scalar a symbol can be, if not 1."""
+        """The symbols that depend on memory. Arithmetic on them may overflow, so has no form."""
+        self.scalar_limits: set[Linear] = set()
+        """The results hold only if none of these is negative. They rule out overflow."""
+        self.magnitudes: dict[Hashable, int] = {}
+        """The most that each symbol can be, in multiples of the largest index or scalar."""
         self._symbols = MAX_RANK  # the index's axes come first
-        self._exits: dict[int, list[Path]] = {}
+        self._exits: dict[int, list[PathState]] = {}
+
+    def access(
+        self, access: tree.Access, indices: list[Linear | None], path: PathState
+    ) -> tree.Access:
+        return access
 
     @abstractmethod
-    def access(self, access: Access, indices: list[Linear | None], path: Path) -> Access: ...
+    def operation(
+        self, apply: tree.Apply, forms: list[Linear | None], path: PathState
+    ) -> Evaluated:
+        """Evaluate an operation whose result is not linear in its operands."""
 
-    @abstractmethod
-    def operation(self, apply: Apply, forms: list[Linear | None], path: Path) -> Known:
-        """An operation whose result is not linear in its operands."""
-
-    def branch(self, path: Path, condition: Expression, taken: bool) -> Path:
-        return Path(dict(path.forms), path.facts)
+    def branch(self, path: PathState, condition: tree.Expression, taken: bool) -> PathState:
+        return PathState(dict(path.forms), path.facts)
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear | None:
         return None
 
-    def repeat(self, loop: For | Items | Loop, span: Linear | None, path: Path) -> Block:
+    def repeat(self, loop: tree.AnyLoop, span: Linear | None, path: PathState) -> tree.Block:
         return self.block(loop.body, path)[0]
+
+    def lengths(self, memory: tree.Memory) -> list[Linear]:
+        return [form for each in memory.shape if (form := self.value(each, PathState()).form)]
 
     def from_data(self, *forms: Linear) -> bool:
         return any(symbol in self.data for form in forms for symbol in form.varying)
 
-    def rely_on(self, *forms: Linear) -> None:
+    def require_no_overflow(self, *forms: Linear) -> None:
         for symbol, _ in [term for form in forms for term in form.terms]:
             if not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
-                self.exact |= {Linear.of(symbol) * sign + EXACT for sign in (1, -1)}
+                self.scalar_limits |= {Linear.of(symbol) * sign + MAX_SCALAR for sign in (1, -1)}
 
     def fresh(
         self,
@@ -113,43 +105,43 @@ class Walker(ABC):
         data: bool = True,
         like: Sequence[Linear] = (),
     ) -> Linear:
-        """A new symbol, no greater in size than its `bounds` or the forms that it is `like`."""
+        """A new symbol. Its magnitude is that of its `bounds`, or of the forms it is `like`."""
         symbol = Varying(self._symbols)
         self._symbols += 1
-        self.gains[symbol] = max([1, *map(self._gain, bounds or like)])
+        self.magnitudes[symbol] = max([1, *map(self._magnitude, bounds or like)])
         if bounds:
             self.ranges[symbol] = bounds
         if data:
             self.data.add(symbol)
         return Linear.of(symbol)
 
-    def _gain(self, form: Linear) -> int:
-        terms = (abs(weight) * self.gains.get(symbol, 1) for symbol, weight in form.terms)
-        return abs(form.constant) // EXACT + sum(terms)
+    def _magnitude(self, form: Linear) -> int:
+        terms = (abs(weight) * self.magnitudes.get(symbol, 1) for symbol, weight in form.terms)
+        return abs(form.constant) // MAX_SCALAR + sum(terms)
 
     def unknown(self, type: Type) -> Linear:
         narrow = type.size <= 2
-        return self.fresh((Linear(type.span[0]), Linear(type.span[-1])) if narrow else None)
+        return self.fresh((Linear(type.values[0]), Linear(type.values[-1])) if narrow else None)
 
     def lowest(self, form: Linear) -> Linear | None:
-        """The least it can be, in terms of the index and the arguments."""
+        """A lower bound on the form, in terms of only the index and the arguments."""
         while form.varying and (symbol := form.varying[-1]).number >= MAX_RANK:
             if symbol in self.data or symbol not in self.ranges:
                 return None
             form = form.substitute(symbol, self.ranges[symbol][form.weight(symbol) < 0])
         return form
 
-    def value(self, expression: Expression, path: Path) -> Known:
+    def value(self, expression: tree.Expression, path: PathState) -> Evaluated:
         followed = expression.type.kind in "biu" and expression.type != UINT64
         match expression:
-            case Constant(value=value):
-                return Known(expression, Linear(int(value)) if followed else None)
-            case Variable():
-                return Known(expression, path.forms.get(expression))
-            case Index(axis=axis):
-                return Known(expression, Linear.of(Varying(axis)))
-            case Scalar():
-                return Known(expression, Linear.of(expression) if followed else None)
+            case tree.Constant(value=value):
+                return Evaluated(expression, Linear(int(value)) if followed else None)
+            case tree.Variable():
+                return Evaluated(expression, path.forms.get(expression))
+            case tree.Index(axis=axis):
+                return Evaluated(expression, Linear.of(Varying(axis)))
+            case tree.Scalar():
+                return Evaluated(expression, Linear.of(expression) if followed else None)
         operands, forms = [], []
         for operand in expression.operands:
             operand, form = self.value(operand, path)
@@ -159,9 +151,9 @@ class Walker(ABC):
         if apply.type in (INT, INT64) and forms and None not in forms:
             form = self._linear(apply.operation, *filter(None, forms))
             if form and apply.operation == "cast":
-                return Known(apply, form)
-            if form and abs(form.constant) <= EXACT and not self.from_data(form):
-                return Known(apply, form if self._gain(form) <= _LARGEST_GAIN else None)
+                return Evaluated(apply, form)
+            if form and abs(form.constant) <= MAX_SCALAR and not self.from_data(form):
+                return Evaluated(apply, form if self._magnitude(form) <= _MAX_MAGNITUDE else None)
         return self.operation(apply, forms, path)
 
     def _linear(self, operation: str, left: Linear, *rest: Linear) -> Linear | None:
@@ -180,7 +172,7 @@ class Walker(ABC):
                 return Linear.of(Computed(operation, left, right))
         return None
 
-    def _set(self, path: Path, variable: Variable, form: Linear | None) -> None:
+    def _set(self, path: PathState, variable: tree.Variable, form: Linear | None) -> None:
         if form is None and variable.type.integral and variable.type != UINT64:
             form = self.unknown(variable.type)
         if form is None:
@@ -188,23 +180,25 @@ class Walker(ABC):
         else:
             path.forms[variable] = form
 
-    def block(self, block: Block, path: Path) -> tuple[Block, Path | None]:
-        """The path at its end is None if nothing gets there."""
-        result: list[Statement] = []
-        after: Path | None = path
+    def block(self, block: tree.Block, path: PathState) -> tuple[tree.Block, PathState | None]:
+        """The simplified block, and the state at its end, or None if that is unreachable."""
+        result: list[tree.Statement] = []
+        after: PathState | None = path
         for statement in block:
             if after is not None:
                 simplified, after = self._statement(statement, after)
                 result += simplified
         return tuple(result), after
 
-    def _statement(self, statement: Statement, path: Path) -> tuple[Block, Path | None]:
+    def _statement(
+        self, statement: tree.Statement, path: PathState
+    ) -> tuple[tree.Block, PathState | None]:
         match statement:
-            case Assign():
+            case tree.Assign():
                 value, form = self.value(statement.value, path)
                 self._set(path, statement.target, form)
-                return (Assign(statement.target, value),), path
-            case Access():
+                return (tree.Assign(statement.target, value),), path
+            case tree.Access():
                 indices = [self.value(index, path) for index in statement.indices]
                 stored = statement.value and self.value(statement.value, path).expression
                 access = replace(statement, indices=tuple(i for i, _ in indices), value=stored)
@@ -212,35 +206,35 @@ class Walker(ABC):
                 if access.target:
                     self._set(path, access.target, None)
                 return (access,), path
-            case Combine():
+            case tree.Combine():
                 operands = tuple(self.value(each, path).expression for each in statement.operands)
                 return (replace(statement, operands=operands),), path
-            case If():
+            case tree.If():
                 condition = self.value(statement.condition, path).expression
-                if isinstance(condition, Constant):
+                if isinstance(condition, tree.Constant):
                     taken = statement.body if condition.value else statement.otherwise
                     return self.block(taken, path)
                 body, first = self.block(statement.body, self.branch(path, condition, True))
                 other, second = self.block(statement.otherwise, self.branch(path, condition, False))
-                return (If(condition, body, other),), self._join([first, second])
-            case For() | Items() | Loop():
+                return (tree.If(condition, body, other),), self._join([first, second])
+            case tree.For() | tree.ForItems() | tree.While():
                 return (self._loop(statement, path),), path
-            case Scope():
+            case tree.Labelled():
                 body, end = self.block(statement.body, path)
                 exits = self._exits.pop(statement.label, [])
-                return (Scope(statement.label, body),), self._join([end, *exits])
-            case Leave():
+                return tree.labelled(statement.label, body), self._join([end, *exits])
+            case tree.Leave():
                 self._exits.setdefault(statement.label, []).append(path)
                 return (statement,), None
-        return (statement,), None if isinstance(statement, Jump) else path
+        return (statement,), None if isinstance(statement, tree.Jump) else path
 
-    def _join(self, ends: list[Path | None]) -> Path | None:
+    def _join(self, ends: list[PathState | None]) -> PathState | None:
         paths = [path for path in ends if path]
         if len(paths) < 2:
             return paths[0] if paths else None
         columns = zip(*(path.facts for path in paths), strict=False)
         shared = takewhile(lambda facts: all(fact is facts[0] for fact in facts), columns)
-        joined = Path({}, tuple(facts[0] for facts in shared))
+        joined = PathState({}, tuple(facts[0] for facts in shared))
         for variable, form in paths[0].forms.items():
             forms = [path.forms.get(variable) for path in paths]
             if all(other is form or other == form for other in forms):
@@ -250,21 +244,21 @@ class Walker(ABC):
                 self._set(joined, variable, self.either(choices))
         return joined
 
-    def _loop(self, loop: For | Items | Loop, path: Path) -> Statement:
+    def _loop(self, loop: tree.AnyLoop, path: PathState) -> tree.Statement:
         bounds = span = None
-        if isinstance(loop, For):
+        if isinstance(loop, tree.For):
             start, stop, step = (
                 self.value(e, path).form for e in (loop.start, loop.stop, loop.step)
             )
             if start and stop and step and not step.terms and step.constant:
                 bounds = (start, stop - 1) if step.constant > 0 else (stop + 1, start)
-                self.rely_on(start, stop)
+                self.require_no_overflow(start, stop)
             span = (bounds[1] - bounds[0] + 1) if bounds else start and stop and stop - start
-        changed = assigned(loop.body)
+        changed = tree.assigned(loop.body)
         for variable in changed:
             self._set(path, variable, None)
-        inside = Path(dict(path.forms), path.facts)
-        if not isinstance(loop, Loop):
+        inside = PathState(dict(path.forms), path.facts)
+        if not isinstance(loop, tree.While):
             inside.forms[loop.counter] = self.fresh(
                 bounds, data=not bounds or self.from_data(*bounds)
             )

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from runtime.model.size import Dim, Size, least
 
-EXACT = 1 << 40
-"""Below this, the scalars in a linear form cannot make the device's 64 bits overflow."""
+MAX_SCALAR = 1 << 40
+"""A linear form cannot overflow the device's 64 bits while its scalars are no larger than this."""
 
 _COMPUTATIONS: dict[str, Callable[[int, int], int]] = {
     "multiply": int.__mul__,
@@ -23,19 +23,24 @@ _COMPUTATIONS: dict[str, Callable[[int, int], int]] = {
 COMPUTABLE = _COMPUTATIONS.keys()
 
 
-class Unsettled(Exception):
-    """A value cannot be relied on before the launch."""
+class Unpredictable(Exception):
+    """A value cannot be computed before the launch: it depends on a size, or may overflow."""
 
 
 @dataclass(frozen=True, order=True)
 class Varying:
-    """A value that differs between items or passes. Each is defined by those numbered below it."""
+    """A symbol whose value differs between items or iterations. The index's axes come first.
+
+    What is known about one refers only to those with lower numbers.
+    """
 
     number: int
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A "form": `constant` plus a sum of symbols, each times its weight."""
+
     constant: int = 0
     terms: frozenset[tuple[Hashable, int]] = frozenset()
 
@@ -73,7 +78,7 @@ class Linear:
         return self + (form - Linear.of(symbol)) * weight if weight else self
 
     def numbered(self, number: Callable[[Any], int]) -> Linear:
-        """With each argument replaced by its place in a list of values."""
+        """Replace each scalar's symbol by its position in a list of values, ready for `at`."""
 
         def renamed(symbol: Hashable) -> Hashable:
             if isinstance(symbol, Computed):
@@ -91,7 +96,7 @@ class Linear:
         return total
 
     def least(self, values: Sequence[Any], positive: Sequence[Dim]) -> int:
-        """A bound from below at every size, given that the `positive` dimensions are not 0."""
+        """A lower bound over all sizes, given that the `positive` dimensions are not 0."""
         terms = [(values[s] if type(s) is int else _compute(s, values), w) for s, w in self.terms]
         return least(self.constant, terms, positive)
 
@@ -109,57 +114,73 @@ def _compute(symbol: Any, values: Sequence[Any]) -> int:
     operands = []
     for form in (symbol.left, symbol.right):
         if any(type(each) is int and isinstance(values[each], Size) for each, _ in form.terms):
-            raise Unsettled
+            raise Unpredictable
         operands.append(form.at(values))
     result = _COMPUTATIONS[symbol.operation](*operands)
-    if max(map(abs, [result, *operands])) > EXACT:
-        raise Unsettled
+    if max(map(abs, [result, *operands])) > MAX_SCALAR:
+        raise Unpredictable
     return result
 
 
 @dataclass(frozen=True)
-class Junction:
-    """Holds if `every` one of its parts does, or else if any does."""
+class Compound:
+    """The `and` of its parts if `every` is set, and otherwise their `or`."""
 
     every: bool
-    parts: frozenset[Claim]
+    parts: frozenset[Precondition]
 
 
-Claim: TypeAlias = bool | Linear | Junction
-"""A linear form claims not to be negative."""
+Precondition: TypeAlias = bool | Linear | Compound
+"""A test of a launch's arguments. A linear form stands for `form >= 0`."""
 
 
-def junction(every: bool, claims: Iterable[Claim]) -> Claim:
-    parts: set[Claim] = set()
-    for claim in claims:
-        if isinstance(claim, Linear) and not claim.terms:
-            claim = claim.constant >= 0
-        if isinstance(claim, bool):
-            if claim != every:
-                return claim
-        elif isinstance(claim, Junction) and claim.every == every:
-            parts |= claim.parts
+def all_of(*preconditions: Precondition) -> Precondition:
+    return _compound(True, preconditions)
+
+
+def any_of(*preconditions: Precondition) -> Precondition:
+    return _compound(False, preconditions)
+
+
+def _compound(every: bool, preconditions: Iterable[Precondition]) -> Precondition:
+    parts: set[Precondition] = set()
+    for precondition in preconditions:
+        if isinstance(precondition, Linear) and not precondition.terms:
+            precondition = precondition.constant >= 0
+        if isinstance(precondition, bool):
+            if precondition != every:
+                return precondition
+        elif isinstance(precondition, Compound) and precondition.every == every:
+            parts |= precondition.parts
         else:
-            parts.add(claim)
-    return Junction(every, frozenset(parts)) if len(parts) > 1 else next(iter(parts), every)
+            parts.add(precondition)
+    return Compound(every, frozenset(parts)) if len(parts) > 1 else next(iter(parts), every)
 
 
-def numbered(claim: Claim, number: Callable[[Any], int]) -> Claim:
-    if isinstance(claim, Junction):
-        return junction(claim.every, [numbered(part, number) for part in claim.parts])
-    return claim if isinstance(claim, bool) else claim.numbered(number)
+def numbered(precondition: Precondition, number: Callable[[Any], int]) -> Precondition:
+    if isinstance(precondition, Compound):
+        return _compound(
+            precondition.every, [numbered(part, number) for part in precondition.parts]
+        )
+    return precondition if isinstance(precondition, bool) else precondition.numbered(number)
 
 
 @lru_cache(maxsize=256)  # a graph tends to repeat a few shapes
-def holds(claim: Claim, values: tuple[Any, ...], positive: tuple[Dim, ...]) -> bool:
-    """Whether a numbered claim is sure to hold at every size."""
-    return _holds(claim, values, positive)
+def holds(precondition: Precondition, values: tuple[Any, ...], positive: tuple[Dim, ...]) -> bool:
+    """Whether a numbered precondition is sure to hold at every size."""
+    return _holds(precondition, values, positive)
 
 
-def _holds(claim: Claim, values: Sequence[Any], positive: Sequence[Dim]) -> bool:
-    if isinstance(claim, Junction):
-        return (all if claim.every else any)(_holds(part, values, positive) for part in claim.parts)
+def _holds(precondition: Precondition, values: Sequence[Any], positive: Sequence[Dim]) -> bool:
+    if isinstance(precondition, Compound):
+        return (all if precondition.every else any)(
+            _holds(part, values, positive) for part in precondition.parts
+        )
     try:
-        return claim if isinstance(claim, bool) else claim.least(values, positive) >= 0
-    except Unsettled:
+        return (
+            precondition
+            if isinstance(precondition, bool)
+            else precondition.least(values, positive) >= 0
+        )
+    except Unpredictable:
         return False

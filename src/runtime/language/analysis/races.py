@@ -4,25 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from runtime.language.tree import (
-    Access,
-    Apply,
-    Assign,
-    Block,
-    Expression,
-    For,
-    Index,
-    Items,
-    Memory,
-    Scope,
-    Tree,
-    Variable,
-    assigned,
-    expressions,
-    jumps_out,
-    operands,
-    target,
-)
+from runtime.language import tree
 
 _Axes = frozenset[int]
 _PER_ITEM = ("item", "rank", "rank_in_group", "active_count", "active_item")
@@ -35,9 +17,9 @@ class Race(NamedTuple):
     axes: _Axes
 
 
-def races(tree: Tree) -> tuple[Race, ...]:
-    finder = _Finder(frozenset(range(tree.rank)))
-    finder.block(tree.body, frozenset())
+def races(kernel: tree.Tree) -> tuple[Race, ...]:
+    finder = _Finder(frozenset(range(kernel.rank)))
+    finder.block(kernel.body, frozenset())
     return tuple(finder.races)
 
 
@@ -47,43 +29,43 @@ class _Finder:
     def __init__(self, axes: _Axes) -> None:
         self.races: list[Race] = []
         self._axes = axes
-        self._depends: dict[Variable, _Axes] = {}
+        self._depends: dict[tree.Variable, _Axes] = {}
         """A variable that is missing may depend on every axis."""
-        self._loaded: set[tuple[Memory, tuple[Expression, ...]]] = set()
+        self._loaded: set[tuple[tree.Memory, tuple[tree.Expression, ...]]] = set()
 
-    def _along(self, *roots: Expression) -> _Axes:
+    def _along(self, *roots: tree.Expression) -> _Axes:
         axes: set[int] = set()
-        for each in expressions(*roots):
-            if isinstance(each, Index):
+        for each in tree.expressions(*roots):
+            if isinstance(each, tree.Index):
                 axes.add(each.axis)
-            elif isinstance(each, Variable):
+            elif isinstance(each, tree.Variable):
                 axes |= self._depends.get(each, self._axes)
-            elif isinstance(each, Apply) and each.operation in _PER_ITEM:
+            elif isinstance(each, tree.Apply) and each.operation in _PER_ITEM:
                 axes |= self._axes
         return frozenset(axes)
 
-    def _forget(self, block: Block) -> None:
-        for variable in assigned(block):
+    def _forget(self, block: tree.Block) -> None:
+        for variable in tree.assigned(block):
             self._depends.pop(variable, None)
 
-    def block(self, block: Block, control: _Axes) -> None:
+    def block(self, block: tree.Block, control: _Axes) -> None:
         for statement in block:
-            axes = control | self._along(*operands(statement))
+            axes = control | self._along(*tree.operands(statement))
             self._forget((statement,))
             match statement:
-                case Access(action="store", memory=memory, indices=indices):
+                case tree.Access(action="store", memory=memory, indices=indices):
                     shared = self._axes - control - self._along(*indices)
                     if shared and (memory, indices) in self._loaded:
                         self.races.append(Race(memory.name, shared))
-                case Access(action="load") | Assign():
-                    if isinstance(statement, Access):
+                case tree.Access(action="load") | tree.Assign():
+                    if isinstance(statement, tree.Access):
                         self._loaded.add((statement.memory, statement.indices))
-                    if variable := target(statement):
+                    if variable := tree.target(statement):
                         self._depends[variable] = axes
-                case For() | Items() | Scope():
-                    if isinstance(statement, For):
+                case tree.For() | tree.ForItems() | tree.Labelled():
+                    if isinstance(statement, tree.For):
                         self._depends[statement.counter] = axes
                     self.block(statement.body, axes)
                     self._forget((statement,))
-            if jumps_out((statement,)):
+            if tree.jumps_out((statement,)):
                 return

@@ -1,0 +1,6 @@
+"""Generates C++ against the headers in `include/`.
+
+`emit` writes one kernel's functions and `program` joins kernels into one launch. `arguments` lays
+out that launch's words, and `launch` has all that differs between a GPU and the host.
+This folder may import `analysis` and the modules beside it, but not `frontend`.
+"""

@@ -1,54 +1,19 @@
-"""Writes typed trees as C++ functions, in the vocabulary of the headers beside this file."""
+"""Writes a typed tree as C++ functions, which use the types and functions in `include/`."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Set
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 
+from runtime.language import tree
 from runtime.language.analysis.divergence import check_group
-from runtime.language.analysis.lockstep import Lockstep, Steps, Together
-from runtime.language.analysis.summary import Body
-from runtime.language.tree import (
-    Access,
-    Apply,
-    Assign,
-    Barrier,
-    Block,
-    Combine,
-    Constant,
-    Expression,
-    Fold,
-    For,
-    If,
-    Index,
-    Items,
-    Jump,
-    Leave,
-    Loop,
-    Memory,
-    Operator,
-    Scalar,
-    Scope,
-    Statement,
-    Steer,
-    Variable,
-    assigned,
-    mentioned,
-    statements,
-    stem,
-)
+from runtime.language.analysis.lockstep import LockstepLoop, Steps
+from runtime.language.analysis.summary import Summary
+from runtime.language.operations import COMPARISONS, OPERATORS
 from runtime.language.types import FLOAT16, FLOAT32, FLOAT64, INT64, Type
 
-_COMPARISONS = {
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-    "equal": "==",
-    "not_equal": "!=",
-}
-_FLOAT_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _SPELLINGS = {
     "not": "!{}",
     "select": "({} ? {} : {})",
@@ -63,11 +28,13 @@ _SPELLINGS = {
     "active_item": "group.active_item({})",
     "is_device": "bool(AB_ON_DEVICE)",
 }
-_SHORT_LOOP = 64  # trips; such a loop ends soon enough after a fault, and unrolls better untested
+_SHORT_LOOP = 64  # iterations; a loop this short does not test for a failure, so that it unrolls
+VARIANTS = ("CHECKED", "UNCHECKED", "INTERIOR")
+"""The forms of an item's function: `Variant` in memory.hpp."""
 
 
 def stored_type(type: Type) -> str:
-    if type.opaque:
+    if type.copy_only:
         return "b128" if type.size == 16 else f"u{8 * type.size}"
     return f"{type.kind}{8 * type.size}"
 
@@ -76,7 +43,7 @@ def value_type(type: Type) -> str:
     return "bool" if type.kind == "b" else stored_type(FLOAT32 if type == FLOAT16 else type)
 
 
-def _literal(constant: Constant) -> str:
+def _literal(constant: tree.Constant) -> str:
     value, type = constant.value, constant.type
     if type.kind == "b":
         return "true" if value else "false"
@@ -87,7 +54,7 @@ def _literal(constant: Constant) -> str:
         return repr(value) + ("" if type.size == 8 else "f")
     if type.size < 8:
         return f"{value_type(type)}({value})"
-    if value == INT64.span[0]:
+    if value == INT64.values[0]:
         return "lowest<i64>()"
     return f"{value}{'ull' if type.kind == 'u' else 'll'}"
 
@@ -104,15 +71,15 @@ def converted(text: str, source: Type, target: Type) -> str:
     return f"{value_type(target)}({text})"
 
 
-def expression(node: Expression) -> str:
+def expression(node: tree.Expression) -> str:
     match node:
-        case Constant():
+        case tree.Constant():
             return _literal(node)
-        case Variable():
+        case tree.Variable():
             return node.name
-        case Index():
+        case tree.Index():
             return f"index.along[{node.axis}]"
-        case Scalar():
+        case tree.Scalar():
             return f"scalar_s{node.position}" + ("" if node.axis is None else f"x{node.axis}")
     operands = list(map(expression, node.operands))
     if node.operation == "cast":
@@ -121,127 +88,118 @@ def expression(node: Expression) -> str:
     return f"round_to_half({text})" if node.type == FLOAT16 else text
 
 
-def _operation(node: Apply, operands: list[str]) -> str:
+def _operation(node: tree.Apply, operands: list[str]) -> str:
     name = node.operation
     if name in _SPELLINGS:
         return _SPELLINGS[name].format(*operands)
-    if symbol := _COMPARISONS.get(name) or (node.type.kind == "f" and _FLOAT_OPERATORS.get(name)):
+    native = name in COMPARISONS or (name in OPERATORS and node.type.kind == "f")
+    if native and (symbol := OPERATORS[name].symbol):
         return f"({operands[0]} {symbol} {operands[1]})"
     return f"{name if name.startswith('math_') else f'np_{name}'}({', '.join(operands)})"
 
 
-def _memory(memory: Memory) -> str:
-    if memory.counting:
-        return f"Counting<{memory.local}>{{}}"
+def _memory(memory: tree.Memory) -> str:
+    if memory.identity:
+        return f"Identity<{memory.local}>{{}}"
     return (
-        f"local_l{-memory.position}" if memory.local else f"{stem(memory.name)}_b{memory.position}"
+        f"local_l{-memory.position}"
+        if memory.local
+        else f"{tree.stem(memory.name)}_b{memory.position}"
     )
 
 
-def indented(lines: Iterator[str] | list[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
+def braced(head: str, lines: list[str], end: str = "}") -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), end]
 
 
-class _Writer:
-    def __init__(
-        self, reducers: dict[int, str], sure: Set[int] = frozenset(), joint: Set[int] = frozenset()
-    ) -> None:
-        self._reducers = reducers
-        self._sure = sure
-        self._joint = joint
+@dataclass(frozen=True)
+class _BlockWriter:
+    reducers: dict[int, str]
+    redundant: Set[int] = frozenset()
+    """The checks to leave out."""
+    uniform: Set[int] = frozenset()
+    """The ids of the loops that all of a work group's threads iterate equally."""
 
-    def _unfailed(self, loop: For | Loop) -> str:
-        """A loop that a group's threads go through together must end in all of them at once."""
-        return "goes_on(group, trips)" if id(loop) in self._joint else "!fault"
+    def _no_failure(self, loop: tree.For | tree.While) -> str:
+        """A failure ends a loop. One that may hold a barrier must end in all threads at once."""
+        return "group_continues(group, trips)" if id(loop) in self.uniform else "!failure"
 
-    def function(self, block: Block) -> list[str]:
+    def function(self, block: tree.Block) -> list[str]:
         """Variables are all declared first, so that a `goto` never passes a declaration."""
-        variables = [f"{value_type(each.type)} {each.name}{{}};" for each in assigned(block)]
-        return indented(variables) + self._block(block)
+        variables = [f"{value_type(each.type)} {each.name}{{}};" for each in tree.assigned(block)]
+        return variables + self._block(block)
 
-    def strip(self, steps: Steps, counters: tuple[Variable, ...] = ()) -> list[str]:
+    def strip(self, steps: Steps, counters: tuple[tree.Variable, ...] = ()) -> list[str]:
         lines = []
         for step in steps:
-            if isinstance(step, Together):
+            if isinstance(step, LockstepLoop):
                 inside = self.strip(step.steps, (*counters, step.loop.counter))
-                lines += [f"i64 {step.loop.counter.name};", self._range(step.loop), *inside, "}"]
+                lines += [f"i64 {step.loop.counter.name};", *braced(self._range(step.loop), inside)]
             else:
-                head = "strip.each([&](auto index, i64 item, u32& fault, i64 lane) AB_LAMBDA {"
-                lines += [head, *self._step(step, counters), "});"]
-        return indented(lines)
+                head = "strip.each([&](auto index, i64 item, u32& failure, i64 lane) AB_LAMBDA"
+                lines += braced(head, self._step(step, counters), "});")
+        return lines
 
-    def _step(self, block: Block, counters: tuple[Variable, ...]) -> list[str]:
-        """Between steps an item's variables wait in arrays. The compiler drops those never read."""
-        inside = list(statements(block))
-        accessed = [each.memory for each in inside if isinstance(each, Access)]
-        buffers = dict.fromkeys(_memory(each) for each in accessed if not each.counting)
-        states = dict.fromkeys(f"state_r{e.position}" for e in inside if isinstance(e, Combine))
-        before = [
-            "const bool live = !fault;",
+    def _step(self, block: tree.Block, counters: tuple[tree.Variable, ...]) -> list[str]:
+        """Variables are kept in arrays between steps. The compiler drops those never read back."""
+        inside = list(tree.statements(block))
+        buffers = dict.fromkeys(
+            _memory(e.memory) for e in tree.accesses(block) if not e.memory.identity
+        )
+        states = dict.fromkeys(
+            f"state_r{e.position}" for e in inside if isinstance(e, tree.Combine)
+        )
+        variables = [each.name for each in tree.mentioned(block) if each not in counters]
+        return [
+            "const bool live = !failure;",
             *(f"auto& {name} = own(all_{name}, lane);" for name in buffers),
-            *(
-                f"auto {e.name} = all_{e.name}[lane];"
-                for e in mentioned(block)
-                if e not in counters
-            ),
+            *(f"auto {name} = all_{name}[lane];" for name in variables),
             *(f"auto {name} = strip.get(all_{name}, lane, live);" for name in states),
-        ]
-        after = [
-            *(f"all_{each.name}[lane] = {each.name};" for each in assigned(block)),
+            *self._block(block),
+            *(f"all_{each.name}[lane] = {each.name};" for each in tree.assigned(block)),
             *(f"if (live) strip.set(all_{name}, lane, {name});" for name in states),
         ]
-        return indented(before) + self._block(block) + indented(after)
 
-    def _block(self, block: Block) -> list[str]:
-        return indented([line for statement in block for line in self._statement(statement)])
+    def _block(self, block: tree.Block) -> list[str]:
+        return [line for statement in block for line in self._statement(statement)]
 
-    def _statement(self, statement: Statement) -> list[str]:
+    def _statement(self, statement: tree.Statement) -> list[str]:
         match statement:
-            case Assign():
+            case tree.Assign():
                 return [f"{statement.target.name} = {expression(statement.value)};"]
-            case Access():
+            case tree.Access():
                 return [self._access(statement)]
-            case Combine(position=position):
-                reducer, state = self._reducers[position], f"state_r{position}"
+            case tree.Combine(position=position):
+                reducer, state = self.reducers[position], f"state_r{position}"
                 lifted = f"{reducer}::lift({', '.join(map(expression, statement.operands))})"
-                return [f"if (!fault) {state} = {reducer}::fold({state}, {lifted});"]
-            case Steer():
-                return [f"if (!fault) steer({', '.join(map(expression, statement.operands))});"]
-            case Barrier():
+                return [f"if (!failure) {state} = {reducer}::fold({state}, {lifted});"]
+            case tree.Steer():
+                return [f"if (!failure) steer({', '.join(map(expression, statement.operands))});"]
+            case tree.Barrier():
                 return ["barrier();"]
-            case If():
-                lines = [f"if ({expression(statement.condition)}) {{", *self._block(statement.body)]
-                if statement.otherwise:
-                    lines += ["} else {", *self._block(statement.otherwise)]
-                return [*lines, "}"]
-            case For():
-                return [self._range(statement), *self._block(statement.body), "}"]
-            case Items(counter=Variable(name=k)):
-                head = f"for ({k} = 0; {k} < group.active_count; ++{k}) {{"
-                return [
-                    head,
-                    f"  u32& fault = group.fault({k});",
-                    *self._block(statement.body),
-                    "}",
-                ]
-            case Loop():
-                return [
-                    f"while ({self._unfailed(statement)}) {{",
-                    *self._block(statement.body),
-                    "}",
-                ]
-            case Jump():
+            case tree.If():
+                test, other = expression(statement.condition), self._block(statement.otherwise)
+                lines = braced(f"if ({test})", self._block(statement.body))
+                return lines + (braced("else", other) if other else [])
+            case tree.For():
+                return braced(self._range(statement), self._block(statement.body))
+            case tree.ForItems(counter=tree.Variable(name=k)):
+                lines = [f"u32& failure = group.failure({k});", *self._block(statement.body)]
+                return braced(f"for ({k} = 0; {k} < group.active_count; ++{k})", lines)
+            case tree.While():
+                return braced(f"while ({self._no_failure(statement)})", self._block(statement.body))
+            case tree.Jump():
                 return [f"{statement.keyword};"]
-            case Scope():
-                return ["{", *self._block(statement.body), "}", f"end{statement.label}:;"]
-            case Leave():
+            case tree.Labelled():
+                return [*braced("", self._block(statement.body)), f"end{statement.label}:;"]
+            case tree.Leave():
                 return [f"goto end{statement.label};"]
 
-    def _access(self, access: Access) -> str:
+    def _access(self, access: tree.Access) -> str:
         memory = _memory(access.memory)
         arguments = ", ".join([memory, *map(expression, access.indices)])
-        checked = access.site and access.site not in self._sure
-        place = f"checked(fault, sites + {access.site}, " if checked else "at("
+        checked = access.check and access.check not in self.redundant
+        place = f"checked(failure, first_check + {access.check}, " if checked else "at("
         place += f"{arguments})"
         old = access.target and access.target.name
         if access.value is None:
@@ -252,109 +210,99 @@ class _Writer:
             effect = f"{old} = {access.action}<{local}>({memory}.data + i64(place.offset), {value})"
         else:
             effect = f"store({memory}, place, {value})"
-        return f"if (Place place = {place}; !fault || unseen({memory})) {effect};"
+        return f"if (Place place = {place}; !failure || is_register({memory})) {effect};"
 
-    def _range(self, loop: For) -> str:
+    def _range(self, loop: tree.For) -> str:
         k, start, stop, step = map(expression, (loop.counter, loop.start, loop.stop, loop.step))
         test, onward = f"before({k}, {stop}, {step})", f"{k} = advance({k}, {stop}, {step})"
-        short = False
-        match loop.start, loop.stop, loop.step:
-            case Constant(int(first)), Constant(int(last)), Constant(int(by)) if (
-                last + by in INT64.span
-            ):
-                short, onward = not range(first, last, by)[_SHORT_LOOP:], f"{k} += {step}"
-            case _, _, Constant(1 | -1):
+        match loop.stop, loop.step:
+            case tree.Constant(int(last)), tree.Constant(int(by)) if last + by in INT64.values:
                 onward = f"{k} += {step}"
-        if not short:
-            test += f" && {self._unfailed(loop)}"
-        return f"for ({k} = {start}; {test}; {onward}) {{"
+            case _, tree.Constant(1 | -1):
+                onward = f"{k} += {step}"
+        if not loop.at_most(_SHORT_LOOP):
+            test += f" && {self._no_failure(loop)}"
+        return f"for ({k} = {start}; {test}; {onward})"
 
 
-def reducer(fold: Fold, name: str) -> tuple[str, list[str]]:
-    """Its C++ type, and the lines that define that as `name` if it is a user's."""
+def reducer(fold: tree.Reduction, name: str) -> tuple[str, list[str]]:
+    """A reducer's C++ type. For a user's reducer that is `name`, and the lines define it."""
     rule, type = fold.rule, value_type(fold.operand)
-    if isinstance(rule, Operator):
+    if isinstance(rule, tree.CustomRule):
         signature = f"{type} fold({type} {rule.left.name}, {type} {rule.right.name})"
-        return name, [
-            f"struct {name} : Plain<{type}> {{",
-            f"  static AB_INLINE {type} identity() {{ return {expression(rule.identity)}; }}",
-            f"  static AB_INLINE {signature} {{",
-            "    constexpr u32 fault = 0;",
-            *indented(_Writer({}).function(rule.body)),
-            f"    return {expression(rule.result)};",
-            "  }",
-            "};",
+        body = [*_BlockWriter({}).function(rule.body), f"return {expression(rule.result)};"]
+        members = [
+            f"static AB_INLINE {type} identity() {{ return {expression(rule.identity)}; }}",
+            *braced(f"static AB_INLINE {signature}", ["constexpr u32 failure = 0;", *body]),
         ]
+        return name, braced(f"struct {name} : Plain<{type}>", members, "};")
     if type == "bool":
         return {"Sum": "Max", "Prod": "Min"}.get(rule, rule) + "<u8>", []
-    return "CompensatedSum" if rule == "Sum" and fold.target == FLOAT64 else f"{rule}<{type}>", []
+    return "CompensatedSum" if rule == "Sum" and fold.result == FLOAT64 else f"{rule}<{type}>", []
 
 
-def result(fold: Fold, reducer: str, state: str) -> str:
-    """The value that a reducer's last state leaves in its target."""
-    source = INT64 if fold.locating else fold.operand
+def result(fold: tree.Reduction, reducer: str, state: str) -> str:
+    """The value to store in a reducer's result, given its final state."""
+    source = INT64 if fold.gives_index else fold.operand
     value = f"{value_type(source)}({reducer}::result({state}))"
-    return converted(value, source, fold.target)
+    return converted(value, source, fold.result)
 
 
-def functions(body: Body, name: str, reducers: list[str]) -> list[str]:
-    """`name`, and for an item its `variants`. They take buffers, scalars, then states."""
-    tree = body.tree
-    states = dict(zip([fold.position for fold in tree.folds], reducers, strict=True))
-    parameters = [
-        *(f"B{number}& {_memory(use.memory)}" for number, use in enumerate(body.uses)),
-        *(f"{value_type(each.type)} {expression(each)}" for each in body.scalars),
-        *(f"{type}::State& state_r{position}" for position, type in states.items()),
-    ]
-    classes = ", ".join(f"class B{number}" for number in range(len(body.uses)))
-    template = [f"template <{classes}>"] if classes else []
-    writer = _Writer(states, body.proof.sure, check_group(tree.body) if tree.group_size else set())
+class KernelWriter:
+    """Writes one kernel's functions, which take its buffers, scalars and reducers' states."""
 
-    def function(name: str, first: str, prologue: list[str], block: Block) -> list[str]:
-        head = f"AB_INLINE void {name}({', '.join([first, 'u32 sites', *parameters])}) {{"
-        return [*template, head, *indented(prologue), *writer.function(block), "}", ""]
+    def __init__(self, summary: Summary, name: str) -> None:
+        self.name, self._summary, kernel = name, summary, summary.kernel
+        written = {e.position: reducer(e, f"{name}r{e.position}") for e in kernel.reductions}
+        self.reducers = {position: type for position, (type, _) in written.items()}
+        self._definitions = [line for _, lines in written.values() for line in lines]
+        uniform = check_group(kernel.body) if kernel.group_size else set()
+        self._writer = _BlockWriter(self.reducers, summary.proof.redundant, uniform)
 
-    if tree.group_size:
-        prologue = ["u32& fault = group.fault(0);", "u32 trips = 0;", *_local_memory(tree.body)]
-        return function(name, f"Group<{tree.group_size}> group", prologue, tree.body)
-    first = f"Index<{max(tree.rank, 1)}> index, i64 item, u32& fault"
-    blocks = (tree.body, body.proof.unchecked, body.interior)
-    named = dict(zip(variants(body, name).values(), blocks, strict=True))
-    return [line for each, block in named.items() for line in function(each, first, [], block)]
+    def function_name(self, variant: str, strip: bool = False) -> str:
+        if variant == "INTERIOR" and not (strip or self._summary.has_boundary):
+            variant = "UNCHECKED"
+        return f"{self.name}_{variant.lower()}{'_strip' * strip}"
 
+    def functions(self, strips: Sequence[str]) -> list[str]:
+        """One function for a work group, or else one for each variant and each of `strips`."""
+        summary, kernel, lines = self._summary, self._summary.kernel, self._definitions.copy()
+        if kernel.group_size:
+            body = ["u32& failure = group.failure(0);", "u32 trips = 0;"]
+            body += _local_memory(kernel.body) + self._writer.function(kernel.body)
+            return lines + self._function(self.name, f"Group<{kernel.group_size}> group", body)
+        first = f"Index<{max(kernel.rank, 1)}> index, i64 item, u32& failure"
+        blocks = (kernel.body, summary.proof.unchecked, summary.interior)
+        for name, block in dict(
+            zip(map(self.function_name, VARIANTS), blocks, strict=True)
+        ).items():
+            lines += self._function(name, first, self._writer.function(block))
+        for variant in strips:
+            form = summary.lockstep if variant == "INTERIOR" else summary.boundary_lockstep
+            body = ["const auto index = strip.first;", "constexpr u32 failure = 0;"]
+            for each in tree.mentioned(form.block):
+                body.append(f"{value_type(each.type)} all_{each.name}[S::WIDTH]{{}};")
+            body += self._writer.strip(form.steps)
+            lines += self._function(self.function_name(variant, True), "S& strip", body, strip=True)
+        return lines
 
-def strip_function(body: Body, form: Lockstep, name: str, reducers: list[str]) -> list[str]:
-    """`name`, which runs a form of the body for each item of a `Strip`."""
-    states = dict(zip([fold.position for fold in body.tree.folds], reducers, strict=True))
-    parameters = [
-        *(f"B{number}& all_{_memory(use.memory)}" for number, use in enumerate(body.uses)),
-        *(f"{value_type(each.type)} {expression(each)}" for each in body.scalars),
-        *(f"L{position}& all_state_r{position}" for position in states),
-    ]
-    classes = ["S", *(f"B{n}" for n in range(len(body.uses))), *(f"L{n}" for n in states)]
-    variables = [
-        f"{value_type(each.type)} all_{each.name}[S::WIDTH]{{}};" for each in mentioned(form.block)
-    ]
-    return [
-        f"template <{', '.join(f'class {each}' for each in classes)}>",
-        f"AB_INLINE void {name}({', '.join(['S& strip, u32 sites', *parameters])}) {{",
-        *indented(["const auto index = strip.first;", "constexpr u32 fault = 0;", *variables]),
-        *_Writer(states, body.proof.sure).strip(form.steps),
-        "}",
-        "",
-    ]
-
-
-def variants(body: Body, name: str) -> dict[str, str]:
-    """The function for each `Variant` in memory.hpp."""
-    inside = f"{name}_inside" if body.edges else f"{name}_unchecked"
-    return {"CHECKED": name, "UNCHECKED": f"{name}_unchecked", "INSIDE": inside}
+    def _function(self, name: str, first: str, body: list[str], strip: bool = False) -> list[str]:
+        summary, prefix = self._summary, "all_" * strip
+        classes = ["S"] * strip + [f"B{number}" for number in range(len(summary.uses))]
+        parameters = [first, "u32 first_check"]
+        parameters += [f"B{n}& {prefix}{_memory(use.memory)}" for n, use in enumerate(summary.uses)]
+        parameters += [f"{value_type(each.type)} {expression(each)}" for each in summary.scalars]
+        for position in self.reducers:
+            classes.append(f"R{position}")
+            parameters.append(f"R{position}& {prefix}state_r{position}")
+        template = f"template <class {', class '.join(classes)}>" if classes else ""
+        return [template, *braced(f"AB_INLINE void {name}({', '.join(parameters)})", body), ""]
 
 
-def _local_memory(block: Block) -> list[str]:
-    accessed = [each.memory for each in statements(block) if isinstance(each, Access)]
+def _local_memory(block: tree.Block) -> list[str]:
+    accessed = [each.memory for each in tree.accesses(block)]
     lines = []
-    arrays = {_memory(each): each for each in accessed if each.local and not each.counting}
+    arrays = {_memory(each): each for each in accessed if each.local and not each.identity}
     for name, memory in arrays.items():
         type = stored_type(memory.type)
         lines += [

@@ -1,53 +1,37 @@
-"""A program: one or more kernel bodies that run item by item behind one entry point."""
+"""A program: one kernel, or several fused ones, behind one entry point."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-import struct
 import weakref
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from runtime.backends.interface import Target
 from runtime.errors import KernelError
-from runtime.language.analysis.bounds import Trips
+from runtime.language.analysis import linear
+from runtime.language.analysis.bounds import Cost, Trips
 from runtime.language.analysis.integer_flow import EXTENT
-from runtime.language.analysis.linear import Claim, Linear, Unsettled, junction, numbered
-from runtime.language.analysis.lockstep import NARROW, WIDE, WORTH_A_LOOP, Lockstep, vectorises
-from runtime.language.analysis.summary import Body
-from runtime.language.codegen import emit, geometry
-from runtime.language.codegen.entry import Entry, braced
-from runtime.language.tree import Scalar, Site, stem
-from runtime.language.types import UINT64, Type
+from runtime.language.analysis.linear import Linear, Precondition, Unpredictable, all_of, numbered
+from runtime.language.analysis.lockstep import MIN_STEP_SIZE, NARROW_STRIP, WIDE_STRIP, vectorises
+from runtime.language.analysis.summary import Summary
+from runtime.language.codegen import emit
+from runtime.language.codegen.arguments import ArgumentLayout, BufferParameter, EntryPoint
+from runtime.language.codegen.launch import launch_model, most_threads
+from runtime.language.tree import Check, Scalar, stem
 from runtime.limits import MAX_WORDS
-from runtime.model.command import CONTEXT
 
-WORDS_PER_REDUCER = 8
-"""What a reducer counts for. It takes one word, but its share of a block's memory is scarcer."""
-_LIGHT = 200  # up to this many operations, running several items side by side pays
+_SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
 _LONG_ROW = 200  # operations
 
 
-class Slot(NamedTuple):
-    """One buffer of a launch. A `private` one is a register and takes no words."""
-
-    type: Type
-    ndim: int
-    unit_stride: bool
-    private: bool = False
-
-    @property
-    def words(self) -> int:
-        return 0 if self.private else 1 + 2 * self.ndim - (self.unit_stride and self.ndim > 0)
-
-
 class Part(NamedTuple):
-    """A body, and the slot behind each of its `uses`."""
+    """One kernel of a program, with the number of the program's buffer for each of its `uses`."""
 
-    body: Body
-    slots: tuple[int, ...]
+    summary: Summary
+    buffers: tuple[int, ...]
 
 
 class _Limit(NamedTuple):
@@ -61,128 +45,108 @@ class _Limit(NamedTuple):
 _interned: weakref.WeakValueDictionary[str, KernelProgram] = weakref.WeakValueDictionary()
 
 
-def program(parts: tuple[Part, ...], slots: tuple[Slot, ...]) -> KernelProgram:
-    """Equal programs are one object."""
-    description = repr(([(part.body.key, part.slots) for part in parts], slots))
+@lru_cache(maxsize=256)
+def program(parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...]) -> KernelProgram:
+    """Equal programs are one object, so that each is compiled and loaded once."""
+    description = repr(([(part.summary.key, part.buffers) for part in parts], buffers))
     key = hashlib.sha256(description.encode()).hexdigest()
-    return _interned.get(key) or _interned.setdefault(key, KernelProgram(parts, slots))
-
-
-def _scalar_words(type: Type) -> tuple[str, str, int]:
-    """Its `struct` code, its words' C++ type and their number."""
-    if type.opaque:
-        return f"{max(type.size, 8)}s", "u64", max(type.size // 8, 1)
-    if type.kind == "f":
-        return "d", "f64", 1
-    return ("Q", "u64", 1) if type == UINT64 else ("q", "i64", 1)
+    return _interned.get(key) or _interned.setdefault(key, KernelProgram(parts, buffers))
 
 
 class KernelProgram:
-    """Its words are the space, the slots, the parts' scalars and their reducers' targets.
+    """For each item, it runs its parts in order.
 
-    What a launch knows beforehand is passed around as one list of `values`: the extent, the
-    scalars, and the shape of every slot.
+    Its methods take what is known before a launch as one list of `values`: the extent, the
+    scalars, and the shape of every buffer.
     """
 
-    def __init__(self, parts: tuple[Part, ...], slots: tuple[Slot, ...]) -> None:
-        self.parts, self.slots = parts, slots
-        bodies = [part.body for part in parts]
-        tree = bodies[0].tree
-        self.names = tuple(body.tree.name for body in bodies)
-        self.name = "+".join(self.names) if len(parts) < 4 else f"{tree.name}+{len(parts) - 1} more"
+    def __init__(self, parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...]) -> None:
+        self.parts, self.buffers = parts, buffers
+        summaries = [part.summary for part in parts]
+        kernel = summaries[0].kernel
+        self.names = tuple(each.kernel.name for each in summaries)
+        self.name = (
+            "+".join(self.names) if len(parts) < 4 else f"{kernel.name}+{len(parts) - 1} more"
+        )
         self.entry = f"{stem(self.name)}_kernel"
-        self.rank, self.group_size = max(tree.rank, 1), tree.group_size
-        self.scalars = [scalar for body in bodies for scalar in body.scalars]
-        self.reducers = sum(len(body.tree.folds) for body in bodies)
-        self.flat = tree.rank > 1 and all(body.flat for body in bodies)
-        self.light = sum(body.size for body in bodies) <= _LIGHT
-        self.edges = any(body.edges for body in bodies)
-        self._classify_slots()
-
-        scalars = [_scalar_words(scalar.type) for scalar in self.scalars]
-        buffers = sum(slot.words for slot in slots)
-        space = f"{self.rank}q{self.rank}Q{2 * self.rank + 2}q"
-        codes = "".join(code for code, _, _ in scalars)
-        self.layout = struct.Struct(f"<{space}{buffers}q{codes}{self.reducers}q")
-        total = (self.layout.size + CONTEXT.size) // 8 + (WORDS_PER_REDUCER - 1) * self.reducers
-        self.words = sum(count for _, _, count in scalars) + WORDS_PER_REDUCER * self.reducers
-        if total > MAX_WORDS:
+        self.rank, self.group_size = max(kernel.rank, 1), kernel.group_size
+        self.scalars = [scalar.type for each in summaries for scalar in each.scalars]
+        self.results = [fold.result for each in summaries for fold in each.kernel.reductions]
+        self.flat = kernel.rank > 1 and all(each.flat for each in summaries)
+        self.small = sum(each.size for each in summaries) <= _SMALL
+        self.has_boundary = any(each.has_boundary for each in summaries)
+        self._classify_buffers()
+        self.layout = ArgumentLayout(self.rank, buffers, self.written, self.scalars, self.results)
+        if (total := self.layout.total_words) > MAX_WORDS:
             raise KernelError(
                 f"kernel {self.name} needs {total} argument words, over the limit of {MAX_WORDS}"
             )
 
-    def _classify_slots(self) -> None:
-        uses = [
-            (slot, use)
-            for part in self.parts
-            for slot, use in zip(part.slots, part.body.uses, strict=True)
-        ]
-        self.scattered = {slot for slot, use in uses if not use.pointwise}
-        public = [(slot, use) for slot, use in uses if not self.slots[slot].private]
-        self.written = sorted({slot for slot, use in public if use.writes})
-        self.overwritten = sorted({slot for slot, use in public if use.overwrites})
+    def _classify_buffers(self) -> None:
+        self.scattered: set[int] = set()
         read: set[int] = set()
-        stored: set[int] = set()
-        for part in self.parts:
-            own = list(zip(part.slots, part.body.uses, strict=True))
-            read |= {slot for slot, use in own if use.reads and slot not in stored}
-            stored |= {slot for slot, use in own if use.overwrites}
-        self.read = sorted(slot for slot in read if not self.slots[slot].private)
+        written: set[int] = set()
+        overwritten: set[int] = set()
+        for summary, numbers in self.parts:
+            uses = list(zip(numbers, summary.uses, strict=True))
+            self.scattered |= {number for number, use in uses if not use.pointwise}
+            read |= {number for number, use in uses if use.reads} - overwritten
+            written |= {number for number, use in uses if use.writes}
+            overwritten |= {number for number, use in uses if use.overwrites}
+        private = {number for number, buffer in enumerate(self.buffers) if buffer.private}
+        self.read, self.written = sorted(read - private), sorted(written - private)
+        self.overwritten = sorted(overwritten - private)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return program, (self.parts, self.slots)
+        return program, (self.parts, self.buffers)
 
     @cached_property
-    def _numberings(self) -> list[tuple[Body, partial[int]]]:
-        """For each part, where its symbols are among the `values`."""
+    def _numberings(self) -> list[tuple[Summary, partial[int]]]:
+        """Each part, with a function that gives the position in `values` of one of its scalars."""
         shapes = [self.rank + len(self.scalars)]
-        for slot in self.slots:
-            shapes.append(shapes[-1] + slot.ndim)
+        for buffer in self.buffers:
+            shapes.append(shapes[-1] + buffer.ndim)
 
         def number(part: Part, scalars: int, symbol: Scalar) -> int:
             if symbol.axis is not None:
                 if symbol.position == EXTENT:
                     return symbol.axis
-                for use, slot in zip(part.body.uses, part.slots, strict=True):
+                for use, buffer in zip(part.summary.uses, part.buffers, strict=True):
                     if use.memory.position == symbol.position:
-                        return shapes[slot] + symbol.axis
-            return scalars + part.body.scalars.index(symbol)
+                        return shapes[buffer] + symbol.axis
+            return scalars + part.summary.scalars.index(symbol)
 
         numberings, first = [], self.rank
         for part in self.parts:
-            numberings.append((part.body, partial(number, part, first)))
-            first += len(part.body.scalars)
+            numberings.append((part.summary, partial(number, part, first)))
+            first += len(part.summary.scalars)
         return numberings
 
     @cached_property
-    def safe(self) -> Claim:
-        return junction(True, [numbered(b.proof.safe, number) for b, number in self._numberings])
+    def cannot_fail(self) -> Precondition:
+        return all_of(*[numbered(s.proof.cannot_fail, number) for s, number in self._numberings])
 
     @cached_property
-    def settled(self) -> Claim:
-        return junction(True, [numbered(b.proof.settled, number) for b, number in self._numberings])
+    def unchecked_valid(self) -> Precondition:
+        return all_of(*[numbered(s.proof.unchecked_valid, n) for s, n in self._numberings])
 
     @cached_property
     def _limits(self) -> list[_Limit]:
         tightest: dict[object, Linear] = {}
-        for body, number in self._numberings:
-            for limit in (each.numbered(number) for each in body.limits):
+        for summary, number in self._numberings:
+            for limit in (each.numbered(number) for each in summary.limits):
                 if limit.constant <= tightest.get(limit.terms, limit).constant:
                     tightest[limit.terms] = limit
         limits = []
         for limit in tightest.values():
-            if axis := next(iter(limit.varying), None):
-                rest = limit.substitute(axis, Linear())
-                limits.append(_Limit(axis.number, limit.weight(axis), rest))
-            else:
-                limits.append(_Limit(0, 0, limit))
+            axis = next(iter(limit.varying), linear.Varying(0))
+            limits.append(_Limit(axis.number, limit.weight(axis), limit.substitute(axis, Linear())))
         return limits
 
     def interior(self, values: Sequence[Any]) -> list[int]:
-        """The low corner and then the high one of the items that need no settled check."""
+        """The interior's box: its low corner and then its high one. All zeros if it is empty."""
         rank = self.rank
-        box = [0] * rank
-        box += values[:rank]
+        box = [0] * rank + list(values[:rank])
         try:
             for axis, slope, rest in self._limits:
                 room = rest.at(values)
@@ -191,7 +155,7 @@ class KernelProgram:
                         box[rank + axis] = high
                 elif room < 0:
                     box[axis] = max(box[axis], -(room // slope) if slope else values[axis])
-        except Unsettled:
+        except Unpredictable:
             return [0] * (2 * rank)
         for axis in range(rank):
             if box[axis] >= box[rank + axis]:
@@ -199,14 +163,13 @@ class KernelProgram:
         return box
 
     @cached_property
-    def _cost(self) -> dict[tuple[Trips, ...], int] | None:
-        cost: dict[tuple[Trips, ...], int] = {}
-        for body, number in self._numberings:
-            if body.proof.cost is None:
+    def _cost(self) -> Cost | None:
+        cost = Cost()
+        for summary, number in self._numberings:
+            if summary.proof.cost is None:
                 return None
-            for loops, operations in body.proof.cost.items():
-                nest = tuple(Trips(span.numbered(number), step) for span, step in loops)
-                cost[nest] = cost.get(nest, 0) + operations
+            for loops, count in summary.proof.cost.items():
+                cost[tuple(Trips(span.numbered(number), step) for span, step in loops)] += count
         return cost
 
     def item_cost(self, values: Sequence[Any]) -> float | None:
@@ -217,140 +180,100 @@ class KernelProgram:
                 operations * math.prod([abs(span.at(values)) / step for span, step in loops])
                 for loops, operations in self._cost.items()
             )
-        except Unsettled:
+        except Unpredictable:
             return None
 
-    def site(self, code: int) -> tuple[str, Site]:
-        """The kernel and the place that a status code stands for."""
-        for body, _ in self.parts:
-            if code <= len(body.tree.sites):
-                return body.tree.name, body.tree.sites[code - 1]
-            code -= len(body.tree.sites)
+    def failed_check(self, code: int) -> tuple[str, Check]:
+        """The kernel and the check that a status code stands for."""
+        for summary, _ in self.parts:
+            if code <= len(summary.kernel.checks):
+                return summary.kernel.name, summary.kernel.checks[code - 1]
+            code -= len(summary.kernel.checks)
         raise ValueError(f"kernel {self.name} has no such status code")
-
-    def source(self, target: Target, chained: bool = False) -> str:
-        entry, rank = Entry(target, chained), self.rank
-        corners = [entry.grid(rank), entry.words("i64", rank), entry.words("i64", rank)]
-        space = f"Space<{rank}>" + braced(*corners, entry.word("i64"), entry.word("i64"))
-        members: dict[str, str] = {}
-        for number, slot in enumerate(self.slots):
-            if not slot.private:
-                type = "const " * (number not in self.written) + emit.stored_type(slot.type)
-                fields = [entry.pointer(type, bool(self.group_size) and number in self.written)]
-                if slot.ndim:
-                    fields.append(entry.words("i64", slot.ndim))
-                    unit = ["1"] * slot.unit_stride
-                    fields.append(entry.words("i64", slot.ndim - len(unit), *unit))
-                view = f"View<{type}, {slot.ndim}, {str(slot.unit_stride).lower()}>"
-                members[f"{view} buffer{number}"] = braced(*fields)
-        for number, scalar in enumerate(self.scalars):
-            _, word, count = _scalar_words(scalar.type)
-            type = emit.value_type(scalar.type)
-            value = entry.words(word, count) if count > 1 else f"{type}({entry.word(word)})"
-            members[f"{type} scalar{number}"] = value
-        folds = [fold for part in self.parts for fold in part.body.tree.folds]
-        for number, fold in enumerate(folds):
-            type = emit.stored_type(fold.target)
-            members[f"{type}* target{number}"] = entry.pointer(type)
-        launch = f"launch_groups<{self.group_size}>" if self.group_size else "launch_items"
-        threads = self.group_size or geometry.most_threads(self.reducers > 0)
-        work = "Work" + braced(*members.values())
-        definitions = self._work(list(members), 0 if target.thread_blocks else self.strip)
-        return entry.source(self.entry, threads, definitions, launch, space, work)
 
     @cached_property
     def strip(self) -> int:
         """How many items the host runs in lockstep, or 0."""
         if self.group_size:
             return 0
-        bodies = [body for body, _ in self.parts]
-        if widths := {body.lockstep.width for body in bodies} - {0}:
-            transposed = any(slot.ndim > 1 and not slot.unit_stride for slot in self.slots)
-            return NARROW if transposed else min(widths)
-        # In a strip each part has a loop of its own, so one that stays scalar holds back no other.
-        vector = [body.size for body in bodies if vectorises(body.interior)]
-        return WIDE if len(vector) < len(bodies) and sum(vector) > WORTH_A_LOOP else 0
+        summaries = [summary for summary, _ in self.parts]
+        if widths := {each.lockstep.width for each in summaries} - {0}:
+            transposed = any(each.ndim > 1 and not each.unit_stride for each in self.buffers)
+            return NARROW_STRIP if transposed else min(widths)
+        # In a strip each part has its own loop, so a part that cannot vectorise holds up no other.
+        vector = [each.size for each in summaries if vectorises(each.interior)]
+        return WIDE_STRIP if len(vector) < len(summaries) and sum(vector) > MIN_STEP_SIZE else 0
 
-    def runs_strips(self, values: Sequence[Any]) -> bool:
-        """Short rows overlap in the processor anyway, and do not repay a narrow strip."""
-        return self.strip != NARROW or (self.item_cost(values) or math.inf) > _LONG_ROW
+    def gains_by_strips(self, values: Sequence[Any]) -> bool:
+        """A narrow strip does not pay for short rows, which the processor overlaps by itself."""
+        return self.strip != NARROW_STRIP or (self.item_cost(values) or math.inf) > _LONG_ROW
 
-    def _forms(self, body: Body) -> dict[str, Lockstep]:
-        """What a strip runs for each `Variant`."""
-        rim = {"UNCHECKED": body.rim_lockstep} if self.edges and self.rank > 1 else {}
-        return {"INSIDE": body.lockstep, **rim}
+    def source(self, target: Target, chained: bool = False) -> str:
+        model, size = launch_model(target), self.group_size
+        launch = f"launch_groups<{size}>" if size else "launch_items"
+        threads, space = size or most_threads(bool(self.results)), f"IndexSpace<{self.rank}>"
+        entry = EntryPoint(self.entry, launch, space, self.layout.words, threads, bool(size))
+        return entry.source(model, chained, *self._work(self.strip if model.runs_strips else 0))
 
-    def _work(self, members: list[str], strip: int) -> list[str]:
-        """Each distinct body's functions, and the `Work` that calls them in order."""
-        lines: list[str] = []
-        defined: dict[str, tuple[str, list[str]]] = {}
+    def _work(self, strip: int) -> tuple[list[str], list[str]]:
+        """Each distinct kernel's functions, and the methods of `Work`, which call them in order."""
+        writers: dict[str, emit.KernelWriter] = {}
         calls, finish = [], []
         reducers: list[str] = []
-        scalars = sites = 0
-        for body, slots in self.parts:
-            tree = body.tree
-            if body.key not in defined:
-                name = f"{stem(tree.name)}_f{len(defined)}"
-                written = [emit.reducer(fold, f"{name}r{fold.position}") for fold in tree.folds]
-                defined[body.key] = name, [type for type, _ in written]
-                lines += [line for _, definition in written for line in definition]
-                lines += emit.functions(body, *defined[body.key])
-                for variant, form in self._forms(body).items() if strip else ():
-                    types = defined[body.key][1]
-                    lines += emit.strip_function(body, form, f"{name}_{variant}", types)
-            name, types = defined[body.key]
-            arguments = [str(sites), *(f"buffer{slot}" for slot in slots)]
-            arguments += [f"scalar{scalars + number}" for number in range(len(body.scalars))]
-            for fold, type in zip(tree.folds, types, strict=True):
-                number = len(reducers)
-                state = "state" + ".second" * number + ".first" * (number + 1 < self.reducers)
-                finish.append(f"put(target{number}, {emit.result(fold, type, state)});")
+        scalars = checks = 0
+        for summary, buffers in self.parts:
+            if summary.key not in writers:
+                name = f"{stem(summary.kernel.name)}_f{len(writers)}"
+                writers[summary.key] = emit.KernelWriter(summary, name)
+            writer = writers[summary.key]
+            arguments = [str(checks), *(f"buffer{number}" for number in buffers)]
+            arguments += [f"scalar{scalars + number}" for number in range(len(summary.scalars))]
+            for fold in summary.kernel.reductions:
+                number, type = len(reducers), writer.reducers[fold.position]
+                state = "state" + ".second" * number + ".first" * (number + 1 < len(self.results))
+                finish.append(f"put(result{number}, {emit.result(fold, type, state)});")
                 arguments.append(state)
                 reducers.append(type)
-            calls.append((emit.variants(body, name), ", ".join(arguments)))
-            scalars, sites = scalars + len(body.scalars), sites + len(tree.sites)
+            calls.append((writer, ", ".join(arguments)))
+            scalars, checks = scalars + len(summary.scalars), checks + len(summary.kernel.checks)
         reducer = reducers.pop() if reducers else "NoReducer"
         for type in reversed(reducers):
             reducer = f"Both<{type}, {reducer}>"
-        work = [
+        # Strips run in the interior, and also in the boundary rows above and below it.
+        strips = ["INTERIOR", "UNCHECKED"][: 1 + (self.has_boundary and self.rank > 1)]
+        strips *= bool(strip)
+        definitions = [line for writer in writers.values() for line in writer.functions(strips)]
+        return definitions, [
             f"using Reducer = {reducer};",
-            f"static constexpr bool LIGHT = {str(self.light).lower()};",
-            f"static constexpr bool EDGES = {str(self.edges).lower()};",
+            f"static constexpr bool SMALL = {str(self.small).lower()};",
+            f"static constexpr bool HAS_BOUNDARY = {str(self.has_boundary).lower()};",
             f"static constexpr int STRIP = {strip};",
-            *(f"{member};" for member in members),
-            *self._runner(calls),
-            *(self._strip_runner(calls) if strip else []),
-            "AB_INLINE void finish(Reducer::State state) const {",
-            *emit.indented(finish),
-            "}",
-        ]
-        return [*lines, "struct Work {", *emit.indented(work), "};"]
-
-    def _registers(self, dimension: str) -> list[str]:
-        return [
-            f"Register<{emit.value_type(slot.type)}> buffer{number}{dimension}{{}};"
-            for number, slot in enumerate(self.slots)
-            if slot.private
+            *self._runners(calls, strips),
+            *emit.braced("AB_INLINE void finish(Reducer::State state) const", finish),
         ]
 
-    def _strip_runner(self, calls: list[tuple[dict[str, str], str]]) -> list[str]:
-        lines = self._registers("[STRIP]")
-        for variant in self._forms(self.parts[0].body):
-            lines.append(f"if constexpr (Which == {variant}) {{")
-            lines += [f"  {names['CHECKED']}_{variant}(strip, {rest});" for names, rest in calls]
-            lines.append("}")
-        head = "AB_INLINE void strip(S& strip, L& state) const {"
-        return ["template <Variant Which, class S, class L>", head, *emit.indented(lines), "}"]
-
-    def _runner(self, calls: list[tuple[dict[str, str], str]]) -> list[str]:
+    def _runners(self, calls: list[tuple[emit.KernelWriter, str]], strips: list[str]) -> list[str]:
+        """The methods that run every part for one work group, one item or one strip."""
         state = "Reducer::State& state"
         if self.group_size:
-            head = f"AB_INLINE void group(Group<{self.group_size}> group, {state}) const {{"
-            return [head, *(f"  {names['CHECKED']}(group, {rest});" for names, rest in calls), "}"]
-        lines = self._registers("")
-        for variant in calls[0][0]:
-            lines.append(f"if constexpr (Which == {variant}) {{")
-            lines += [f"  {names[variant]}(index, item, fault, {rest});" for names, rest in calls]
-            lines.append("}")
-        head = f"void item(Index<{self.rank}> index, i64 item, u32& fault, {state}) const {{"
-        return ["template <Variant Which> AB_INLINE", head, *emit.indented(lines), "}"]
+            head = f"AB_INLINE void group(Group<{self.group_size}> group, {state}) const"
+            return emit.braced(head, [f"{each.name}(group, {rest});" for each, rest in calls])
+
+        def method(head: str, variants: Sequence[str], strip: bool) -> list[str]:
+            lines = [
+                f"Register<{emit.value_type(each.type)}> buffer{number}{'[STRIP]' * strip}{{}};"
+                for number, each in enumerate(self.buffers)
+                if each.private
+            ]
+            first = "strip" if strip else "index, item, failure"
+            for variant in variants:
+                runs = [f"{w.function_name(variant, strip)}({first}, {rest});" for w, rest in calls]
+                lines += emit.braced(f"if constexpr (Which == {variant})", runs)
+            return emit.braced(head, lines)
+
+        item = f"void item(Index<{self.rank}> index, i64 item, u32& failure, {state}) const"
+        lines = method(f"template <Variant Which> AB_INLINE {item}", emit.VARIANTS, strip=False)
+        if strips:
+            head = "template <Variant Which, class S, class L> AB_INLINE"
+            lines += method(f"{head} void strip(S& strip, L& state) const", strips, strip=True)
+        return lines

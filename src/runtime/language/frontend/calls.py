@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from runtime.language import intrinsics, operations
-from runtime.language.frontend.context import (
+from runtime.language.frontend.expressions import ExpressionTranslator
+from runtime.language.frontend.tree_builder import (
     NONE,
-    Accumulator,
-    Group,
     Method,
+    ReducerArgument,
     Static,
     Value,
+    WorkGroup,
     describe,
 )
-from runtime.language.frontend.expressions import Expressions
 from runtime.language.operations import apply_operator, as_index, cast, constant, float_function
-from runtime.language.tree import LOCATING, Apply, Barrier, Combine, Expression, Memory, Steer
+from runtime.language.tree import ARG_RULES, Apply, Barrier, Combine, Expression, Memory, Steer
 from runtime.language.types import (
     BOOL,
     FLOAT,
@@ -41,17 +41,13 @@ from runtime.model.buffer import as_dtype
 _Handler = Callable[..., Value]
 
 
-def _convert(type: Type, builder: Expressions, value: Value) -> Value:
-    return cast(builder.number(value), type)
-
-
-def _float(builder: Expressions, value: Value) -> Value:
+def _float(builder: ExpressionTranslator, value: Value) -> Value:
     if isinstance(value, Static) and isinstance(value.value, str):
         try:
             return constant(float(value.value))
         except ValueError as error:
             raise Refusal(str(error)) from None
-    return _convert(FLOAT, builder, value)
+    return cast(builder.number(value), FLOAT)
 
 
 def _index(value: Expression) -> Value:
@@ -60,44 +56,45 @@ def _index(value: Expression) -> Value:
     return cast(value, INT)
 
 
-def _round(name: str, builder: Expressions, value: Value) -> Value:
-    number = builder.number(value)
+def _round(name: str, number: Expression) -> Value:
     return cast(float_function(name, number) if number.type.kind == "f" else number, INT)
 
 
-def _numpy_round(builder: Expressions, value: Value) -> Value:
-    number = builder.number(value)
+def _numpy_round(number: Expression) -> Value:
     return number if number.type.integral else operations.ufunc("rint", number)
 
 
-def _numbers(
-    arity: int, apply: Callable[..., Value], builder: Expressions, *values: Value
-) -> Value:
-    if len(values) != arity:
-        raise Refusal(f"in a kernel this function takes {arity} argument(s), not {len(values)}")
-    return apply(*map(builder.number, values))
+def _of_numbers(arity: int, function: Callable[..., Value], *first: object) -> _Handler:
+    """The handler of a call that is `function(*first, *numbers)`."""
+
+    def handle(builder: ExpressionTranslator, *values: Value) -> Value:
+        if len(values) != arity:
+            raise Refusal(f"in a kernel this function takes {arity} argument(s), not {len(values)}")
+        return function(*first, *map(builder.number, values))
+
+    return handle
 
 
-def _log(builder: Expressions, value: Value, base: Value | None = None) -> Value:
+def _log(builder: ExpressionTranslator, value: Value, base: Value | None = None) -> Value:
     logarithm = float_function("log", builder.number(value))
     if base is None:
         return logarithm
     return apply_operator("divide", logarithm, float_function("log", builder.number(base)))
 
 
-def _extreme(name: str, builder: Expressions, first: Value, *others: Value) -> Value:
+def _extreme(name: str, builder: ExpressionTranslator, first: Value, *others: Value) -> Value:
     values = (first, *others) if others else builder.sequence(first)
     if not values:
         raise Refusal("an empty tuple has no minimum or maximum")
     return reduce(
-        lambda left, right: builder.bounded(operations.extreme(name, left, right)),
+        lambda left, right: builder.shallow(operations.extreme(name, left, right)),
         map(builder.number, values),
     )
 
 
-def _length(builder: Expressions, value: Value) -> Value:
+def _length(builder: ExpressionTranslator, value: Value) -> Value:
     if isinstance(value, Memory) and value.ndim:
-        return builder.shape(value)[0]
+        return value.shape[0]
     if not isinstance(value, tuple):
         raise Refusal(f"{describe(value)} has no length")
     return constant(len(value))
@@ -108,10 +105,13 @@ def _divmod(left: Expression, right: Expression) -> Value:
 
 
 def _strong(value: Expression) -> Expression:
+    """As a NumPy scalar, if it is a Python number."""
     return cast(value, Type(value.type.kind, value.type.size))
 
 
-def _clip(builder: Expressions, value: Value, min: Value = NONE, max: Value = NONE) -> Value:
+def _clip(
+    builder: ExpressionTranslator, value: Value, min: Value = NONE, max: Value = NONE
+) -> Value:
     """As in NumPy, a Python int beyond the end of the value's type is no bound at all."""
     result = _strong(builder.number(value))
     type = result.type
@@ -122,7 +122,7 @@ def _clip(builder: Expressions, value: Value, min: Value = NONE, max: Value = NO
         if given != NONE:
             bound = builder.number(given)
             if bound.type == INT and type.integral:
-                bound = limit(bound, type.span[end])
+                bound = limit(bound, type.values[end])
             result = operations.ufunc(name, result, bound)
     return result
 
@@ -131,7 +131,9 @@ def _where(condition: Expression, first: Expression, second: Expression) -> Valu
     return _strong(operations.select(condition, first, second))
 
 
-def _atomic(action: str, builder: Expressions, buffer: Value, index: Value, value: Value) -> Value:
+def _atomic(
+    action: str, builder: ExpressionTranslator, buffer: Value, index: Value, value: Value
+) -> Value:
     if not isinstance(buffer, Memory):
         raise Refusal(f"{action} changes a buffer, not {describe(buffer)}")
     type, indices, number = buffer.type, builder.indices(buffer, index), builder.number(value)
@@ -143,43 +145,46 @@ def _atomic(action: str, builder: Expressions, buffer: Value, index: Value, valu
     return builder.access(action, buffer, indices, number)
 
 
-def _steer(builder: Expressions, handle: Value, value: Value) -> Value:
+def _steer(builder: ExpressionTranslator, handle: Value, value: Value) -> Value:
     builder.emit(Steer((cast(builder.number(handle), UINT64), cast(builder.number(value), BOOL))))
     return NONE
 
 
-def operand_type(builder: Expressions, reducer: Accumulator) -> Type:
+def operand_type(builder: ExpressionTranslator, reducer: ReducerArgument) -> Type:
     """What a contribution is converted to. Sums and products keep all of a float's precision."""
-    if reducer.rule in LOCATING:
+    if reducer.rule in ARG_RULES:
         given = builder.found.operands.get(reducer.position)
         return operations.common(given) if given else INT
-    if reducer.rule in ("Sum", "Prod") and reducer.target.kind == "f":
+    if reducer.rule in ("Sum", "Prod") and reducer.result.kind == "f":
         return FLOAT64
-    return reducer.target
+    return reducer.result
 
 
-def _check_holds(reducer: Accumulator, value: Expression) -> None:
+def _check_holds(reducer: ReducerArgument, value: Expression) -> None:
     # A Python int is mostly an index or a count, for which 32 bits are a fair choice.
-    trusted = value.type.weak and reducer.target.size >= 4
-    if not trusted and narrows(reducer.rule, operations.ends(value), reducer.target):
+    trusted = value.type.weak and reducer.result.size >= 4
+    if not trusted and narrows(reducer.rule, operations.interval(value), reducer.result):
         raise Refusal(
-            f"{reducer.target} cannot hold every {value.type} that is combined into it: "
+            f"{reducer.result} cannot hold every {value.type} that is combined into it: "
             "give the reducer a wider result, or cast"
         )
 
 
-def narrows(rule: object, span: operations.Ends, target: Type) -> bool:
-    """Whether converting integers first would change a fold. A sum or product wraps either way."""
+def narrows(rule: object, span: operations.Interval, target: Type) -> bool:
+    """Whether casting integers to `target` could change the result. Sums wrap in any case."""
     return target.integral and rule not in ("Sum", "Prod") and not operations.within(span, target)
 
 
 def _combine(
-    reducer: Accumulator, builder: Expressions, value: Value, index: Value | None = None
+    reducer: ReducerArgument,
+    builder: ExpressionTranslator,
+    value: Value,
+    index: Value | None = None,
 ) -> Value:
     number = builder.number(value)
     computable(number.type)
-    if reducer.rule in LOCATING:
-        given, kind = builder.found.operands, (number.type, operations.ends(number))
+    if reducer.rule in ARG_RULES:
+        given, kind = builder.found.operands, (number.type, operations.interval(number))
         given[reducer.position] = given.get(reducer.position, frozenset()) | {kind}
         operands = [builder.merged(number, operand_type(builder, reducer))]
         if index is None and builder.grouped:
@@ -190,8 +195,8 @@ def _combine(
             _check_holds(reducer, place)
     elif index is not None:
         raise Refusal("only ArgMin and ArgMax take an index")
-    elif not same_kind(number.type, reducer.target):
-        raise Refusal(f"a {number.type} cannot be reduced into {reducer.target} without a cast")
+    elif not same_kind(number.type, reducer.result):
+        raise Refusal(f"a {number.type} cannot be reduced into {reducer.result} without a cast")
     else:
         operands = [cast(number, operand_type(builder, reducer))]
         _check_holds(reducer, number)
@@ -199,16 +204,16 @@ def _combine(
     return NONE
 
 
-def _active_item(group: Group, builder: Expressions, k: Value) -> Value:
+def _active_item(group: WorkGroup, builder: ExpressionTranslator, k: Value) -> Value:
     return Apply("active_item", (as_index(builder.number(k)),), INT)
 
 
-def _barrier(group: Group, builder: Expressions) -> Value:
+def _barrier(group: WorkGroup, builder: ExpressionTranslator) -> Value:
     builder.emit(Barrier())
     return NONE
 
 
-def _local(group: Group, builder: Expressions, count: Value, dtype: Value) -> Value:
+def _local(group: WorkGroup, builder: ExpressionTranslator, count: Value, dtype: Value) -> Value:
     length = builder.integer(count, "the length of local memory")
     if length < 1:
         raise Refusal(f"local memory needs at least one element, not {length}")
@@ -228,45 +233,43 @@ _METHODS: dict[str, _Handler] = {
     "local": _local,
 }
 _HANDLERS: dict[object, _Handler] = {
-    bool: partial(_convert, BOOL),
-    int: partial(_convert, INT),
+    bool: _of_numbers(1, operations.truth),
+    int: _of_numbers(1, partial(cast, type=INT)),
     float: _float,
-    operator.index: partial(_numbers, 1, _index),
-    abs: partial(_numbers, 1, partial(apply_operator, "absolute")),
-    pow: partial(_numbers, 2, partial(apply_operator, "power")),
-    divmod: partial(_numbers, 2, _divmod),
+    operator.index: _of_numbers(1, _index),
+    abs: _of_numbers(1, apply_operator, "absolute"),
+    pow: _of_numbers(2, apply_operator, "power"),
+    divmod: _of_numbers(2, _divmod),
     min: partial(_extreme, "lesser"),
     max: partial(_extreme, "greater"),
     len: _length,
-    round: partial(_round, "rint"),
+    round: _of_numbers(1, _round, "rint"),
     math.log: _log,
-    np.round: _numpy_round,
+    np.round: _of_numbers(1, _numpy_round),
     np.clip: _clip,
-    np.where: partial(_numbers, 3, _where),
+    np.where: _of_numbers(3, _where),
     intrinsics.steer: _steer,
 }
 for _name in ("atomic_add", "atomic_min", "atomic_max"):
     _HANDLERS[getattr(intrinsics, _name)] = partial(_atomic, _name)
 for _name in operations.UFUNCS:
-    _ufunc = getattr(np, _name)
-    _HANDLERS[_ufunc] = partial(_numbers, _ufunc.nin, partial(operations.ufunc, _name))
+    _HANDLERS[getattr(np, _name)] = _of_numbers(getattr(np, _name).nin, operations.ufunc, _name)
 for _name in ("floor", "ceil", "trunc"):
-    _HANDLERS[getattr(math, _name)] = partial(_round, _name)
+    _HANDLERS[getattr(math, _name)] = _of_numbers(1, _round, _name)
 for _name in ("erf", "erfc", "gamma", "lgamma"):
-    _HANDLERS[getattr(math, _name)] = partial(_numbers, 1, partial(float_function, f"math_{_name}"))
+    _HANDLERS[getattr(math, _name)] = _of_numbers(1, float_function, f"math_{_name}")
 for _name in (
     *(operations.TRANSCENDENTAL - {"log"}),
     *("isnan", "isinf", "isfinite", "fabs", "fmod", "copysign", "power", "radians", "degrees"),
 ):
-    _HANDLERS[getattr(math, _name.replace("arc", "a").replace("power", "pow"))] = partial(
-        _numbers, getattr(np, _name).nin, partial(float_function, _name)
-    )
-for _code in "?bhilqBHILQefd":
-    _HANDLERS[np.dtype(_code).type] = partial(_convert, type_of(np.dtype(_code)))
+    _function = getattr(math, _name.replace("arc", "a").replace("power", "pow"))
+    _HANDLERS[_function] = _of_numbers(getattr(np, _name).nin, float_function, _name)
+for _dtype in map(np.dtype, "?bhilqBHILQefd"):
+    _HANDLERS[_dtype.type] = _of_numbers(1, partial(cast, type=type_of(_dtype)))
 
 
 def handler(callee: Value) -> _Handler | None:
-    """What translates a call of something that is not written in the subset itself."""
+    """The translator of a built-in function or method. None for a function that is inlined."""
     if isinstance(callee, Method):
         return partial(_METHODS[callee.name], callee.owner)
     if isinstance(callee, Static) and type(callee.value).__hash__ is not None:

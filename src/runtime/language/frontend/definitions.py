@@ -1,7 +1,7 @@
-"""Tracks which assignments can reach each read of a local, since only those share a type.
+"""Reaching definitions: which assignments to a Python local can reach each read of it.
 
-A local has one variable for each type that it takes. An assignment sets the one of its value's
-type, and also those of the reads at which it merges with values of other types.
+A local has one tree variable for each type that it takes. Where assignments of several types reach
+one read, the read has their common type, and each assignment also sets the variable of that type.
 """
 
 from __future__ import annotations
@@ -10,23 +10,25 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from runtime.language.operations import Ends
+from runtime.language.operations import Interval
 from runtime.language.tree import Jump, Leave
 from runtime.language.types import Type
 
 
 class Definition(NamedTuple):
-    """One assignment to a `local`. A `borrowed` one gives a parameter a 0-d buffer's value."""
+    """One assignment to a `local`. `from_buffer`: it loads a parameter from a 0-d buffer."""
 
     local: Hashable
     line: int
     type: Type
-    ends: Ends
-    borrowed: bool
+    interval: Interval
+    from_buffer: bool
 
 
 Reaching: TypeAlias = dict[Hashable, frozenset[Definition]]
-"""By local. It is empty where nothing gets to, and is never changed in place."""
+"""The definitions of each local at one point. Empty in unreachable code; never changed in place."""
+ENTRY: Reaching = {None: frozenset()}
+"""At the start of a function, which is reachable but has defined nothing."""
 
 
 def join(*paths: Reaching) -> Reaching:
@@ -47,11 +49,11 @@ class Exit:
 
 @dataclass
 class Findings:
-    """What one pass over a kernel tells the next. Passes repeat until it stays the same."""
+    """What one attempt to translate a kernel learns. Attempts repeat until it stops changing."""
 
     carried: dict[Hashable, Reaching] = field(default_factory=dict)
-    """By loop, what comes round to its head. It only grows, so the passes end."""
+    """For each loop, the definitions that reach its next iteration. They only grow."""
     merges: set[tuple[Definition, Type]] = field(default_factory=set)
     """The other types in which assignments are read."""
-    operands: dict[int, frozenset[tuple[Type, Ends]]] = field(default_factory=dict)
-    """By position, what each `ArgMin` or `ArgMax` is given to compare."""
+    operands: dict[int, frozenset[tuple[Type, Interval]]] = field(default_factory=dict)
+    """The types that each `ArgMin` or `ArgMax` is given to compare, by argument position."""

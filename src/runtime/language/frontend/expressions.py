@@ -10,13 +10,14 @@ from functools import partial, reduce
 import numpy as np
 
 from runtime.language import operations
-from runtime.language.frontend.context import (
-    Accumulator,
-    Builder,
-    Group,
+from runtime.language.frontend.tree_builder import (
     Method,
+    ReducerArgument,
     Static,
+    TreeBuilder,
     Value,
+    Values,
+    WorkGroup,
     describe,
 )
 from runtime.language.operations import FALSE, TRUE, apply_operator, as_index, constant, truth
@@ -24,29 +25,7 @@ from runtime.language.tree import Apply, Assign, Constant, Expression, If, Memor
 from runtime.language.types import BOOL, INT, Refusal, type_of_number
 from runtime.model.buffer import Buffer
 
-_SYMBOLS: dict[type[ast.AST], str] = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "remainder",
-    ast.Pow: "power",
-    ast.LShift: "left_shift",
-    ast.RShift: "right_shift",
-    ast.BitAnd: "bitwise_and",
-    ast.BitOr: "bitwise_or",
-    ast.BitXor: "bitwise_xor",
-    ast.USub: "negative",
-    ast.UAdd: "positive",
-    ast.Invert: "invert",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-}
+_SYMBOLS = {each.syntax: name for name, each in operations.OPERATORS.items()}
 
 
 def unsupported(node: ast.AST) -> Refusal:
@@ -66,9 +45,9 @@ def from_python(thing: object) -> Value:
     return Static(thing)
 
 
-class Expressions(Builder, ABC):
-    contracts = False
-    """Whether a product and a sum may round once between them."""
+class ExpressionTranslator(TreeBuilder, ABC):
+    fastmath = False
+    """Whether `a * b + c` may become a fused multiply-add."""
 
     @abstractmethod
     def call(self, node: ast.Call) -> Value: ...
@@ -76,12 +55,12 @@ class Expressions(Builder, ABC):
     def value(self, node: ast.expr) -> Value:
         with self.visiting(node.lineno):
             value = self._value(node)
-            return self.bounded(value) if isinstance(value, Apply) else value
+            return self.shallow(value) if isinstance(value, Apply) else value
 
     def scalar(self, node: ast.expr) -> Expression:
         return self.number(self.value(node))
 
-    def values(self, nodes: Sequence[ast.expr]) -> tuple[Value, ...]:
+    def values(self, nodes: Sequence[ast.expr]) -> Values:
         values: list[Value] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
@@ -90,7 +69,7 @@ class Expressions(Builder, ABC):
                 values.append(self.value(node))
         return tuple(values)
 
-    def sequence(self, value: Value) -> tuple[Value, ...]:
+    def sequence(self, value: Value) -> Values:
         if not isinstance(value, tuple):
             raise Refusal(f"expected a tuple, not {describe(value)}")
         return value
@@ -142,10 +121,10 @@ class Expressions(Builder, ABC):
         grows = isinstance(symbol, ast.Add | ast.Sub | ast.Mult)
         if narrow and grows and operations.may_overflow(result):
             self.warn(f"{result.type} arithmetic wraps on overflow: widen an operand with int()")
-        return self.bounded(operations.contracted(result) if self.contracts else result)
+        return self.shallow(operations.contracted(result) if self.fastmath else result)
 
     def _chain(self, node: ast.BinOp) -> Expression:
-        """A long sum is deep only in Python's tree, and does not count as nesting."""
+        """Translate `a + b + c + ...` in a loop, so that it does not count as nesting."""
         links = [node]
         while isinstance(links[-1].left, ast.BinOp):
             links.append(links[-1].left)
@@ -159,7 +138,7 @@ class Expressions(Builder, ABC):
         if isinstance(symbols[0], ast.Is | ast.IsNot) and Static(None) in (left, right):
             result: Expression = constant((left == right) == isinstance(symbols[0], ast.Is))
         elif isinstance(symbols[0], ast.In | ast.NotIn):
-            result = self._contains(self.sequence(right), self.held(self.number(left)))
+            result = self._contains(self.sequence(right), self.saved(self.number(left)))
             result = result if isinstance(symbols[0], ast.In) else operations.negation(result)
         else:
             result = self.operate(symbols[0], self.number(left), right := self.number(right))
@@ -169,7 +148,7 @@ class Expressions(Builder, ABC):
         with self.visiting(nodes[0].lineno):
             return self.number(self.choose(result, rest, lambda: Constant(False, result.type)))
 
-    def _contains(self, values: tuple[Value, ...], wanted: Expression) -> Expression:
+    def _contains(self, values: Values, wanted: Expression) -> Expression:
         matches = [truth(self.operate(ast.Eq(), wanted, self.number(each))) for each in values]
         return reduce(partial(self.operate, ast.BitOr()), matches or [FALSE])
 
@@ -181,14 +160,14 @@ class Expressions(Builder, ABC):
             if result.type.kind == "b":
                 kept = operations.cast(FALSE if conjunction else TRUE, result.type)
             else:
-                kept = result = self.held(result)
+                kept = result = self.saved(result)
             arms: list[Callable[[], Value]] = [partial(operand, each), partial(self.number, kept)]
             chosen = self.choose(result, *(arms if conjunction else arms[::-1]))
-            result = self.bounded(self.number(chosen))
+            result = self.shallow(self.number(chosen))
         return result
 
     def choose(self, condition: Expression, *arms: Callable[[], Value]) -> Value:
-        """The first arm's value or the second's. Only the chosen one has effects."""
+        """`first() if condition else second()`. Only the chosen arm has its effects."""
         condition = truth(condition)
         if isinstance(condition, Constant):
             return arms[not condition.value]()
@@ -204,7 +183,7 @@ class Expressions(Builder, ABC):
             if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
                 return tuple(map(merge, first, second))
             pair = self.number(first), self.number(second)
-            type = operations.common([(each.type, operations.ends(each)) for each in pair])
+            type = operations.common([(each.type, operations.interval(each)) for each in pair])
             values = [self.merged(each, type) for each in pair]
             if not before and not otherwise:
                 return operations.select(condition, *values)
@@ -218,36 +197,28 @@ class Expressions(Builder, ABC):
             self.emit(If(condition, tuple(blocks[0]), tuple(blocks[1])))
         return result
 
-    def shape(self, memory: Memory) -> tuple[Expression, ...]:
-        if memory.local is not None:
-            return (constant(memory.local),)
-        return tuple(Scalar(memory.position, axis, INT) for axis in range(memory.ndim))
-
     def _attribute(self, owner: Value, name: str) -> Value:
         match owner, name:
             case Memory(), "shape":
-                return self.shape(owner)
+                return owner.shape
             case Memory(), "ndim":
                 return constant(owner.ndim)
             case Scalar(), "ndim" if not owner.type.weak:
                 return constant(0)
             case Memory(), "size":
-                size: Expression
-                size, *lengths = self.shape(owner) or (constant(1),)
-                for length in lengths:
-                    size = apply_operator("multiply", size, length)
-                return size
-            case Memory(), "dtype" if not owner.type.opaque:
+                lengths = owner.shape or (constant(1),)
+                return reduce(partial(apply_operator, "multiply"), lengths)
+            case Memory(), "dtype" if not owner.type.copy_only:
                 return Static(owner.type.dtype)
-            case Group(), "size":
+            case WorkGroup(), "size":
                 return constant(owner.size)
-            case Group(), "rank" | "rank_in_group" | "active_count":
+            case WorkGroup(), "rank" | "rank_in_group" | "active_count":
                 return Apply(name, (), INT)
-            case Group(), "is_device":
+            case WorkGroup(), "is_device":
                 return Apply(name, (), BOOL)
-            case Group() as group, "active_item" | "barrier" | "local":
+            case WorkGroup() as group, "active_item" | "barrier" | "local":
                 return Method(group, name)
-            case Accumulator() as reducer, "combine":
+            case ReducerArgument() as reducer, "combine":
                 return Method(reducer, name)
             case Static(value=thing), _ if hasattr(thing, name):
                 return from_python(self.frame.source.attribute(thing, name))
@@ -267,8 +238,8 @@ class Expressions(Builder, ABC):
             raise Refusal(f"{role} must be a constant integer")
         return int(value.value)
 
-    def _element(self, values: tuple[Value, ...], place: Expression, first: int = 0) -> Value:
-        """The one of `values`, numbered from `first`, that is at `place`."""
+    def _element(self, values: Values, place: Expression, first: int = 0) -> Value:
+        """Select `values[place - first]` at run time, by binary search."""
         if len(values) == 1:
             return values[0]
         half = len(values) // 2
@@ -276,7 +247,7 @@ class Expressions(Builder, ABC):
             low = self._element(values[:half], place, first)
             high = self._element(values[half:], place, first + half)
             below = apply_operator("less", place, constant(first + half))
-            return self.settled(self.choose(below, lambda: low, lambda: high))
+            return self.all_saved(self.choose(below, lambda: low, lambda: high))
 
     def _subscript(self, owner: Value, node: ast.Subscript) -> Value:
         key = node.slice
@@ -290,7 +261,7 @@ class Expressions(Builder, ABC):
                 index = as_index(self.scalar(key))
                 if isinstance(index, Constant) or not owner:
                     return owner[int(index.value) if isinstance(index, Constant) else 0]
-                places = Memory(ast.unparse(node.value), -1, INT, 1, len(owner), counting=True)
+                places = Memory(ast.unparse(node.value), -1, INT, 1, len(owner), identity=True)
                 return self._element(owner, self.access("load", places, (index,)))
             start, stop, step = (
                 self.integer(self.value(part), role) if part else None

@@ -25,7 +25,7 @@ _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 class Source:
-    """One function, with each outside name and attribute fixed as it was when first asked for."""
+    """One function's syntax tree. Outside names and attributes keep the value first read."""
 
     def __init__(self, function: FunctionType) -> None:
         code = function.__code__
@@ -81,7 +81,7 @@ def _text(function: FunctionType) -> str:
 
 
 class _File(NamedTuple):
-    """A file's functions by first line."""
+    """A file's functions, parsed and compiled, by their first line."""
 
     nodes: dict[int, list[_Node]]
     codes: dict[int, list[CodeType]]
@@ -110,8 +110,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _outline(code: CodeType) -> object:
-    """Its instructions, less what depends on whether its file was compiled whole or by cell."""
+def _fingerprint(code: CodeType) -> object:
+    """Its bytecode, without the details that differ between a module and a notebook's cell."""
     steps = [each for each in dis.get_instructions(code) if each.opname not in _INCIDENTAL]
     offsets = [each.offset for each in steps]
 
@@ -119,7 +119,7 @@ def _outline(code: CodeType) -> object:
         if step.opcode in dis.hasjrel:
             return bisect.bisect_left(offsets, step.argval)
         if isinstance(step.argval, CodeType | frozenset):
-            return None  # only in what the subset refuses
+            return None  # nested functions and sets, which kernels cannot use anyway
         return repr(step.argval)
 
     names = [each.opname.replace("LOAD_METHOD", "LOAD_ATTR") for each in steps]
@@ -147,9 +147,11 @@ def _find(code: CodeType, text: str) -> _Node:
     nodes = file.nodes.get(line, [])
     if len(nodes) > 1:
         nodes = [node for node in nodes if _encloses(node, code)]
-    # A statement that only pytest rewrites is refused later, with its line.
+    # pytest rewrites `assert`, so the bytecode would not match. The translator refuses it later.
     asserts = any(isinstance(each, ast.Assert) for node in nodes for each in ast.walk(node))
-    if len(nodes) != 1 or not (asserts or _outline(code) in map(_outline, file.codes[line])):
+    if len(nodes) != 1 or not (
+        asserts or _fingerprint(code) in map(_fingerprint, file.codes[line])
+    ):
         raise KernelError(
             f"{place} is not a plain function, or its file has changed since Python read it"
         )

@@ -4,50 +4,30 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 
 from runtime.errors import KernelError, KernelWarning
-from runtime.language import random
+from runtime.language import random, tree
 from runtime.language.analysis.divergence import Divergence, check_group
 from runtime.language.frontend import calls
-from runtime.language.frontend.context import (
+from runtime.language.frontend.definitions import Exit, Findings, join
+from runtime.language.frontend.expressions import ExpressionTranslator, from_python, unsupported
+from runtime.language.frontend.source import Source
+from runtime.language.frontend.tree_builder import (
     NONE,
     RESULT,
-    Accumulator,
     Frame,
-    Group,
+    ReducerArgument,
     Static,
     Value,
+    WorkGroup,
     describe,
 )
-from runtime.language.frontend.definitions import Exit, Findings, join
-from runtime.language.frontend.expressions import Expressions, from_python, unsupported
-from runtime.language.frontend.source import Source
 from runtime.language.operations import as_index, cast, constant, negation
-from runtime.language.tree import (
-    BREAK,
-    CONTINUE,
-    Access,
-    Apply,
-    Block,
-    Constant,
-    Fold,
-    For,
-    If,
-    Index,
-    Items,
-    Jump,
-    Leave,
-    Loop,
-    Memory,
-    Operator,
-    Scope,
-    Tree,
-    statements,
-)
 from runtime.language.types import INT, Refusal, same_kind
 from runtime.limits import MAX_KERNEL_NESTING, MAX_LOCAL_BYTES
 
@@ -55,7 +35,7 @@ _REDUCER_BYTES = 32 * 16 + 16  # one state for each warp of the largest block, a
 
 
 class Translator:
-    """Specialises one kernel. Its helpers and constants stay as they were when first used."""
+    """Translates one kernel. Its helpers and constants stay as they were when first used."""
 
     def __init__(self, function: FunctionType, fastmath: bool) -> None:
         self.source = Source(function)
@@ -77,17 +57,17 @@ class Translator:
                 f"{count} argument(s): {error}"
             ) from None
 
-    def translate(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> Tree:
+    def translate(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> tree.Tree:
         known = Findings()
         while True:
-            attempt = _Pass(self, known, grouped=group_size is not None)
+            attempt = _StatementTranslator(self, known, grouped=group_size is not None)
             try:
-                tree = attempt.kernel(rank, group_size, arguments)
+                kernel = attempt.kernel(rank, group_size, arguments)
                 if attempt.found != known:
                     known = attempt.found
                     continue
                 if group_size:
-                    check_group(tree.body)
+                    check_group(kernel.body)
             except Divergence as error:
                 source, line = attempt.places[id(error.statement)]
                 raise self._error(error, [source.quote(line)]) from None
@@ -95,8 +75,10 @@ class Translator:
                 quotes = [frame.source.quote(frame.line) for frame in attempt.frames]
                 raise self._error(error, quotes) from None
             for (file, line), message in attempt.warnings.items():
-                warnings.warn_explicit(f"kernel {tree.name}: {message}", KernelWarning, file, line)
-            return tree
+                warnings.warn_explicit(
+                    f"kernel {kernel.name}: {message}", KernelWarning, file, line
+                )
+            return kernel
 
     def _error(self, cause: Exception, quotes: list[str]) -> KernelError:
         if isinstance(cause, RecursionError):
@@ -104,48 +86,34 @@ class Translator:
         return KernelError("\n".join([f"kernel {self.source.name}: {cause}", *quotes]))
 
 
-def _falls_through(block: Sequence[object]) -> bool:
-    match block[-1] if block else None:
-        case Leave() | Jump():
-            return False
-        case If(body=body, otherwise=otherwise):
-            return _falls_through(body) or _falls_through(otherwise)
-        case Loop(body=body):
-            return _breaks(body)
-    return True
-
-
-def _breaks(block: Block) -> bool:
-    return any(
-        each == BREAK or (isinstance(each, If) and _breaks(each.body + each.otherwise))
-        for each in block
-    )
-
-
-class _Pass(Expressions):
+class _StatementTranslator(ExpressionTranslator):
     def __init__(self, translator: Translator, known: Findings, grouped: bool) -> None:
         super().__init__(known, grouped)
         self._translator = translator
-        self._labels = 0
+        self._leaves = map(tree.Leave, itertools.count(1))
 
-    def kernel(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> Tree:
+    def kernel(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> tree.Tree:
         source = self._translator.source
-        index: Value = Index(0) if rank == 1 else tuple(map(Index, range(rank)))
+        index: Value = tree.Index(0) if rank == 1 else tuple(map(tree.Index, range(rank)))
         self.frames.append(Frame(source, (), source.node.lineno))
-        first = Group(group_size) if group_size else index
+        first = WorkGroup(group_size) if group_size else index
         if self._inline(source.function, "kernel", (first, *arguments), {}) != NONE:
             raise Refusal("a kernel returns nothing: write to a buffer or combine into a reducer")
-        folds = tuple(self._fold(each) for each in arguments if isinstance(each, Accumulator))
+        reductions = tuple(
+            self._reduction(each) for each in arguments if isinstance(each, ReducerArgument)
+        )
         local = sum(-(-(each.local or 0) * each.type.size // 16) * 16 for each in self.locals)
-        if local + len(folds) * _REDUCER_BYTES > MAX_LOCAL_BYTES and local:
+        if local + len(reductions) * _REDUCER_BYTES > MAX_LOCAL_BYTES and local:
             raise Refusal(f"it exceeds the local memory limit of {MAX_LOCAL_BYTES:,} bytes")
         fastmath, body = self._translator.fastmath, tuple(self.block)
-        return Tree(source.name, rank, group_size, fastmath, body, folds, tuple(self.sites))
+        return tree.Tree(
+            source.name, rank, group_size, fastmath, body, reductions, tuple(self.checks)
+        )
 
-    def _fold(self, reducer: Accumulator) -> Fold:
+    def _reduction(self, reducer: ReducerArgument) -> tree.Reduction:
         rule, type = reducer.rule, calls.operand_type(self, reducer)
         if isinstance(rule, str):
-            return Fold(reducer.position, rule, type, reducer.target)
+            return tree.Reduction(reducer.position, rule, type, reducer.result)
         pair = self.temporary(type, "left"), self.temporary(type, "right")
         name = rule[0].__name__
         body, result = self.collect(
@@ -153,12 +121,14 @@ class _Pass(Expressions):
         )
         if not same_kind(result.type, type):
             raise Refusal(f"the reducer {name} returns a {result.type}, which {type} cannot hold")
-        if any(isinstance(each, Access) for each in statements(body)):
+        if tree.accesses(body):
             raise Refusal(f"the reducer {name} can index a tuple only with constants")
         result, identity = cast(result, type), cast(constant(rule[1]), type)
-        if not isinstance(identity, Constant):
+        if not isinstance(identity, tree.Constant):
             raise Refusal(f"the identity of {name} is not a value of {type}")
-        return Fold(reducer.position, Operator(*pair, result, identity, body), type, type)
+        return tree.Reduction(
+            reducer.position, tree.CustomRule(*pair, result, identity, body), type, type
+        )
 
     def call(self, node: ast.Call) -> Value:
         callee, values = self.value(node.func), self.values(node.args)
@@ -173,7 +143,11 @@ class _Pass(Expressions):
         return self._inline(function, id(node), values, keywords)
 
     def _inline(
-        self, function: FunctionType, site: object, values: Sequence[Value], named: dict[str, Value]
+        self,
+        function: FunctionType,
+        call_site: object,
+        values: Sequence[Value],
+        named: dict[str, Value],
     ) -> Value:
         if any(frame.source.function is function and frame.path for frame in self.frames):
             raise Refusal(f"{function.__name__} calls itself, and the recursion limit is 0: loop")
@@ -182,13 +156,13 @@ class _Pass(Expressions):
         except KernelError as error:
             raise Refusal(str(error)) from None
         given = calls.arguments_for(function, source.name, *values, **named)
-        frame = Frame(source, (*self.frame.path, site), source.node.lineno)
-        end = self._leave()
+        frame = Frame(source, (*self.frame.path, call_site), source.node.lineno)
+        end = next(self._leaves)
         frame.exits[RESULT] = Exit(end)
-        callers, contracts = self.frames, self.contracts
-        # The frame that stands in for the launch is left out of errors.
+        callers, fastmath = self.frames, self.fastmath
+        # The outermost frame has no path. It stands for the launch, and errors do not show it.
         self.frames = [*(each for each in callers if each.path), frame]
-        self.contracts = self._translator.fastmath and function.__module__ != random.__name__
+        self.fastmath = self._translator.fastmath and function.__module__ != random.__name__
         for name, parameter in given.signature.parameters.items():
             if parameter.kind == inspect.Parameter.VAR_KEYWORD:
                 raise Refusal(f"**{name} is not part of the kernel language")
@@ -199,33 +173,24 @@ class _Pass(Expressions):
                 value = () if rest else from_python(parameter.default)
             self.bind(name, value, once=not source.assignments[name])
         body = self._block(source.body)
-        frame.reaching = frame.exits[RESULT].reaching
+        falls_through, frame.reaching = frame.reaching, frame.exits[RESULT].reaching
         result = self.read(RESULT) if RESULT in frame.names else NONE
-        if result != NONE and _falls_through(body):
+        if result != NONE and falls_through:
             raise Refusal(f"{source.name} can reach its end without returning a value")
-        self._scope(end, body)
-        self.frames, self.contracts = callers, contracts
+        self.block += tree.labelled(end.label, body)
+        self.frames, self.fastmath = callers, fastmath
         return result
 
-    def _leave(self) -> Leave:
-        self._labels += 1
-        return Leave(self._labels)
-
-    def _scope(self, end: Leave, body: Block) -> None:
-        body = body[:-1] if body[-1:] == (end,) else body
-        if end in statements(body):
-            self.emit(Scope(end.label, body))
-        else:
-            self.block += body
-
-    def _block(self, nodes: Sequence[ast.stmt], first: Callable[[], None] | None = None) -> Block:
+    def _block(
+        self, nodes: Sequence[ast.stmt], first: Callable[[], None] | None = None
+    ) -> tree.Block:
         def make() -> None:
             if first:
                 first()
             for node in nodes:
                 with self.visiting(node.lineno):
                     self._statement(node)
-                if not _falls_through(self.block):
+                if not self.frame.reaching:
                     break
 
         return self.collect(make)[0]
@@ -245,7 +210,7 @@ class _Pass(Expressions):
             case ast.If():
                 self._if(node)
             case ast.While(orelse=[]):
-                self.emit(Loop(self._repeated(node, lambda: self._test(node.test))))
+                self.emit(tree.While(self._loop_body(node, lambda: self._test(node.test))))
             case ast.For(orelse=[]):
                 self._for(node)
             case ast.While() | ast.For():
@@ -261,36 +226,36 @@ class _Pass(Expressions):
 
     def _if(self, node: ast.If) -> None:
         frame, condition = self.frame, self.condition(node.test)
-        if isinstance(condition, Constant):
+        if isinstance(condition, tree.Constant):
             self.block += self._block(node.body if condition.value else node.orelse)
             return
         before, body = frame.reaching, self._block(node.body)
         taken, frame.reaching = frame.reaching, before
-        self.emit(If(condition, body, self._block(node.orelse)))
+        self.emit(tree.If(condition, body, self._block(node.orelse)))
         frame.reaching = join(taken, frame.reaching)
 
     def _test(self, node: ast.expr) -> None:
         ends = negation(self.condition(node))
-        if not isinstance(ends, Constant) or ends.value:
+        if not isinstance(ends, tree.Constant) or ends.value:
             reaching = self.frame.reaching
-            self.emit(If(ends, self.collect(lambda: self.jump("break"))[0], ()))
+            self.emit(tree.If(ends, self.collect(lambda: self.jump("break"))[0], ()))
             self.frame.reaching = reaching
 
-    def _trip(
+    def _iteration(
         self, node: ast.For | ast.While, first: Callable[[], None], end: Exit, onward: Exit
-    ) -> Block:
-        """One pass through a loop's body."""
+    ) -> tree.Block:
+        """Translate one iteration. `first` emits its start: the test, or the loop's assignment."""
         frame, outer = self.frame, self.frame.exits
         frame.exits = outer | {"break": end, "continue": onward}
         body = self._block(node.body, first)
         frame.exits, frame.reaching = outer, join(frame.reaching, onward.reaching)
         return body
 
-    def _repeated(self, node: ast.For | ast.While, first: Callable[[], None]) -> Block:
-        frame, end = self.frame, Exit(BREAK)
+    def _loop_body(self, node: ast.For | ast.While, first: Callable[[], None]) -> tree.Block:
+        frame, end = self.frame, Exit(tree.BREAK)
         loop, carried = (frame.path, id(node)), self.found.carried
         frame.reaching = head = join(frame.reaching, carried.get(loop, {}))
-        body = self._trip(node, first, end, Exit(CONTINUE))
+        body = self._iteration(node, first, end, Exit(tree.CONTINUE))
         back = frame.reaching
         new = {local: rest for local in back if (rest := back[local] - head.get(local, set()))}
         if new:
@@ -299,37 +264,39 @@ class _Pass(Expressions):
         return body
 
     def _unroll(self, node: ast.For, values: tuple[Value, ...]) -> None:
-        frame, leave = self.frame, self._leave()
+        frame, leave = self.frame, next(self._leaves)
         end = Exit(leave)
 
-        def trips() -> None:
+        def iterations() -> None:
             for value in values:
-                onward, first = self._leave(), partial(self._assign, node.target, value)
-                self._scope(onward, self._trip(node, first, end, Exit(onward)))
-                if not _falls_through(self.block):
+                onward, first = next(self._leaves), partial(self._assign, node.target, value)
+                body = self._iteration(node, first, end, Exit(onward))
+                self.block += tree.labelled(onward.label, body)
+                if not frame.reaching:
                     break
 
         outer, frame.unrolling = frame.unrolling, True
-        self._scope(leave, self.collect(trips)[0])
+        body = self.collect(iterations)[0]
+        self.block += tree.labelled(leave.label, body)
         frame.unrolling, frame.reaching = outer, join(frame.reaching, end.reaching)
 
     def _assign_all(self, targets: list[ast.expr], value: Value) -> None:
-        if isinstance(value, Memory) and not value.ndim:
+        if isinstance(value, tree.Memory) and not value.ndim:
             value = self.number(value)
         if len(targets) > 1 or isinstance(value, tuple):
-            value = self.settled(value)
+            value = self.all_saved(value)
         for target in targets:
             self._assign(target, value)
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         match target:
             case ast.Name(id=name):
-                if isinstance(value, Memory) and value.local and value.name == "local":
-                    value = Memory(name, value.position, value.type, 1, value.local)
+                if isinstance(value, tree.Memory) and value.local and value.name == "local":
+                    value = tree.Memory(name, value.position, value.type, 1, value.local)
                 once = self.frame.source.assignments[name] == 1 and name not in self.frame.names
                 self.bind(name, value, once=once)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
-                if isinstance(value, Index):
+                if isinstance(value, tree.Index):
                     raise Refusal("over one dimension the index is an int, not a tuple to unpack")
                 if not isinstance(value, tuple) or len(value) != len(targets):
                     raise Refusal(f"{describe(value)} cannot be unpacked into {len(targets)} names")
@@ -341,9 +308,9 @@ class _Pass(Expressions):
             case _:
                 raise unsupported(target)
 
-    def _memory(self, node: ast.expr) -> Memory:
+    def _memory(self, node: ast.expr) -> tree.Memory:
         memory = self.value(node)
-        if not isinstance(memory, Memory):
+        if not isinstance(memory, tree.Memory):
             raise Refusal(f"only a buffer's elements can be assigned, not {describe(memory)}'s")
         return memory
 
@@ -357,9 +324,9 @@ class _Pass(Expressions):
                 "store", memory, indices, self.operate(node.op, old, self.scalar(node.value))
             )
             return
-        if isinstance(target, ast.Name) and isinstance(self.value(target), Accumulator):
+        if isinstance(target, ast.Name) and isinstance(self.value(target), ReducerArgument):
             raise Refusal(f"a reducer takes values by {target.id}.combine(value)")
-        if isinstance(target, ast.Name) and self.borrowed(name := target.id):
+        if isinstance(target, ast.Name) and self.from_buffer(name := target.id):
             raise Refusal(
                 f"{name!r} is a 0-d buffer, which this would not write: pass Sum({name}) and call "
                 f"{name}.combine(value), or assign to {name}[()] from one item"
@@ -371,12 +338,16 @@ class _Pass(Expressions):
         if not isinstance(over, ast.Call) or self.value(over.func) != Static(range):
             values = NONE if isinstance(over, ast.Call) else self.value(over)
             if isinstance(values, tuple):
-                self._unroll(node, tuple(map(self.settled, values)))
+                self._unroll(node, tuple(map(self.all_saved, values)))
                 return
-            if not isinstance(values, Group):
+            if not isinstance(values, WorkGroup):
                 raise Refusal("a kernel's for loop runs over a range, a tuple or a work group")
-            item = Apply("active_item", (counter,), INT)
-            self.emit(Items(counter, self._repeated(node, lambda: self._assign(node.target, item))))
+            item = tree.Apply("active_item", (counter,), INT)
+            self.emit(
+                tree.ForItems(
+                    counter, self._loop_body(node, lambda: self._assign(node.target, item))
+                )
+            )
             return
         bounds = [as_index(self.number(each)) for each in self.values(over.args)]
         if over.keywords or not 1 <= len(bounds) <= 3:
@@ -385,7 +356,9 @@ class _Pass(Expressions):
         bounds = [*bounds, constant(1)][:3]
         if bounds[2] == constant(0):
             raise Refusal("the step of a range cannot be zero")
-        items = bounds == [constant(0), Apply("active_count", (), INT), constant(1)]
-        start, stop, step = bounds if items else map(self.held, bounds)
-        body = self._repeated(node, lambda: self._assign(node.target, counter))
-        self.emit(Items(counter, body) if items else For(counter, start, stop, step, body))
+        items = bounds == [constant(0), tree.Apply("active_count", (), INT), constant(1)]
+        start, stop, step = bounds if items else map(self.saved, bounds)
+        body = self._loop_body(node, lambda: self._assign(node.target, counter))
+        self.emit(
+            tree.ForItems(counter, body) if items else tree.For(counter, start, stop, step, body)
+        )

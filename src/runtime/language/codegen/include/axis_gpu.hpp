@@ -4,7 +4,7 @@ namespace anabranch {
 
 constexpr int AXIS_BLOCK = 256;
 
-// Folds the threads that are `nearest` up to, but not, `limit` apart, into the first of them.
+// As `fold_warp`, across a whole block. The first thread of each team gets the result.
 template <class Reducer, class State>
 AB_INLINE State fold_team(State state, int nearest, int limit) {
   __shared__ State states[AXIS_BLOCK];
@@ -32,7 +32,7 @@ AB_INLINE void fold_runs(const Work& work, i64 base, i64 step, u32 team, i64& at
 
 template <class Work, int Kept, int Folded>
 AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
-                           const Context& context) {
+                           const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   using State = typename Reducer::State;
   if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
@@ -74,7 +74,7 @@ AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
       if (!arrives_last(context.counters() + tile, splits)) continue;
       state = Reducer::identity();
       for (u32 split = member; split < splits; split += team)
-        state = Reducer::fold(state, fresh(partials + split * width));
+        state = Reducer::fold(state, load_uncached(partials + split * width));
       state = fold_team<Reducer>(state, nearest, limit);
     }
     if (active && member == 0) work.write(offset_of(index, tiling.target_strides), state);

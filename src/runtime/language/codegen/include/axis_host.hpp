@@ -60,7 +60,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, i64 offset, i64 step, i64 
     AB_VECTOR
     for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
   }
-  // The rest are the end of a full vector.
+  // For the tail, load the last full vector and ignore the lanes that were already folded.
   if (const i32 seen = k + ROW_LANES - count; seen < ROW_LANES) {
     AB_VECTOR
     for (i32 lane = 0; lane < ROW_LANES; ++lane) {
@@ -80,7 +80,7 @@ AB_INLINE void fold_pairs(const From& from, To& to, i64 slot, i64 count) {
 
 template <class Work, int Kept, int Folded>
 AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const Work& work,
-                          const Context& context) {
+                          const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   using State = typename Reducer::State;
   const Axes<Kept>& kept = tiling.kept;
@@ -103,7 +103,7 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
       for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
         i64 k = 0;
         offset += base;
-        // Four rows at once keep more loads in flight. Pairs, folded twice over, do not vectorise.
+        // Four rows at once keep more loads in flight, but two-word states would not vectorise.
         for (; sizeof(State) <= 8 && kept_step == 1 && k + 4 <= count; k += 4)
           fold_across<4>(tile, slot, width, work, offset + k * folded_step, 1, folded_step, at + k);
         for (; k < count; ++k)

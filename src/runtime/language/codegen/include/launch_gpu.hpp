@@ -9,8 +9,8 @@ constexpr int UNROLL = 4;
 
 AB_INLINE void barrier() { __syncthreads(); }
 
-template <int Size> AB_INLINE bool any_fault(const Group<Size>& group) {
-  return __syncthreads_or(group.fault(0) != 0);
+template <int Size> AB_INLINE bool any_failure(const Group<Size>& group) {
+  return __syncthreads_or(group.failure(0) != 0);
 }
 
 template <class T, class Change> AB_INLINE T atomic_change(T* place, Change change) {
@@ -61,15 +61,15 @@ template <class A, class B> AB_INLINE Pair<A, B> shuffled(Pair<A, B> pair, int d
 }
 
 // Reads what another block wrote, past this multiprocessor's cache.
-template <class T> AB_INLINE T fresh(const T* place) {
+template <class T> AB_INLINE T load_uncached(const T* place) {
   return *const_cast<const volatile T*>(place);
 }
 
-template <class A, class B> AB_INLINE Pair<A, B> fresh(const Pair<A, B>* pair) {
-  return {fresh(&pair->first), fresh(&pair->second)};
+template <class A, class B> AB_INLINE Pair<A, B> load_uncached(const Pair<A, B>* pair) {
+  return {load_uncached(&pair->first), load_uncached(&pair->second)};
 }
 
-// Folds the threads of a warp that are `nearest` up to, but not, `limit` apart.
+// Folds the states of a warp's threads whose distance is at least `nearest` and below `limit`.
 template <class Reducer, class State>
 AB_INLINE State fold_warp(State state, int nearest, int limit) {
   for (int distance = limit / 2; distance >= nearest; distance /= 2)
@@ -102,7 +102,7 @@ AB_INLINE bool arrives_last(u32* counter, u32 blocks) {
 }
 
 template <class Work, class State>
-AB_INLINE void fold_grid(State state, const Work& work, const Context& context) {
+AB_INLINE void fold_grid(State state, const Work& work, const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   if constexpr (reduces<Reducer>) {
     state = fold_block<Reducer>(state);
@@ -112,7 +112,7 @@ AB_INLINE void fold_grid(State state, const Work& work, const Context& context) 
       if (!arrives_last(context.counters(), gridDim.x)) return;
       state = Reducer::identity();
       for (u32 block = threadIdx.x; block < gridDim.x; block += blockDim.x)
-        state = Reducer::fold(state, fresh(partials + block));
+        state = Reducer::fold(state, load_uncached(partials + block));
       state = fold_block<Reducer>(state);
     }
     if (threadIdx.x == 0) work.finish(state);
@@ -121,77 +121,78 @@ AB_INLINE void fold_grid(State state, const Work& work, const Context& context) 
 
 template <Variant Which, class Work, int Rank, class State>
 AB_INLINE u32 run_item(const Work& work, const Index<Rank>& index, i64 flat, State& state) {
-  u32 fault = 0;
-  work.template item<Which>(index, flat, fault, state);
-  return fault;
+  u32 failure = 0;
+  work.template item<Which>(index, flat, failure, state);
+  return failure;
 }
 
-// Runs this thread's items among the `share` runs of 32 that start at `first`, in order. Which
-// loop does so depends on the body; the order does not.
+// A warp takes `grain` runs of 32 items, starting at `first`, and this runs one thread's item of
+// each. The three loops differ in speed only: all take the items in the same order.
 template <class Work, int Rank, class State>
-AB_INLINE u32 run_share(const Space<Rank>& space, const Work& work, i64 first, State& state) {
+AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 first, State& state) {
   const i64 items = space.grid.count(), own = first + threadIdx.x % WARP;
+  const bool unchecked = space.flags & ALL_UNCHECKED;
   u32 worst = 0;
-  if (Work::LIGHT && space.share == UNROLL) {
+  if (Work::SMALL && space.grain == UNROLL) {
     Index<Rank> index = space.grid.unravel(first);
-    if (space.holds(index, WARP * UNROLL)) {
+    if (space.in_interior(index, WARP * UNROLL)) {
       index.along[Rank - 1] += threadIdx.x % WARP;
 #pragma unroll
       for (int k = 0; k < UNROLL; ++k, index.along[Rank - 1] += WARP)
-        worst = greater(worst, run_item<INSIDE>(work, index, own + k * WARP, state));
+        worst = greater(worst, run_item<INTERIOR>(work, index, own + k * WARP, state));
       return worst;
     }
-    if (Rank > 1 && space.cover && first + WARP * UNROLL <= items && !(items >> 32)) {
+    if (Rank > 1 && unchecked && first + WARP * UNROLL <= items && !(items >> 32)) {
 #pragma unroll
       for (u32 k = 0, flat = u32(own); k < UNROLL; ++k, flat += WARP)
         worst =
-            greater(worst, run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state));
+            greater(worst, run_item<UNCHECKED>(work, space.grid.unravel_in(flat), flat, state));
       return worst;
     }
   }
-  const i64 end = lesser(items, first + WARP * space.share);
+  const i64 end = lesser(items, first + WARP * space.grain);
 #pragma unroll 1
   for (i64 flat = own; flat < end; flat += WARP) {
     Index<Rank> index = space.grid.unravel(flat);
-    u32 fault = space.cover                         ? run_item<UNCHECKED>(work, index, flat, state)
-                : Work::EDGES && space.holds(index) ? run_item<INSIDE>(work, index, flat, state)
-                                                    : run_item<CHECKED>(work, index, flat, state);
-    worst = greater(worst, fault);
+    const bool interior = Work::HAS_BOUNDARY && space.in_interior(index);
+    worst = greater(worst, unchecked  ? run_item<UNCHECKED>(work, index, flat, state)
+                           : interior ? run_item<INTERIOR>(work, index, flat, state)
+                                      : run_item<CHECKED>(work, index, flat, state));
   }
   return worst;
 }
 
 template <class Work, int Rank>
-AB_INLINE void launch_items(const Space<Rank>& space, const Work& work, const Context& context) {
+AB_INLINE void launch_items(const IndexSpace<Rank>& space, const Work& work, const LaunchContext& context) {
   if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
   const i64 items = space.grid.count();
   auto state = Work::Reducer::identity();
   u32 worst = 0;
-  if (Work::LIGHT && u32(space.cover) == 2) {
+  if (Work::SMALL && space.flags & THREAD_PER_ITEM) {
     // In a small launch of a small body, finding the item would otherwise be most of the work.
     const u32 flat = blockIdx.x * blockDim.x + threadIdx.x;
     if (flat < u32(items))
-      worst = run_item<UNCHECKED>(work, space.grid.unravel_small(flat), flat, state);
+      worst = run_item<UNCHECKED>(work, space.grid.unravel_in(flat), flat, state);
   } else {
-    const u32 share = u32(space.share), tile = blockDim.x * share;
-    i64 first = i64(blockIdx.x) * tile + threadIdx.x / WARP * WARP * share;
+    const u32 grain = u32(space.grain), tile = blockDim.x * grain;
+    i64 first = i64(blockIdx.x) * tile + threadIdx.x / WARP * WARP * grain;
     for (; first < items; first += i64(gridDim.x) * tile)
-      worst = greater(worst, run_share(space, work, first, state));
+      worst = greater(worst, run_grain(space, work, first, state));
   }
   context.report(worst);
   fold_grid(state, work, context);
 }
 
 template <int Size, class Work>
-AB_INLINE void launch_groups(const Space<1>& space, const Work& work, const Context& context) {
+AB_INLINE void launch_groups(const IndexSpace<1>& space, const Work& work, const LaunchContext& context) {
   if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
   const i64 items = space.grid.count();
   auto state = Work::Reducer::identity();
   for (i64 rank = blockIdx.x; rank * Size < items; rank += gridDim.x) {
     if (rank != blockIdx.x) __syncthreads();  // the last group's local memory is reused
-    u32 fault = 0;
-    work.group(Group<Size>{rank, threadIdx.x, rank * Size + threadIdx.x < items, &fault}, state);
-    context.report(fault);
+    u32 failure = 0;
+    work.group(Group<Size>{rank, threadIdx.x, rank * Size + threadIdx.x < items, &failure}, state);
+    context.report(failure);
   }
   fold_grid(state, work, context);
 }

@@ -12,9 +12,9 @@ template <class T> AB_INLINE T word(const char* words, int number) {
 
 AB_INLINE void barrier() {}
 
-template <int Size> AB_INLINE u32 any_fault(const Group<Size>& group) {
+template <int Size> AB_INLINE u32 any_failure(const Group<Size>& group) {
   u32 worst = 0;
-  for (int k = 0; k < Size; ++k) worst = greater(worst, group.faults[k]);
+  for (int k = 0; k < Size; ++k) worst = greater(worst, group.failures[k]);
   return worst;
 }
 
@@ -85,9 +85,10 @@ AB_INLINE typename Reducer::State fold_lanes(L& lanes, i64 count) {
   return count ? lanes.get(0) : Reducer::identity();
 }
 
-// Claims chunks until none is left, and returns whether this call completed the launch.
+// Takes chunks until none is left, and returns whether this call completed the launch. Threads
+// share a `cursor`: the next chunk, the chunks done, and the number of threads. Null if alone.
 template <class Chunk, class Finish>
-AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk chunk,
+AB_INLINE int run_chunks(u64* cursor, i64 count, const LaunchContext& context, Chunk chunk,
                          Finish finish) {
   for (i64 number = 0, end = cursor ? 0 : count;; ++number) {
     if (cursor && number == end) {
@@ -107,19 +108,19 @@ AB_INLINE int run_chunks(u64* cursor, i64 count, const Context& context, Chunk c
   }
 }
 
-// `sweep(begin, end, fault)` runs some of `count` items and returns their state.
+// `sweep(begin, end, failure)` runs some of `count` items and returns their state.
 template <class Work, class Sweep>
-AB_INLINE int run_range(u64* cursor, i64 count, i64 share, const Work& work, const Context& context,
+AB_INLINE int run_range(u64* cursor, i64 count, i64 grain, const Work& work, const LaunchContext& context,
                         Sweep sweep) {
   using Reducer = typename Work::Reducer;
-  if (!cursor && !reduces<Reducer>) share = greater(count, 1ll);
-  i64 chunks = greater((count + share - 1) / share, 1ll);
+  if (!cursor && !reduces<Reducer>) grain = greater(count, 1ll);
+  i64 chunks = greater((count + grain - 1) / grain, 1ll);
   auto* partials = context.partials<typename Reducer::State>();
   auto chunk = [&](i64 number) AB_LAMBDA {
-    u32 fault = 0;
-    auto state = sweep(number * share, lesser(count, (number + 1) * share), fault);
+    u32 failure = 0;
+    auto state = sweep(number * grain, lesser(count, (number + 1) * grain), failure);
     if constexpr (reduces<Reducer>) partials[number] = state;
-    context.report(fault);
+    context.report(failure);
   };
   return run_chunks(cursor, chunks, context, chunk, [&]() AB_LAMBDA {
     if constexpr (reduces<Reducer>) {
@@ -144,33 +145,33 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
   for (i64 k = 0; k < count; ++k) {
     Index<Rank> index = first;
     index.along[Axis] += k;
-    u32 fault = 0;
+    u32 failure = 0;
     auto state = lanes.get(lane + k * step);
-    work.template item<Which>(index, flat + k * step, fault, state);
+    work.template item<Which>(index, flat + k * step, failure, state);
     lanes.set(lane + k * step, state);
-    worst = greater(worst, fault);
+    worst = greater(worst, failure);
   }
   return worst;
 }
 
-// One item's share of what a strip's function is given: an element of an array, or a whole buffer.
+// What one item of a strip uses: its own element of an array of registers, or a whole buffer.
 template <class T, int Width> AB_INLINE T& own(T (&all)[Width], i64 lane) { return all[lane]; }
 template <class V> AB_INLINE V& own(V& view, i64) { return view; }
 
-// Neighbours in a row of the interior, which run in lockstep. It is always full, so its loops have
-// no tails: items that are not wanted start with a fault, and so have no effect.
+// Neighbours in a row of the interior, which run in lockstep. It is always full, so that its loops
+// have no scalar tail. Items that must not run start as failed, with MASKED, and have no effect.
 template <int Rank, int Width> struct Strip {
   static constexpr int WIDTH = Width;
-  static constexpr u32 UNWANTED = ~0u;
+  static constexpr u32 MASKED = ~0u;
   Index<Rank> first;
   i64 flat, first_lane;
-  u32 (&faults)[Width];
+  u32 (&failures)[Width];
 
   template <class Step> AB_INLINE void each(Step step) const {
     auto run = [&](i64 lane) AB_LAMBDA {
       Index<Rank> index = first;
       index.along[Rank - 1] += lane;
-      step(index, flat + lane, faults[lane], lane);
+      step(index, flat + lane, failures[lane], lane);
     };
     if constexpr (Width > 8) {  // fewer are better unrolled
       AB_INDEPENDENT
@@ -180,7 +181,7 @@ template <int Rank, int Width> struct Strip {
     }
   }
 
-  // Only a `live` item is sure to have one of the reducer's lanes.
+  // A masked item's lane may be out of range, so it is not read.
   template <class L> AB_INLINE auto get(const L& lanes, i64 lane, bool live) const {
     return live ? lanes.get(first_lane + lane) : decltype(lanes.get(0)){};
   }
@@ -197,16 +198,16 @@ AB_INLINE u32 run_strips(const Work& work, Index<Rank> index, i64 flat, i64 coun
   constexpr int WIDTH = Work::STRIP;
   using S = Strip<Rank, WIDTH>;
   const i64 column = index.along[Rank - 1];
-  u32 seen[WIDTH] = {};  // each is a fault plus one, which takes UNWANTED round to 0
+  u32 seen[WIDTH] = {};  // failures plus one, so that MASKED wraps to 0 and loses to any other
   for (i64 done = 0; done < count; done += WIDTH) {
     const i64 at = lesser(done, high - WIDTH - column);
     const i32 from = done - at, to = lesser<i64>(count - at, WIDTH);
-    u32 faults[WIDTH];
-    for (i32 k = 0; k < WIDTH; ++k) faults[k] = (k >= from) & (k < to) ? 0 : S::UNWANTED;
+    u32 failures[WIDTH];
+    for (i32 k = 0; k < WIDTH; ++k) failures[k] = (k >= from) & (k < to) ? 0 : S::MASKED;
     index.along[Rank - 1] = column + at;
-    S strip = {index, flat + at, lane + at, faults};
+    S strip = {index, flat + at, lane + at, failures};
     work.template strip<Which>(strip, lanes);
-    for (i32 k = 0; k < WIDTH; ++k) seen[k] = greater(seen[k], faults[k] + 1);
+    for (i32 k = 0; k < WIDTH; ++k) seen[k] = greater(seen[k], failures[k] + 1);
   }
   u32 worst = 1;
   for (i32 k = 0; k < WIDTH; ++k) worst = greater(worst, seen[k]);
@@ -214,15 +215,15 @@ AB_INLINE u32 run_strips(const Work& work, Index<Rank> index, i64 flat, i64 coun
 }
 
 template <class Work, int Rank>
-AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& work,
-                           const Context& context) {
+AB_INLINE int launch_items(u64* cursor, const IndexSpace<Rank>& space, const Work& work,
+                           const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   constexpr int LAST = Rank - 1, ROWS = Rank > 1 ? Rank - 2 : 0;
   const i64 width = space.grid.lengths[LAST], low = space.low[LAST], high = space.high[LAST];
-  const bool settled = Work::EDGES && space.cover & 1;
-  const bool strips = space.cover & 2 && high - low >= Work::STRIP;
-  auto sweep = [&](i64 begin, i64 end, u32& fault) AB_LAMBDA {
-    auto note = [&](u32 found) AB_LAMBDA { fault = greater(fault, found); };
+  const bool unchecked = Work::HAS_BOUNDARY && space.flags & ALL_UNCHECKED;
+  const bool strips = space.flags & USE_STRIPS && high - low >= Work::STRIP;
+  auto sweep = [&](i64 begin, i64 end, u32& failure) AB_LAMBDA {
+    auto note = [&](u32 found) AB_LAMBDA { failure = greater(failure, found); };
     Lanes<typename Reducer::State, LANES> lanes;
     i64 used = reduces<Reducer> ? lesser(end - begin, LANES) : 0;
     for (i64 lane = 0; lane < used; ++lane) lanes.set(lane, Reducer::identity());
@@ -231,49 +232,49 @@ AB_INLINE int launch_items(u64* cursor, const Space<Rank>& space, const Work& wo
       i64 room = reduces<Reducer> ? lesser(end - flat, LANES - lane) : end - flat;
       Index<Rank> index = space.grid.unravel(flat);
       i64 column = index.along[LAST];
-      const bool inside = space.holds(index), between = column >= low && column < high;
+      const bool inside = space.in_interior(index), between = column >= low && column < high;
       count = lesser((column < low ? low : between ? high : width) - column, room);
       if constexpr (Work::STRIP > 0) {
-        if (strips && between && (inside || (Rank > 1 && settled))) {
-          if (inside) note(run_strips<INSIDE>(work, index, flat, count, high, lanes, lane));
-          else if constexpr (Rank > 1 && Work::EDGES)
+        if (strips && between && (inside || (Rank > 1 && unchecked))) {
+          if (inside) note(run_strips<INTERIOR>(work, index, flat, count, high, lanes, lane));
+          else if constexpr (Rank > 1 && Work::HAS_BOUNDARY)
             note(run_strips<UNCHECKED>(work, index, flat, count, high, lanes, lane));
           continue;
         }
       }
       if (!inside) {
-        if (settled) note(run_line<UNCHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
+        if (unchecked) note(run_line<UNCHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
         else note(run_line<CHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
-      } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.holds(index, width)) {
+      } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.in_interior(index, width)) {
         // Rows too short to fill a vector are run down their columns.
         i64 rows = lesser(lesser(room / width, LANES), space.high[ROWS] - index.along[ROWS]);
         for (i64& at = index.along[LAST]; at < width; ++at)
-          note(run_line<INSIDE, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
+          note(run_line<INTERIOR, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
-        note(run_line<INSIDE, LAST>(work, index, flat, count, 1, lanes, lane));
+        note(run_line<INTERIOR, LAST>(work, index, flat, count, 1, lanes, lane));
       }
     }
     return fold_lanes<Reducer>(lanes, used);
   };
-  return run_range(cursor, space.grid.count(), space.share, work, context, sweep);
+  return run_range(cursor, space.grid.count(), space.grain, work, context, sweep);
 }
 
 template <int Size, class Work>
-AB_INLINE int launch_groups(u64* cursor, const Space<1>& space, const Work& work,
-                            const Context& context) {
+AB_INLINE int launch_groups(u64* cursor, const IndexSpace<1>& space, const Work& work,
+                            const LaunchContext& context) {
   const i64 items = space.grid.count();
-  auto sweep = [&](i64 begin, i64 end, u32& fault) AB_LAMBDA {
+  auto sweep = [&](i64 begin, i64 end, u32& failure) AB_LAMBDA {
     auto state = Work::Reducer::identity();
     for (i64 rank = begin; rank < end; ++rank) {
-      u32 faults[Size] = {};
-      Group<Size> group = {rank, 0, lesser<i64>(items - rank * Size, Size), faults};
+      u32 failures[Size] = {};
+      Group<Size> group = {rank, 0, lesser<i64>(items - rank * Size, Size), failures};
       work.group(group, state);
-      fault = greater(fault, any_fault(group));
+      failure = greater(failure, any_failure(group));
     }
     return state;
   };
-  return run_range(cursor, (items + Size - 1) / Size, space.share, work, context, sweep);
+  return run_range(cursor, (items + Size - 1) / Size, space.grain, work, context, sweep);
 }
 
 }  // namespace anabranch

@@ -1,7 +1,7 @@
 // Buffers, indices and the words that every generated kernel takes.
 //
-// A function takes `fault`, which stays 0 until its item indexes out of range and then holds the
-// number of that place. An item with a fault runs on to its end, with no further effect.
+// An item's `failure` is 0 until one of its checks fails, and then holds that check's number. A
+// failed item runs on to its end, but its stores, atomics and contributions are skipped.
 namespace anabranch {
 
 // With `Unit`, the last stride is 1 and is not among the arguments.
@@ -24,8 +24,8 @@ template <class T> struct Register {
   T value;
 };
 
-// The places of a tuple: each element is its own index.
-template <i64 Length> struct Counting {
+// A buffer in which element k is k. Loading from it checks and wraps a tuple's subscript.
+template <i64 Length> struct Identity {
   i64 shape[1] = {Length};
 
   template <int Axis> AB_INLINE i64 stride() const { return 1; }
@@ -53,28 +53,22 @@ AB_INLINE Place locate(const V& view, i64 index, Rest... rest) {
   return place;
 }
 
+template <bool Checked, int Axis = 0, class T, class... Rest>
+AB_INLINE Place locate(const Register<T>&, i64, Rest...) { return {0, true}; }
+
 // For indices that are known to be in range and not negative.
 template <class V, class... Indices> AB_INLINE Place at(const V& view, Indices... indices) {
   return locate<false>(view, indices...);
 }
 
 template <class V, class... Indices>
-AB_INLINE Place checked(u32& fault, u32 site, const V& view, Indices... indices) {
+AB_INLINE Place checked(u32& failure, u32 check, const V& view, Indices... indices) {
   Place place = locate<true>(view, indices...);
-  fault = (fault != 0) | place.inside ? fault : site;
+  failure = (failure != 0) | place.inside ? failure : check;
   return place;
 }
 
-template <class T, class... Indices> AB_INLINE Place at(const Register<T>&, Indices...) {
-  return {0, true};
-}
-
-template <class T, class... Indices>
-AB_INLINE Place checked(u32&, u32, const Register<T>&, Indices...) {
-  return {0, true};
-}
-
-// It ignores `fault`, so that the threads of a work group agree on what they all load.
+// It ignores `failure`, so that the threads of a work group agree on what they all load.
 template <class V> AB_INLINE auto load(const V& view, Place place) {
   using Value = decltype(decode(*view.data));
   return place.inside ? decode(view.data[i64(place.offset)]) : Value{};
@@ -84,16 +78,16 @@ template <class V, class T> AB_INLINE void store(const V& view, Place place, T v
   put(view.data + i64(place.offset), value);
 }
 
-template <i64 Length> AB_INLINE i64 load(const Counting<Length>&, Place place) {
+template <i64 Length> AB_INLINE i64 load(const Identity<Length>&, Place place) {
   return i64(place.offset);
 }
 
 template <class T> AB_INLINE T load(const Register<T>& held, Place) { return held.value; }
 template <class T> AB_INLINE void store(Register<T>& held, Place, T value) { held.value = value; }
 
-// A register is written whatever the fault, since only the faulty item itself could tell.
-template <class V> AB_INLINE bool unseen(const V&) { return false; }
-template <class T> AB_INLINE bool unseen(const Register<T>&) { return true; }
+// A failed item still stores to a register: nothing else can see it, and that saves a branch.
+template <class V> AB_INLINE bool is_register(const V&) { return false; }
+template <class T> AB_INLINE bool is_register(const Register<T>&) { return true; }
 
 template <int Rank> struct Index {
   i64 along[Rank];
@@ -102,7 +96,7 @@ template <int Rank> struct Index {
 // A shape, with floor((2^64 - 1) / length) beside each length so that nothing has to divide.
 template <int Rank> struct Grid {
   i64 lengths[Rank];
-  u64 inverses[Rank];
+  i64 inverses[Rank];  // to be read as unsigned
 
   AB_INLINE i64 count() const {
     i64 product = 1;
@@ -110,47 +104,43 @@ template <int Rank> struct Grid {
     return product;
   }
 
-  // For fewer than 2^32 items.
-  AB_INLINE Index<Rank> unravel_small(u32 flat) const {
+  // With 32-bit arithmetic if `T` is u32, which needs fewer than 2^32 items.
+  template <class T> AB_INLINE Index<Rank> unravel_in(T flat) const {
     Index<Rank> index;
-    for (int axis = Rank - 1; axis > 0; --axis)
-      index.along[axis] =
-          divide(flat, u32(lengths[axis]), u32(flat * (inverses[axis] >> 32) >> 32));
+    for (int axis = Rank - 1; axis > 0; --axis) {
+      const u64 inverse = inverses[axis];
+      // The quotient, or one less.
+      const T guess = sizeof(T) == 4 ? flat * (inverse >> 32) >> 32 : multiply_high(flat, inverse);
+      const T length = lengths[axis], rest = flat - guess * length;
+      index.along[axis] = rest >= length ? rest - length : rest;
+      flat = guess + (rest >= length);
+    }
     index.along[0] = flat;
     return index;
   }
 
   AB_INLINE Index<Rank> unravel(u64 flat) const {
-    if (Rank > 1 && !(count() >> 32)) return unravel_small(u32(flat));
-    Index<Rank> index;
-    for (int axis = Rank - 1; axis > 0; --axis)
-      index.along[axis] = divide(flat, u64(lengths[axis]), multiply_high(flat, inverses[axis]));
-    index.along[0] = flat;
-    return index;
-  }
-
-  // Leaves the quotient in `flat` and returns the remainder, from a guess at most one too low.
-  template <class T> static AB_INLINE T divide(T& flat, T length, T guess) {
-    T rest = flat - guess * length;
-    flat = guess + (rest >= length);
-    return rest >= length ? rest - length : rest;
+    return Rank > 1 && !(count() >> 32) ? unravel_in(u32(flat)) : unravel_in(flat);
   }
 };
 
-// The forms of an item's function: as written; without the checks that a launch can settle; and
-// without its clamps and edge tests either, for the interior.
-enum Variant { CHECKED, UNCHECKED, INSIDE };
+// The forms of an item's function: as written; without the checks that were proved before the
+// launch; and, for the interior, also without clamps and edge tests.
+enum Variant { CHECKED, UNCHECKED, INTERIOR };
 
-// The items of a launch. The interior runs from `low` up to `high`. `share` is the items of a
-// chunk, or of a thread at a time. `cover` is 1 if all items may run unchecked. On a GPU it is 2 if
-// there is also a thread for each; on the host 2 is added if strips are worth running.
-template <int Rank> struct Space {
+constexpr i64 ALL_UNCHECKED = 1;    // every item may run the UNCHECKED variant
+constexpr i64 THREAD_PER_ITEM = 2;  // and a GPU's grid has a thread for each
+constexpr i64 USE_STRIPS = 4;       // the host gains by running items in lockstep
+
+// The items of a launch. The interior is the box from `low` up to `high`. `grain` is the number of
+// items in a chunk on the host, or that a GPU's thread takes at a time.
+template <int Rank> struct IndexSpace {
   Grid<Rank> grid;
   i64 low[Rank], high[Rank];
-  i64 share, cover;
+  i64 grain, flags;
 
   // Whether the interior holds an item and `count - 1` more after it in its row.
-  AB_INLINE bool holds(const Index<Rank>& index, i64 count = 1) const {
+  AB_INLINE bool in_interior(const Index<Rank>& index, i64 count = 1) const {
     bool inside = true;
     for (int axis = 0; axis < Rank; ++axis) {
       i64 at = index.along[axis];
@@ -162,25 +152,26 @@ template <int Rank> struct Space {
 
 template <int Size> struct Group {
   i64 rank, rank_in_group, active_count;
-  u32* faults;
+  u32* failures;
 
   AB_INLINE i64 active_item(i64 k) const { return np_add(rank * Size + rank_in_group, k); }
-  AB_INLINE u32& fault(i64 k) const { return faults[AB_ON_DEVICE ? 0 : k]; }
+  AB_INLINE u32& failure(i64 k) const { return failures[AB_ON_DEVICE ? 0 : k]; }
 };
 
 constexpr u32 TRIPS_BETWEEN_VOTES = 1024;
 
-// Whether a loop that a group's threads go through together should go on. A fault must end it, or
-// it might never end; but asking them all costs a barrier, so they are asked seldom.
-template <class G> AB_INLINE bool goes_on(const G& group, u32& trips) {
+// The test of a loop that all of a group's threads iterate equally. It might never end after a
+// failure, so the threads vote on whether one has failed. That costs a barrier, so is done seldom.
+template <class G> AB_INLINE bool group_continues(const G& group, u32& trips) {
   if (++trips < TRIPS_BETWEEN_VOTES) return true;
-  trips = any_fault(group) ? TRIPS_BETWEEN_VOTES : 0;
+  trips = any_failure(group) ? TRIPS_BETWEEN_VOTES : 0;
   return !trips;
 }
 
 constexpr int COUNTER_BYTES = 4096;
 
-struct Context {
+// The words that follow a kernel's own. See CONTEXT in model/command.py.
+struct LaunchContext {
   char* workspace;
   volatile u64* status;
   const u64* guard;
@@ -191,16 +182,16 @@ struct Context {
     return reinterpret_cast<State*>(workspace + COUNTER_BYTES);
   }
 
-  // Whether earlier work has failed. The `leader` passes that on.
+  // Whether earlier work has failed. If so, the one `leader` thread stops the dependent launches.
   AB_INLINE bool halted(bool leader) const {
     if (!guard || !guard[0]) return false;
     if (leader) halt_others();
     return true;
   }
 
-  AB_INLINE void report(u32 fault) const {
-    if (!fault) return;
-    if (status) *status = fault;
+  AB_INLINE void report(u32 failure) const {
+    if (!failure) return;
+    if (status) *status = failure;
     if (guard) halt_others();
   }
 

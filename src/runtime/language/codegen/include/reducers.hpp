@@ -1,5 +1,5 @@
-// A reducer folds values of its `State`, starting from `identity`. `lift` makes a state of one
-// contribution, and `result` is what the last state stands for.
+// A reducer folds values of its `State`, starting from `identity`. `lift` turns one contribution
+// into a state, and `result` turns the final state into the answer.
 namespace anabranch {
 
 template <class T> struct Plain {
@@ -8,12 +8,17 @@ template <class T> struct Plain {
   static AB_INLINE T result(T state) { return state; }
 };
 
-template <class T> struct Sum : Plain<T> {
-  static AB_INLINE T identity() { return 0; }
-  static AB_INLINE T fold(T a, T b) { return np_add(a, b); }
-};
+#define AB_REDUCER(Name, start, operation)                         \
+  template <class T> struct Name : Plain<T> {                      \
+    static AB_INLINE T identity() { return start; }                \
+    static AB_INLINE T fold(T a, T b) { return operation(a, b); }  \
+  };
+AB_REDUCER(Sum, 0, np_add)
+AB_REDUCER(Prod, 1, np_multiply)
+AB_REDUCER(Min, highest<T>(), np_minimum)
+AB_REDUCER(Max, lowest<T>(), np_maximum)
 
-// For float64, which has no wider type to add in: each addition's exact error is kept beside it.
+// A sum of float64, which has no wider type to add in: each addition's exact error is kept beside it.
 struct CompensatedSum {
   using State = Pair<f64, f64>;
   static AB_INLINE State identity() { return {0, 0}; }
@@ -29,21 +34,6 @@ struct CompensatedSum {
   }
 };
 
-template <class T> struct Prod : Plain<T> {
-  static AB_INLINE T identity() { return 1; }
-  static AB_INLINE T fold(T a, T b) { return np_multiply(a, b); }
-};
-
-template <class T> struct Min : Plain<T> {
-  static AB_INLINE T identity() { return highest<T>(); }
-  static AB_INLINE T fold(T a, T b) { return np_minimum(a, b); }
-};
-
-template <class T> struct Max : Plain<T> {
-  static AB_INLINE T identity() { return lowest<T>(); }
-  static AB_INLINE T fold(T a, T b) { return np_maximum(a, b); }
-};
-
 // A NaN beats every number, and the lower index wins a tie.
 template <class T, bool Greatest> struct Arg {
   using State = Pair<T, i64>;
@@ -55,11 +45,11 @@ template <class T, bool Greatest> struct Arg {
     return best.second == highest<i64>() ? -1 : best.second;
   }
 
-  static AB_INLINE bool holds_off(T a, T b) { return (Greatest ? a >= b : a <= b) | (a != a); }
+  static AB_INLINE bool at_least_as_good(T a, T b) { return (Greatest ? a >= b : a <= b) | (a != a); }
 
   static AB_INLINE State fold(State a, State b) {
     bool keep =
-        holds_off(a.first, b.first) & (!holds_off(b.first, a.first) | (a.second <= b.second));
+        at_least_as_good(a.first, b.first) & (!at_least_as_good(b.first, a.first) | (a.second <= b.second));
     return {keep ? a.first : b.first, keep ? a.second : b.second};
   }
 };
@@ -67,7 +57,7 @@ template <class T, bool Greatest> struct Arg {
 template <class T> using ArgMin = Arg<T, false>;
 template <class T> using ArgMax = Arg<T, true>;
 
-// All the reducers of a launch fold as one, and so share its barriers and its ticket.
+// All the reducers of a launch fold as one, and so share its barriers and its counter.
 template <class A, class B> struct Both {
   using State = Pair<typename A::State, typename B::State>;
   static AB_INLINE State identity() { return {A::identity(), B::identity()}; }
@@ -99,7 +89,8 @@ template <int Rank> AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 
 }
 
 // A reduction along axes, cut into tiles of `width` results. Each tile is split into `splits` runs
-// of `span` contributions. With `across`, neighbouring results have the nearest contributions.
+// of `span` contributions. `across` is set if the source's innermost axis is one that is kept, so
+// that threads or vector lanes should go across results rather than along one.
 template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;
   i64 target_strides[Kept];

@@ -11,7 +11,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-// As they lie in memory. In registers they are a bool, and a float rounded after each operation.
+// Storage types. In registers a b8 is a bool, and an f16 is a float rounded after each operation.
 enum class b8 : u8 {};
 enum class f16 : u16 {};
 
@@ -95,7 +95,7 @@ AB_INLINE u16 to_half_bits(f32 value) {
 
 AB_INLINE f32 round_to_half(f32 value) { return from_half_bits(to_half_bits(value)); }
 
-// An inexact float is made odd first, or a value near a tie would be rounded twice.
+// The step to float rounds to odd. Rounding to nearest twice would be wrong near a tie.
 AB_INLINE f32 round_to_half(f64 value) {
   f32 near = f32(value);
   u32 bits = bits_as<u32>(near) - (np_fabs(f64(near)) > np_fabs(value));
@@ -181,15 +181,16 @@ template <class T> AB_INLINE T np_power(T base, T exponent) {
   return result;
 }
 
-// `a` if it `wins` or is NaN. GCC cannot vectorise one of these within another in the shorter form.
-template <class T> AB_INLINE T unless_beaten(T a, T b, bool wins) {
+// `a` if it `wins` or is NaN. The host's form is longer because GCC cannot vectorise nested uses of
+// the short one.
+template <class T> AB_INLINE T first_if(T a, T b, bool wins) {
   if (AB_ON_DEVICE) return wins | (a != a) ? a : b;
   T winner = wins ? a : b;
   return a != a ? a : winner;
 }
 
-template <class T> AB_INLINE T np_minimum(T a, T b) { return unless_beaten(a, b, a < b); }
-template <class T> AB_INLINE T np_maximum(T a, T b) { return unless_beaten(a, b, a > b); }
+template <class T> AB_INLINE T np_minimum(T a, T b) { return first_if(a, b, a < b); }
+template <class T> AB_INLINE T np_maximum(T a, T b) { return first_if(a, b, a > b); }
 template <class T> AB_INLINE T np_fmin(T a, T b) { return (a < b) | (b != b) ? a : b; }
 template <class T> AB_INLINE T np_fmax(T a, T b) { return (a > b) | (b != b) ? a : b; }
 template <class T> AB_INLINE bool np_isnan(T a) { return a != a; }
@@ -201,7 +202,7 @@ template <class T> AB_INLINE bool np_isfinite(T a) {
 }
 template <class T> AB_INLINE bool np_signbit(T a) { return np_copysign(T(1), a) < T(0); }
 
-// The sign of a - b, which no common type could hold.
+// The sign of a - b, for two types that have no common one.
 AB_INLINE i64 order(i64 a, u64 b) { return a < 0 || u64(a) < b ? -1 : u64(a) > b; }
 AB_INLINE i64 order(u64 a, i64 b) { return -order(b, a); }
 
@@ -211,7 +212,7 @@ AB_INLINE bool before(i64 at, i64 stop, i64 step) {
 }
 
 AB_INLINE i64 advance(i64 at, i64 stop, i64 step) {
-  if (!AB_ON_DEVICE && step == 1) return at + 1;  // so that the host can count the passes
+  if (!AB_ON_DEVICE && step == 1) return at + 1;  // gives the compiler a trip count
   u64 left = step > 0 ? u64(stop) - u64(at) : u64(at) - u64(stop);
   return left > u64(np_absolute(step)) ? at + step : stop;
 }

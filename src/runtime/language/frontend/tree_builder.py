@@ -1,4 +1,4 @@
-"""What a translation keeps track of: names, their types, and the statements made so far."""
+"""The state of a translation: the values of names, their types, and the statements so far."""
 
 from __future__ import annotations
 
@@ -8,30 +8,15 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TypeAlias, TypeVar
 
-from runtime.language.frontend.definitions import Definition, Exit, Findings, Reaching, join
+from runtime.language import tree
+from runtime.language.frontend.definitions import ENTRY, Definition, Exit, Findings, Reaching, join
 from runtime.language.frontend.source import Source
-from runtime.language.operations import cast, common, ends
-from runtime.language.tree import (
-    Access,
-    Apply,
-    Assign,
-    Block,
-    Constant,
-    Expression,
-    Index,
-    Memory,
-    Scalar,
-    Site,
-    Statement,
-    Variable,
-    expressions,
-    stem,
-)
+from runtime.language.operations import cast, common, interval
 from runtime.language.types import INT, UINT64, Refusal, Type
 from runtime.limits import MAX_KERNEL_NESTING, MAX_KERNEL_OPERATIONS
 
 _Result = TypeVar("_Result")
-_LARGEST_EXPRESSION = 24  # beyond this many nodes it is named, which keeps the tree shallow
+_LARGEST_EXPRESSION = 24  # nodes; a larger one is assigned to a variable, to limit recursion
 
 
 @dataclass(frozen=True)
@@ -42,26 +27,30 @@ class Static:
 
 
 @dataclass(frozen=True)
-class Accumulator:
-    """A reducer argument. `rule` is a built-in's name, or a function and its identity."""
+class ReducerArgument:
+    """`rule` is the name of a built-in reducer, or a user's function and its identity."""
 
     position: int
     rule: str | tuple[FunctionType, object]
-    target: Type
+    result: Type
 
 
 @dataclass(frozen=True)
-class Group:
+class WorkGroup:
     size: int
 
 
 @dataclass(frozen=True)
 class Method:
-    owner: Accumulator | Group
+    owner: ReducerArgument | WorkGroup
     name: str
 
 
-Value: TypeAlias = "Expression | Memory | Static | Accumulator | Group | Method | tuple[Value, ...]"
+Value: TypeAlias = (
+    "tree.Expression | tree.Memory | Static | ReducerArgument | WorkGroup | Method | Values"
+)
+"""What a Python expression stands for. Only an `Expression` exists when the kernel runs."""
+Values: TypeAlias = "tuple[Value, ...]"
 NONE = Static(None)
 RESULT = "return"
 
@@ -70,13 +59,13 @@ def describe(value: Value) -> str:
     match value:
         case tuple():
             return f"a tuple of {len(value)}"
-        case Memory():
+        case tree.Memory():
             return f"the buffer {value.name!r}"
         case Static(value=thing):
             return getattr(thing, "__name__", None) or repr(thing)[:40]
-        case Accumulator():
+        case ReducerArgument():
             return "a reducer"
-        case Group():
+        case WorkGroup():
             return "a work group"
         case Method():
             return f"the method {value.name}"
@@ -85,21 +74,21 @@ def describe(value: Value) -> str:
 
 @dataclass
 class Frame:
-    """One call of one function. `path` tells it from every other call, in every pass."""
+    """One inlined call. `path` is its chain of call sites, which is the same in every attempt."""
 
     source: Source
     path: tuple[object, ...]
     line: int
     names: dict[str, Value] = field(default_factory=dict)
-    reaching: Reaching = field(default_factory=dict)
+    reaching: Reaching = field(default_factory=ENTRY.copy)
     exits: dict[str, Exit] = field(default_factory=dict)
-    """By keyword."""
+    """Where `break`, `continue` and `return` go from the current statement."""
     unrolling: bool = False
     """Whether a statement may be translated several times, and so assign more than once."""
 
 
-class Builder:
-    """One pass over a kernel, which is the last if it finds only what is `known`."""
+class TreeBuilder:
+    """One attempt to translate a kernel. It is the last if it finds only what is `known`."""
 
     def __init__(self, known: Findings, grouped: bool) -> None:
         self.grouped = grouped
@@ -109,12 +98,12 @@ class Builder:
         for definition, type in known.merges:
             self._merges.setdefault(definition, []).append(type)
         self.frames: list[Frame] = []
-        self.block: list[Statement] = []
-        self.sites: list[Site] = []
-        self.locals: list[Memory] = []
+        self.block: list[tree.Statement] = []
+        self.checks: list[tree.Check] = []
+        self.locals: list[tree.Memory] = []
         self.warnings: dict[tuple[str, int], str] = {}
         self.places: dict[int, tuple[Source, int]] = {}
-        """Where each statement came from, by its id."""
+        """The function and line of each statement, by its id."""
         self._names: dict[object, str] = {}
         self._operations = self._depth = 0
 
@@ -124,7 +113,7 @@ class Builder:
 
     @contextmanager
     def visiting(self, line: int) -> Iterator[None]:
-        """An exception leaves the frames as they are, for the error to point at."""
+        """Count one node against the limits. An exception keeps its line, for the message."""
         frame, outer = self.frame, self.frame.line
         frame.line = line
         self._operations += 1
@@ -140,43 +129,46 @@ class Builder:
     def warn(self, message: str) -> None:
         self.warnings.setdefault((self.frame.source.file, self.frame.line), message)
 
-    def emit(self, statement: Statement) -> None:
+    def emit(self, statement: tree.Statement) -> None:
         self.block.append(statement)
         self.places.setdefault(id(statement), (self.frame.source, self.frame.line))
 
-    def collect(self, make: Callable[[], _Result]) -> tuple[Block, _Result]:
-        """Set aside the statements that `make` emits."""
+    def collect(self, make: Callable[[], _Result]) -> tuple[tree.Block, _Result]:
+        """Call `make`, and return the statements that it emits instead of appending them."""
         outer, self.block = self.block, []
         result = make()
         inner, self.block = self.block, outer
         return tuple(inner), result
 
     def _name(self, key: object, hint: str) -> str:
-        """The number keeps it apart from every other name, C++'s own included."""
+        """A C++ name. Its numeric suffix makes it unique, and never a keyword."""
         if key not in self._names:
-            self._names[key] = f"{stem(hint)}_{len(self._names)}"
+            self._names[key] = f"{tree.stem(hint)}_{len(self._names)}"
         return self._names[key]
 
-    def temporary(self, type: Type, hint: str = "t") -> Variable:
-        return Variable(self._name(object(), hint), type)
+    def temporary(self, type: Type, hint: str = "t") -> tree.Variable:
+        return tree.Variable(self._name(object(), hint), type)
 
-    def held(self, value: Expression) -> Expression:
-        """The value as it is now, whatever is assigned later."""
-        if isinstance(value, Constant | Index | Scalar):
+    def saved(self, value: tree.Expression) -> tree.Expression:
+        """A copy of the value that later assignments do not affect."""
+        if isinstance(value, tree.Constant | tree.Index | tree.Scalar):
             return value
         variable = self.temporary(value.type)
-        self.emit(Assign(variable, cast(value, value.type)))
+        self.emit(tree.Assign(variable, cast(value, value.type)))
         return variable
 
-    def bounded(self, value: Expression) -> Expression:
-        large = isinstance(value, Apply) and len(list(expressions(value))) > _LARGEST_EXPRESSION
-        return self.held(value) if large else value
+    def shallow(self, value: tree.Expression) -> tree.Expression:
+        large = (
+            isinstance(value, tree.Apply)
+            and len(list(tree.expressions(value))) > _LARGEST_EXPRESSION
+        )
+        return self.saved(value) if large else value
 
-    def merged(self, value: Expression, type: Type) -> Expression:
-        """A cast that Python itself would not make, to the `common` type of several values."""
-        if value.type == INT and type == UINT64 and ends(value)[0] < 0:
+    def merged(self, value: tree.Expression, type: Type) -> tree.Expression:
+        """Cast one of several values to their `common` type. Python makes no such cast."""
+        if value.type == INT and type == UINT64 and interval(value)[0] < 0:
             advice = "convert one of them, with int() or np.uint64()"
-            if isinstance(value, Constant):
+            if isinstance(value, tree.Constant):
                 raise Refusal(f"{value.value} merges with uint64 values, and is not one: {advice}")
             self.warn(f"a Python int that may be negative merges with uint64 values: {advice}")
         return cast(value, type)
@@ -185,10 +177,10 @@ class Builder:
         frame = self.frame
         exit = frame.exits[keyword]
         exit.reaching, frame.reaching = join(exit.reaching, frame.reaching), {}
-        self.emit(replace(exit.statement))  # a copy, since it has a place of its own
+        self.emit(replace(exit.statement))  # a copy, because `places` goes by id
 
-    def _variable(self, local: Hashable, name: str, type: Type) -> Variable:
-        return Variable(self._name((local, type), name), type)
+    def _variable(self, local: Hashable, name: str, type: Type) -> tree.Variable:
+        return tree.Variable(self._name((local, type), name), type)
 
     def read(self, name: str) -> Value:
         return self._read((self.frame.path, name), name, self.frame.names[name])
@@ -199,40 +191,48 @@ class Builder:
         definitions = self.frame.reaching.get(local)
         if not definitions:
             return value
-        type = common([(each.type, each.ends) for each in definitions])
+        type = common([(each.type, each.interval) for each in definitions])
         self.found.merges |= {(each, type) for each in definitions if each.type != type}
-        # Following ranges through a merge would take a pass for each trip of a loop.
-        span = next(iter(definitions)).ends if len(definitions) == 1 else None
-        return replace(self._variable(local, name, type), ends=span)
+        # Intervals are dropped at a merge: round a loop they could grow in every attempt.
+        span = next(iter(definitions)).interval if len(definitions) == 1 else None
+        return replace(self._variable(local, name, type), interval=span)
 
-    def borrowed(self, name: str) -> bool:
+    def from_buffer(self, name: str) -> bool:
         """Whether Python could still have a 0-d array under this name."""
-        return any(each.borrowed for each in self.frame.reaching.get((self.frame.path, name), ()))
+        return any(
+            each.from_buffer for each in self.frame.reaching.get((self.frame.path, name), ())
+        )
 
     def bind(self, name: str, value: Value, *, once: bool) -> None:
-        """Assign to a local. One that is assigned only `once` can simply stand for its value."""
+        """Assign to a local. If it is assigned only `once`, a simple value needs no variable."""
         names, once = self.frame.names, once and not self.frame.unrolling
         names[name] = self._bound((self.frame.path, name), name, value, names.get(name), once)
 
-    def _define(self, local: Hashable, name: str, value: Expression, borrowed: bool) -> Variable:
+    def _define(
+        self, local: Hashable, name: str, value: tree.Expression, from_buffer: bool
+    ) -> tree.Variable:
         frame, variable = self.frame, self._variable(local, name, value.type)
-        definition = Definition(local, frame.line, value.type, ends(value), borrowed)
+        definition = Definition(local, frame.line, value.type, interval(value), from_buffer)
         frame.reaching = frame.reaching | {local: frozenset([definition])}
-        self.emit(Assign(variable, cast(value, value.type)))
-        held = value if isinstance(value, Constant) else replace(variable, ends=definition.ends)
+        self.emit(tree.Assign(variable, cast(value, value.type)))
+        held = (
+            value
+            if isinstance(value, tree.Constant)
+            else replace(variable, interval=definition.interval)
+        )
         for type in sorted(self._merges.get(definition, ()), key=str):
-            self.emit(Assign(self._variable(local, name, type), self.merged(held, type)))
+            self.emit(tree.Assign(self._variable(local, name, type), self.merged(held, type)))
         return variable
 
     def _bound(
         self, key: Hashable, name: str, value: Value, old: Value | None, once: bool
     ) -> Value:
-        if borrowed := isinstance(value, Memory) and not once and not value.ndim:
+        if from_buffer := isinstance(value, tree.Memory) and not once and not value.ndim:
             value = self.number(value)
-        if isinstance(value, Expression) and isinstance(old, Variable | None):
-            if once and isinstance(value, Constant | Index | Scalar):
+        if isinstance(value, tree.Expression) and isinstance(old, tree.Variable | None):
+            if once and isinstance(value, tree.Constant | tree.Index | tree.Scalar):
                 return value
-            return self._define(key, name, value, borrowed)
+            return self._define(key, name, value, from_buffer)
         if isinstance(value, tuple):
             olds = (None,) * len(value) if old is None else old
             if isinstance(olds, tuple) and len(olds) == len(value):
@@ -245,32 +245,34 @@ class Builder:
             raise Refusal(f"{holder} is {describe(old)} elsewhere, and {describe(value)} here")
         return value
 
-    def number(self, value: Value) -> Expression:
-        if isinstance(value, Memory) and not value.ndim:
+    def number(self, value: Value) -> tree.Expression:
+        if isinstance(value, tree.Memory) and not value.ndim:
             return self.access("load", value, ())
-        if not isinstance(value, Expression):
+        if not isinstance(value, tree.Expression):
             raise Refusal(f"expected a number, not {describe(value)}")
         return value
 
-    def settled(self, value: Value) -> Value:
-        """With every number in it held, so that assigning its parts one by one is safe."""
+    def all_saved(self, value: Value) -> Value:
+        """Save every number in it, so that `a, b = b, a` can be assigned one name at a time."""
         if isinstance(value, tuple):
-            return tuple(map(self.settled, value))
-        return self.held(value) if isinstance(value, Expression) else value
+            return tuple(map(self.all_saved, value))
+        return self.saved(value) if isinstance(value, tree.Expression) else value
 
     def access(
         self,
         action: str,
-        memory: Memory,
-        indices: tuple[Expression, ...],
-        value: Expression | None = None,
-    ) -> Variable:
-        """The variable that gets the old value, unless this is a store."""
-        site = None
+        memory: tree.Memory,
+        indices: tuple[tree.Expression, ...],
+        value: tree.Expression | None = None,
+    ) -> tree.Variable:
+        """Emit an access. Returns the variable that a load or an atomic leaves the old value in."""
+        check = None
         if indices:
-            self.sites.append(Site(memory.name, self.frame.source.file, self.frame.line))
-            site = len(self.sites)
+            self.checks.append(tree.Check(memory.name, self.frame.source.file, self.frame.line))
+            check = len(self.checks)
         old = self.temporary(memory.type, memory.name)
         stored = None if value is None else cast(value, memory.type)
-        self.emit(Access(action, memory, indices, site, stored, None if action == "store" else old))
+        self.emit(
+            tree.Access(action, memory, indices, check, stored, None if action == "store" else old)
+        )
         return old

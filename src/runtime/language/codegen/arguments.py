@@ -1,0 +1,161 @@
+"""A launch's arguments, which are all 8-byte words, and the entry point that receives them.
+
+`ArgumentLayout._arrange` alone says which word goes where. It is given descriptions of the words to
+declare the entry point's parameters, and their values to pack a launch.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Collection, Sequence
+from functools import cache
+from importlib.resources import files
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from runtime.language.codegen.emit import stored_type, value_type
+from runtime.language.codegen.launch import LaunchModel
+from runtime.language.types import Type
+from runtime.model.command import CONTEXT
+
+WORDS_PER_REDUCER = 8
+"""What a reducer counts for against the limit. It takes one word, but also scarce shared memory."""
+ALL_UNCHECKED, THREAD_PER_ITEM, USE_STRIPS = 1, 2, 4
+"""The flags of an `IndexSpace`, which memory.hpp describes."""
+
+_View = tuple[Any, Sequence[Any], Sequence[Any]]
+"""A buffer's address, shape and strides."""
+
+
+class Word(NamedTuple):
+    """One parameter of an entry point."""
+
+    member: str
+    """The declaration of the member of `Work` that it initialises. Empty for the index space."""
+    type: str = "i64"
+    format: str = "q"
+    cast: str = ""
+
+
+class BufferParameter(NamedTuple):
+    """One buffer of a program. A `private` one is kept in a register and takes no words."""
+
+    type: Type
+    ndim: int
+    unit_stride: bool
+    private: bool = False
+
+
+def grid_words(lengths: Sequence[int]) -> list[int]:
+    """A `Grid` in memory.hpp. Words are signed, so 2^64 - 1 is written as -1."""
+    return [*lengths, *[0xFFFFFFFFFFFFFFFF // each if each > 1 else -1 for each in lengths]]
+
+
+def space_words(extent: Sequence[int], box: Sequence[int], grain: int, flags: int) -> list[int]:
+    """An `IndexSpace` in memory.hpp."""
+    return [*grid_words(extent), *box, grain, flags]
+
+
+def _view_words(view: _View, unit_stride: bool) -> list[Any]:
+    address, shape, strides = view
+    return [address, *shape, *(strides[:-1] if unit_stride else strides)]
+
+
+@cache
+def most_buffer_words(ndim: int) -> int:
+    return len(_view_words((0, [0] * ndim, [0] * ndim), unit_stride=False))
+
+
+def _scalar_words(name: str, type: Type) -> list[Word]:
+    member = f"{value_type(type)} {name}"
+    if type.size > 8:  # its 16 bytes are packed as one value
+        return [Word(member, "u64", "16s"), Word(member, "u64", "")]
+    word, format = ("f64", "d") if type.kind == "f" else ("i64", "Q" if type.kind == "u" else "q")
+    return [Word(member, word, "8s" if type.copy_only else format, value_type(type))]
+
+
+class ArgumentLayout:
+    """The words of a kernel program: its index space, buffers, scalars and reducers' results."""
+
+    def __init__(
+        self,
+        rank: int,
+        buffers: Sequence[BufferParameter],
+        written: Collection[int],
+        scalars: Sequence[Type],
+        results: Sequence[Type],
+    ) -> None:
+        self._unit_strides = [each.unit_stride for each in buffers if not each.private]
+        views = []
+        for number, (type, ndim, unit_stride, private) in enumerate(buffers):
+            if not private:
+                element = "const " * (number not in written) + stored_type(type)
+                member = f"View<{element}, {ndim}, {str(unit_stride).lower()}> buffer{number}"
+                axes = [Word(member)] * ndim
+                views.append((Word(member, f"{element}*"), axes, axes))
+        space = [Word("") for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
+        numbers = [w for k, type in enumerate(scalars) for w in _scalar_words(f"scalar{k}", type)]
+        pointers = [f"{stored_type(type)}*" for type in results]
+        outputs = [Word(f"{type} result{k}", type) for k, type in enumerate(pointers)]
+        self.words: list[Word] = self._arrange(space, views, numbers, outputs)
+        self._struct = struct.Struct("<" + "".join(word.format for word in self.words))
+        self.common_words = len(space) + CONTEXT.size // 8
+        """The words that fused kernels have in common."""
+        self.own_words = len(numbers) + WORDS_PER_REDUCER * len(results)
+        """What its scalars and reducers count for against the limit."""
+        buffer_words = len(self.words) - len(space) - len(numbers) - len(outputs)
+        self.total_words = self.common_words + self.own_words + buffer_words
+
+    def _arrange(
+        self, space: list[Any], views: Sequence[_View], scalars: list[Any], results: list[Any]
+    ) -> list[Any]:
+        words = space.copy()
+        for view, unit_stride in zip(views, self._unit_strides, strict=True):
+            words += _view_words(view, unit_stride)
+        return words + scalars + results
+
+    def pack(
+        self, space: list[int], views: Sequence[_View], scalars: list[Any], results: list[int]
+    ) -> bytes:
+        """`views` are of the buffers that are not private, and `results` are addresses."""
+        return self._struct.pack(*self._arrange(space, views, scalars, results))
+
+
+@cache
+def _header(name: str) -> str:
+    return files("runtime.language.codegen").joinpath("include", f"{name}.hpp").read_text("utf-8")
+
+
+class EntryPoint(NamedTuple):
+    """Calls `launch`, a function in the headers, with a `space` and a `Work` made of `words`."""
+
+    name: str
+    launch: str
+    space: str
+    words: Sequence[Word]
+    threads: int
+    grouped: bool = False
+
+    def source(
+        self, model: LaunchModel, chained: bool, definitions: list[str], methods: list[str]
+    ) -> str:
+        """The whole program: headers, `definitions`, a `Work` with these `methods`, and this."""
+        types: list[str] = []
+        values = {}
+        for member, words in groupby(self.words, lambda word: word.member):
+            fields = []
+            for _, type, _, cast in words:
+                shared = self.grouped and not type.startswith("const")
+                restrict = type.endswith("*") and model.may_restrict(shared, chained)
+                fields.append(f"{cast}(w{len(types)})")
+                types.append(type + " __restrict__" * restrict)
+            values[member] = f"{{{', '.join(fields)}}}"
+        space, context = values.pop(""), ", ".join(f"w{len(types) + k}" for k in range(3))
+        call = f"{self.space}{space}, Work{{{', '.join(values.values())}}}, {{{context}}}"
+        types += "char*", "u64*", "u64*"
+        headers = ["scalars", "functions", "memory", "reducers", f"launch_{model.side}"]
+        headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
+        work = [f"  {line}" for line in (*(f"{member};" for member in values), *methods)]
+        lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
+        entry = model.entry_point(self.name, types, self.launch, call, self.threads, chained)
+        return "\n".join([*map(_header, headers), *lines, "using namespace anabranch;", *entry, ""])

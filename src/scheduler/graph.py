@@ -27,6 +27,7 @@ from runtime.lowlevel import (
 from scheduler.compiler import compile_plan
 from scheduler.ir.control import UNBOUNDED, Conditional, Loop, Test
 from scheduler.ir.dag import Added
+from scheduler.ir.rebinding import RebindingCheck
 from scheduler.ir.snapshot import Snapshot, check_conflicts, flatten
 from scheduler.ir.storage import Constant, Input, Ready, Temporary
 from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
@@ -42,8 +43,9 @@ Axis: TypeAlias = int | tuple[int, ...] | None
 class _Body:
     """The nodes added directly to the graph, or to one of its loops or conditions."""
 
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
+    def __init__(self, loop: Loop | None = None) -> None:
+        self.key = loop.key if loop else None
+        self.rebinding = RebindingCheck(loop) if loop else None
         self.dag: nx.DiGraph[Any] = nx.DiGraph()
         self.hazards: HazardTracker[Hashable] = HazardTracker()
         self.after: list[Hashable] = []  # nodes outside it that something inside must follow
@@ -53,8 +55,9 @@ class Graph:
     """Commands and the order among them. Edges come from what each reads and writes."""
 
     def __init__(self) -> None:
-        self._open = [_Body(None)]  # the graph's own, then each `with` that is open
+        self._open = [_Body()]  # the graph's own, then each `with` that is open
         self._parents: dict[Hashable, Hashable] = {}  # the key of the loop around each node
+        self._loops: tuple[str, ...] = ()  # the keys of those open bodies that repeat
         self._inputs: dict[str, Input] = {}
         self._outputs: dict[str, Ready] = {}
         self._storages: set[Storage] = set()
@@ -83,7 +86,7 @@ class Graph:
         return self._declare(storage)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike, name: str | None = None) -> Buffer:
-        """A buffer that is zero at the start of every run."""
+        """A buffer that is zero at the start of every run; if made in a loop, of every pass."""
         name = name or f"zeros#{len(self._storages)}"
         return self._declare(Temporary(as_shape(shape), as_dtype(dtype), name))
 
@@ -250,13 +253,17 @@ class Graph:
         self._check_command(key, Test(loop, first=True))
         self._written.update(buffer.storage for buffer in state)
         self._parents[key] = self._open[-1].key
-        self._open.append(body := _Body(key))
+        self._open.append(body := _Body(loop))
+        outer, self._loops = self._loops, self._loops + (key,) * repeat
         try:
             yield loop
             if repeat:
                 self._insert(Added(f"test of {key}"), Test(loop, first=False), [])
         finally:
             self._open.pop()
+            self._loops = outer
+        if body.rebinding:
+            body.rebinding.finish()
         earlier = [self._locate(each) for each in body.after]
         self._insert(key, Conditional(loop, flatten(body.dag)), earlier)
 
@@ -276,6 +283,8 @@ class Graph:
 
     def _declare(self, storage: Storage) -> Buffer:
         self._storages.add(storage)
+        if self._loops and isinstance(storage, Temporary):
+            storage.loops = self._loops
         return Buffer(storage)
 
     def _check_command(self, what: str, command: object) -> None:
@@ -336,6 +345,8 @@ class Graph:
                 if other not in ordered:
                     dag.add_edge(other, key)
             self._written.update([buffer.storage for buffer in command.writes])
+            if body.rebinding:
+                body.rebinding.note(command)
 
 
 def _check_name(name: str, kind: str, existing: Mapping[str, object]) -> None:

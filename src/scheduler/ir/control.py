@@ -9,7 +9,7 @@ import numpy as np
 from runtime import Buffer, RunCommand, Size, kernel
 from runtime.lowlevel import LaunchCommand, Storage, Target, steer
 from scheduler.ir.dag import Dag, Nested
-from scheduler.ir.storage import Temporary
+from scheduler.ir.storage import Temporary, made_in
 
 UNBOUNDED = 2**63 - 1
 _PASSES_BETWEEN_BRAKE_CHECKS = 16
@@ -102,7 +102,10 @@ class Conditional(Nested):
         self.loop, self.body, self.entry = loop, body, Test(loop, first=True)
         self._commands = commands = [self.entry, *(node.command for node in body if node.command)]
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))
-        self.writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))
+        writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))
+        # A pass may zero all of a temporary of its own, whichever part of it the body uses.
+        own = {b.storage: None for b in self.reads + writes if made_in(b.storage, loop.key)}
+        self.writes = (*writes, *map(Buffer, own))
         self.opaque = any(command.opaque for command in commands)
         # A body that cannot run at a run's sizes is an error only if the loop enters it.
         self.may_fail = any(command.variables or command.may_fail for command in commands)

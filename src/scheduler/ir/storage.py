@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,7 +16,15 @@ class Input(Storage):
 
 
 class Temporary(Storage):
-    """Zero at the start of every run."""
+    """Zero at the start of every run, and of every pass of its `loops`."""
+
+    loops: tuple[str, ...] = ()
+    """The keys of the loops in whose bodies it was made."""
+
+
+def made_in(storage: Storage, loop: Hashable) -> bool:
+    """Whether it is a temporary that each pass of this loop starts at zero."""
+    return isinstance(storage, Temporary) and loop in storage.loops
 
 
 class Constant(Storage):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 
-from runtime import Buffer, RunCommand, fill
+from runtime import Buffer, fill
 from runtime.lowlevel import Regions, Storage, covers
 from scheduler.ir.dag import Added, Dag, Node, contract, simplify, successors
-from scheduler.ir.storage import Temporary
+from scheduler.ir.storage import Temporary, made_in
 
 
 class _Written:
@@ -32,35 +33,65 @@ class _Written:
 
 
 def _read_before_written(
-    dag: Dag, outer: list[dict[Storage, _Written | None]], found: dict[Storage, None]
-) -> None:
-    """In each scope's table, None stands for a storage that is overwritten whole."""
-    scopes = [{}, *outer]
+    dag: Dag, outer: list[dict[Storage, _Written | None]], afterwards: Iterable[Buffer] = ()
+) -> Iterator[Storage]:
+    """`outer` has a table for each enclosing body, in which None stands for "overwritten whole"."""
+    tables = [{}, *outer]
 
-    def visit(command: RunCommand) -> None:
-        for buffer in command.reads:
-            storage = buffer.storage
-            if isinstance(storage, Temporary) and storage not in found:
-                known = [scope[storage] for scope in scopes if storage in scope]
+    def unwritten(reads: Iterable[Buffer]) -> Iterator[Storage]:
+        for buffer in reads:
+            if isinstance(storage := buffer.storage, Temporary):
+                known = [table[storage] for table in tables if storage in table]
                 if not any(each is None or each.holds(buffer) for each in known):
-                    found[storage] = None
-        for buffer in command.overwrites:
-            if buffer.whole:
-                scopes[0][buffer.storage] = None
-            elif written := scopes[0].setdefault(buffer.storage, _Written()):
-                written.add(buffer)
+                    yield storage
 
     for node in dag:
         if command := node.nested.entry if node.nested else node.command:
-            visit(command)
+            yield from unwritten(command.reads)
+            for buffer in command.overwrites:
+                if buffer.whole:
+                    tables[0][buffer.storage] = None
+                elif written := tables[0].setdefault(buffer.storage, _Written()):
+                    written.add(buffer)
         if node.nested:  # the body may be skipped, so its writes count only inside it
-            _read_before_written(node.nested.body, scopes, found)
+            yield from _read_before_written(node.nested.body, tables)
+    yield from unwritten(afterwards)
 
 
 def fill_zeros(dag: Dag) -> Dag:
-    """Add a fill for each temporary, unless unconditional writes cover all that is read of it."""
-    found: dict[Storage, None] = {}
-    _read_before_written(dag, [], found)
+    """Add a fill for each temporary, unless unconditional writes cover all that is read of it.
+
+    One that was made in a loop is filled, on the same terms, in each pass too.
+    """
+    dag = _fill_bodies(dag, [])
+    return _insert_fills(dag, set(_read_before_written(dag, [])))
+
+
+def _fill_bodies(dag: Dag, read_outside: list[Buffer]) -> Dag:
+    """`read_outside` is what nodes outside `dag` read of the temporaries that its loops make."""
+    if not any(node.nested for node in dag):
+        return dag
+    readers: dict[Storage, list[tuple[Node | None, Buffer]]] = {}
+    for reader, reads in [(None, read_outside), *((n, n.command.reads) for n in dag if n.command)]:
+        for buffer in reads:
+            readers.setdefault(buffer.storage, []).append((reader, buffer))
+    result = list(dag)
+    for index, node in enumerate(dag):
+        if nested := node.nested:
+            written = {
+                b.storage
+                for b in nested.writes
+                if isinstance(b.storage, Temporary) and b.storage.loops
+            }
+            outside = [b for each in written for n, b in readers.get(each, ()) if n is not node]
+            body = _fill_bodies(nested.body, outside)
+            stale = {s for s in _read_before_written(body, [], outside) if made_in(s, node.key)}
+            result[index] = node._replace(command=nested.with_body(_insert_fills(body, stale)))
+    return result
+
+
+def _insert_fills(dag: Dag, found: set[Storage]) -> Dag:
+    """Put a fill of each of these storages before all of its users."""
     if not found:
         return dag
     result: list[Node] = []

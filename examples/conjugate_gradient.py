@@ -3,6 +3,7 @@
 import fileinput
 import io
 import re
+import zlib
 
 import cli
 import numpy as np
@@ -91,22 +92,44 @@ def poisson(side):
     return scipy.sparse.kronsum(line, line, format="csr")
 
 
+def read_matrix(text):
+    """SciPy's reader trusts its input: it can crash on a bad file, or stop within a number."""
+    text = re.sub(rb"[dD](?=[-+]?\d)", b"e", text) + b"\n"  # Fortran's exponents
+    rows, columns, entries, form, field, symmetry = scipy.io.mminfo(io.BytesIO(text))
+    if rows != columns or not rows:
+        raise ValueError(f"the matrix must be square, and is {rows} x {columns}")
+    if not entries:
+        raise ValueError("the matrix has no entries")
+    if field == "complex":
+        raise ValueError("the entries must be real")
+    if form == "array" and symmetry != "general":
+        entries = rows * (rows + 1) // 2
+    # NumPy's reader is strict, so it sees the entries first.
+    types = ["int64"] * (2 if form == "coordinate" else 0)
+    types += {"pattern": [], "integer": ["int64"]}.get(field, ["float64"])
+    lines = [line for line in text.splitlines() if line.strip() and line.lstrip()[:1] != b"%"][1:]
+    if len(lines) != entries:
+        raise ValueError(f"the header calls for {entries} entries, and {len(lines)} lines follow")
+    try:
+        table = np.loadtxt(lines, [("", each) for each in types], comments=None, ndmin=1)
+    except ValueError as error:
+        problem = str(error).partition(";")[0].rstrip(".")
+        raise ValueError(f"each entry must be {' '.join(types)}: {problem}") from None
+    if form == "coordinate" and symmetry != "general":
+        i, j = table["f0"], table["f1"]
+        if (i < j).any() and (i > j).any():
+            raise ValueError(f"a {symmetry} file lists one triangle: to list both, call it general")
+    return scipy.sparse.csr_array(scipy.io.mmread(io.BytesIO(text), spmatrix=False))
+
+
 def load(path):
     try:
         with fileinput.hook_compressed(path, "rb") as file:
-            text = file.read()
-        # SciPy ends a number at the first character that it does not know, and says nothing.
-        if comma := re.search(rb"^[^%,\n]*,.*", text, re.MULTILINE):
-            raise ValueError(f"write numbers with no comma, unlike {comma[0].decode()!r}")
-        text = re.sub(rb"[dD](?=[-+]?\d)", b"e", text)  # Fortran's exponents
-        matrix = scipy.sparse.csr_array(scipy.io.mmread(io.BytesIO(text), spmatrix=False))
-    except (ValueError, OverflowError, EOFError) as error:
+            matrix = read_matrix(file.read())
+    except (ValueError, OverflowError, EOFError, zlib.error) as error:
         raise ValueError(f"{path}: {error}") from None
-    rows, columns = matrix.shape
-    if rows != columns or not rows:
-        raise ValueError(f"{path}: the matrix must be square, and is {rows} x {columns}")
-    if matrix.dtype.kind == "c" or not np.isfinite(matrix.data).all():
-        raise ValueError(f"{path}: the entries must be real and finite")
+    if not np.isfinite(matrix.data).all():
+        raise ValueError(f"{path}: the entries must be finite")
     matrix = matrix.astype("float64")
     if abs(matrix - matrix.T).max() > 1e-6 * abs(matrix).max():
         raise ValueError(f"{path}: conjugate gradient needs a symmetric matrix, and this is not")

@@ -5,6 +5,7 @@ photo -+- blur - gradient - min, max -+
        +- blur ------------ min, max -+
 """
 
+import io
 import math
 import time
 from importlib.resources import files
@@ -13,6 +14,7 @@ from pathlib import Path
 import cli
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from runtime import Runner, kernel
 from scheduler import Graph
@@ -95,23 +97,60 @@ def build(g, shape):
 def load(file, max_pixels=Image.MAX_IMAGE_PIXELS):
     """The brightness of a photo's first frame, as a viewer shows it: upright, and on white."""
     try:
-        with Image.open(file) as image:
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that is stored rotated.
+        source = file if hasattr(file, "read") else io.BytesIO(Path(file).read_bytes())
+        with Image.open(source) as image:
+            tiff_tags = getattr(image, "tag_v2", {})
+            if kind := _unsupported(image.format, tiff_tags):
+                raise ValueError(f"{kind} is not supported: convert it to PNG")
             if image.width * image.height > max_pixels:
                 size = f"{image.width} x {image.height}"
                 raise Image.DecompressionBombError(f"{size} is over {max_pixels:,} pixels")
-            return _brightness(ImageOps.exif_transpose(image))
+            return _brightness(_upright(image), tiff_tags)
     except UnidentifiedImageError:
         raise ValueError("not an image in any format that Pillow reads") from None
-    except (OSError, SyntaxError, RuntimeError) as error:  # as each decoder reports damage
+    except (ValueError, MemoryError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # each decoder reports damage in its own way
         raise ValueError(getattr(error, "strerror", None) or f"damaged image: {error}") from None
 
 
-def _brightness(image):
+def _unsupported(format, tiff_tags):
+    """What Pillow opens but decodes wrongly, and PostScript, which it would run."""
+    if format != "TIFF":
+        return format if format in ("EPS", "FITS") else None
+    bits = tiff_tags.get(Tag.BitsPerSample, [1])[0]
+    number = {1: "unsigned", 2: "signed"}.get(tiff_tags.get(Tag.SampleFormat, [1])[0], "float")
+    compressed = tiff_tags.get(Tag.Compression, 1) != 1
+    planes = (
+        tiff_tags.get(Tag.PlanarConfiguration) == 2 and tiff_tags.get(Tag.SamplesPerPixel, 1) > 1
+    )
+    if (number, bits) in [("signed", 8), ("unsigned", 32)]:
+        return f"a TIFF of {number} {bits}-bit values"
+    if compressed and tiff_tags.prefix == b"MM" and number != "unsigned":
+        return f"a compressed, big-endian TIFF of {number} values"
+    if planes and bits > 8 and not compressed:
+        return f"a TIFF with a {bits}-bit plane for each colour"
+    return None
+
+
+def _upright(image):
+    """Pillow rewrites the metadata as it turns an image, and fails on odd tags, so drop those."""
+    plain = image.copy()
+    plain.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    plain.getexif()[Tag.Orientation] = image.getexif().get(Tag.Orientation)
+    return ImageOps.exif_transpose(plain)
+
+
+def _brightness(image, tiff_tags):
     if Image.getmodetype(image.mode) != "L" or image.mode.startswith("I"):
         # Converting would clip these to 8 bits. Their scale is arbitrary, and NaN marks a gap.
-        values = np.ma.masked_invalid(np.asarray(image, "float64"))
+        stored = np.asarray(image)
+        values = np.ma.masked_invalid(stored.astype("float64"))
+        if tiff_tags.get(Tag.PhotometricInterpretation) == 0:  # white is zero
+            values = -values
         values = np.ma.filled((values - values.min()) / (np.ma.ptp(values) or 1), 0)
-        return np.float32(values)
+        return np.float32(np.where(stored == image.info.get("transparency"), 1, values))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB").convert("L"), "float32")

@@ -2,14 +2,17 @@
 
 import gzip
 import io
+import struct
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
 import scipy.sparse.linalg
+import tifffile
 from conftest import SIMULATED
 from PIL import Image
 from scipy import ndimage, special, stats
@@ -28,6 +31,9 @@ import streaming
 
 GREY = np.random.default_rng(0).integers(256, size=(5, 8), dtype="uint8")
 GREY[0, :2] = 0, 255
+# Two tags: an orientation of a quarter turn, and a resolution that is text instead of a fraction.
+ODD_EXIF = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + struct.pack(">HHIH2x", 274, 3, 1, 6)
+ODD_EXIF += struct.pack(">HHI4s4x", 282, 2, 3, b"72")
 
 
 def drawing(photo):
@@ -105,6 +111,67 @@ def test_an_image_is_read_as_a_viewer_shows_it():
     same(load(Image.fromarray(GREY > 99), "PNG"), np.float32(255 * (GREY > 99)))
 
 
+@pytest.mark.parametrize("name", ["a.tif", "a.png", "a.webp"])
+def test_a_file_is_turned_as_its_orientation_says(tmp_path, name):
+    flipped = GREY[:, ::-1]
+    shown = [GREY, flipped, GREY[::-1, ::-1], GREY[::-1], GREY.T]
+    shown += [np.rot90(GREY, -1), np.rot90(flipped, -1), np.rot90(GREY)]
+    for orientation, wanted in enumerate(shown, 1):
+        (exif := Image.Exif())[0x0112] = orientation
+        Image.fromarray(GREY).save(tmp_path / name, exif=exif, lossless=True)
+        same(image_pipeline.load(tmp_path / name), np.float32(wanted))
+
+
+def test_an_odd_tag_does_not_keep_a_photo_from_being_turned():
+    file = encoded(Image.fromarray(GREY), "PNG", exif=ODD_EXIF)
+    same(image_pipeline.load(io.BytesIO(file)), np.float32(np.rot90(GREY, -1)))
+
+
+def test_the_transparent_value_of_a_deep_image_is_white():
+    file = encoded(Image.fromarray(np.uint16([[0, 100, 400]])), "PNG", transparency=0)
+    same(image_pipeline.load(io.BytesIO(file)), np.float32([[1, 0.25, 1]]))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "f4"])
+def test_a_tiff_of_any_layout_is_read_rightly_or_refused(tmp_path, dtype):
+    span = np.iinfo("i2" if dtype == "f4" else dtype)
+    values = (span.min + np.int64(GREY) * ((span.max - span.min) // 255)).astype(dtype)
+    layouts = [("minisblack", values, 1), ("miniswhite", values, -1), ("rgb", [values] * 3, 1)]
+    loaded = 0
+    for (kind, data, sign), order, compression in product(layouts, "<>", [None, "zlib"]):
+        options = {"photometric": kind, "byteorder": order, "compression": compression}
+        planes = "separate" if kind == "rgb" else None
+        tifffile.imwrite(tmp_path / "a.tif", np.array(data), planarconfig=planes, **options)
+        try:
+            photo = image_pipeline.load(tmp_path / "a.tif")
+        except ValueError as error:
+            assert "not supported" in str(error) or "not an image" in str(error)
+        else:
+            loaded += 1
+            assert sign * np.corrcoef(photo.ravel(), GREY.ravel())[0, 1] > 0.9999, options
+    assert loaded >= {"u1": 12, "u2": 8, "i1": 0, "u4": 0}.get(dtype, 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "GIF", "WEBP", "QOI"])
+def test_a_damaged_image_raises_only_the_errors_that_callers_report(format):
+    rng, refused = np.random.default_rng(0), 0
+    whole = encoded(Image.fromarray(GREY).convert("RGB"), format)
+    for _ in range(200):
+        damaged = np.frombuffer(whole, "uint8")[: rng.choice([None, rng.integers(20, 99)])].copy()
+        damaged[rng.integers(len(damaged), size=2)] = rng.integers(256, size=2)
+        try:
+            assert image_pipeline.load(io.BytesIO(damaged), 10_000).ndim == 2
+        except (ValueError, Image.DecompressionBombError):
+            refused += 1
+    assert refused > 50
+
+
+def test_postscript_is_never_run():
+    with pytest.raises(ValueError, match="EPS is not supported"):
+        image_pipeline.load(io.BytesIO(encoded(Image.fromarray(GREY), "EPS")))
+
+
 @pytest.mark.parametrize("length", [0, 1, 40_001])
 async def test_the_histogram_agrees_with_numpy(runner, length):
     values = np.random.default_rng(0).integers(256, size=length, dtype="uint8")
@@ -171,13 +238,37 @@ def test_an_unfit_matrix_is_refused(tmp_path, rows, cause):
         conjugate_gradient.load(tmp_path / "a.mtx")
 
 
-def test_no_number_in_a_matrix_is_cut_short(tmp_path):
-    head = "%%MatrixMarket matrix coordinate real general\n% one, by one\n1 1 1\n"
-    (path := tmp_path / "a.mtx").write_text(head + "1 1 1.5D+03\n")
-    assert conjugate_gradient.load(path)[0, 0] == 1500
-    path.write_text(head + "1 1 1,5\n")
-    with pytest.raises(ValueError, match="no comma, unlike '1 1 1,5'"):
-        conjugate_gradient.load(path)
+def matrix_file(directory, text):
+    (path := directory / "a.mtx").write_bytes(b"%%MatrixMarket matrix " + text.encode())
+    return path
+
+
+@pytest.mark.parametrize("end", ["", " ", "\t", "\r", "\r\n", "\n\n "])
+def test_a_matrix_may_end_in_any_white_space_and_have_fortrans_exponents(tmp_path, end):
+    path = matrix_file(tmp_path, "coordinate real general\n% one, by one\n1 1 1\n1 1 1.5D+03" + end)
+    assert conjugate_gradient.load(path).toarray().tolist() == [[1500]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("coordinate real general\n1 1 1\n1 1 1,5", "'1,5'"),
+        ("coordinate real general\n1 1 1\n1 1 1.0+03", r"'1\.0\+03'"),
+        ("coordinate real general\n1 1 1\n1 1 2\0", "int64 int64 float64"),
+        ("coordinate real general\n1 1 1\n1 1 2 500", "3 columns but 4"),
+        ("coordinate real general\n1 1 1\n1 1.5 3", r"'1\.5'"),
+        ("coordinate integer general\n1 1 1\n1 1 2.5", r"'2\.5'"),
+        ("coordinate pattern general\n1 1 1\n1 1 2", "2 columns but 3"),
+        ("coordinate real symmetric\n2 2 2\n1 2 1\n2 1 1", "one triangle"),
+        ("array real symmetric\n2 2\n2\n0", "3 entries, and 2 lines"),
+        ("array real symmetric\n1 3\n2\n0\n1", "1 x 3"),
+        ("array real general\n0 0", "0 x 0"),
+        ("coordinate real general\n2 2 0", "no entries"),
+    ],
+)
+def test_a_matrix_file_that_scipy_would_misread_or_crash_on_is_refused(tmp_path, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        conjugate_gradient.load(matrix_file(tmp_path, text))
 
 
 async def test_monte_carlo_agrees_with_black_scholes(runner):

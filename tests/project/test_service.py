@@ -14,7 +14,7 @@ import simulator
 from conftest import SIMULATED
 from PIL import Image
 from support import ROOT, until
-from test_examples import GREY, assert_draws, encoded
+from test_examples import GREY, ODD_EXIF, assert_draws, encoded
 
 from runtime import host_task
 
@@ -93,6 +93,8 @@ async def test_a_bad_upload_is_refused_with_the_cause():
             response = await client.post("/edges", content=content)
             assert (response.status_code, cause in response.json()["detail"]) == (status, True)
         assert (await client.post("/edges", files={"photo": PHOTO})).status_code == 415
+        odd = encoded(Image.fromarray(GREY), "PNG", exif=ODD_EXIF)
+        assert_draws(picture(await client.post("/edges", content=odd)), np.rot90(GREY, -1))
         assert_draws(picture(await client.post("/edges", content=PHOTO)), GREY)
 
 

@@ -153,7 +153,7 @@ def test_a_tiff_of_any_layout_is_read_rightly_or_refused(tmp_path, dtype):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "GIF", "WEBP", "QOI"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "GIF", "WEBP", "DDS"])
 def test_a_damaged_image_raises_only_the_errors_that_callers_report(format):
     rng, refused = np.random.default_rng(0), 0
     whole = encoded(Image.fromarray(GREY).convert("RGB"), format)

@@ -93,6 +93,14 @@ def test_a_missing_compiler_names_the_fix(monkeypatch, tmp_path):
         HostCompiler()
 
 
+async def test_fast_math_in_cxx_changes_no_result(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", f"{HostCompiler().name} -ffast-math")
+    module = load(tmp_path, "@kernel\ndef cancel(i, x): x[i] = (x[i] + 1e20) - 1e20")
+    async with Runner("thread") as runner:
+        (x,) = await on_device(runner, module.cancel, 1, np.ones(1))
+    assert x == (1 + 1e20) - 1e20
+
+
 def test_a_failed_compile_gives_the_compilers_words():
     with pytest.raises(KernelError, match="no such thing"):
         HostCompiler().compile("#error no such thing")

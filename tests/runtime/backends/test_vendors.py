@@ -117,11 +117,18 @@ def test_ranges_end_in_any_order_and_profiling_switches(rig, monkeypatch):
 
 def test_narrow_arguments_are_the_low_bytes_of_their_words(rig):
     out, values = rig.words(5), [-3, -300, -70_000, 1.5, -2.25]
-    words = [
-        struct.pack(f"<{c}", v).ljust(8, b"\xee") for c, v in zip("bhifd", values, strict=True)
-    ]
+    words = [struct.pack(f"<{c}", v).ljust(8, b"\0") for c, v in zip("bhifd", values, strict=True)]
     rig.run("widen", out, *words)
     assert out.view(np.float64).tolist() == values
+
+
+def test_an_argument_that_its_parameter_would_cut_short_is_refused(rig):
+    out, two = rig.words(5), struct.pack("<d", 2)
+    rig.run("widen", out, -128, -1, 2**31 - 1, 0, two)
+    assert out.view(np.float64).tolist() == [-128, -1, 2**31 - 1, 0, 2]
+    for place, arguments in {2: (-129, 0, 0, 0), 4: (0, 0, 2**32, 0), 5: (0, 0, 0, two)}.items():
+        with pytest.raises(KernelError, match=f"parameter {place} of kernel widen.*np.float32"):
+            rig.run("widen", out, *arguments, two)
 
 
 def test_every_dimension_of_grid_and_block_arrives(rig):

@@ -35,7 +35,7 @@ class Arguments:
 class GpuFunction:
     """A loaded kernel. `lengths` holds the sizes in bytes that its words may have."""
 
-    __slots__ = ("lengths", "name", "native")
+    __slots__ = ("_narrow", "lengths", "name", "native")
 
     def __init__(self, name: str, native: Any, sizes: list[int] | None) -> None:
         self.name = name
@@ -50,15 +50,24 @@ class GpuFunction:
                     f"pass anything larger than {WORD} through a buffer"
                 )
         self.lengths = frozenset(range(fewest * WORD, most * WORD + 1, WORD))
+        self._narrow = [(place, size) for place, size in enumerate(sizes or ()) if size < WORD]
 
     def check(self, launch: Launch) -> None:
-        """Refuse what would crash the driver, or overflow in its bindings."""
+        """Refuse what would crash the driver, overflow in its bindings, or be cut short."""
         if len(launch.words) not in self.lengths:
             bound = "at most " if len(self.lengths) > 1 else ""
             raise KernelError(
                 f"kernel {self.name} takes {bound}{max(self.lengths) // WORD} arguments, "
                 f"but was given {len(launch.words) // WORD}"
             )
+        for place, size in self._narrow:
+            # Only zeros, or the sign bits of a negative integer, may lie beyond the parameter.
+            word = int.from_bytes(launch.words[place * WORD :][:WORD], "little", signed=True)
+            if not -(1 << 8 * size - 1) <= word < 1 << 8 * size:
+                raise KernelError(
+                    f"parameter {place + 1} of kernel {self.name} has {size} bytes, and its "
+                    "argument does not fit; pass a NumPy scalar of its type, such as np.float32(x)"
+                )
         numbers = *launch.grid, *launch.block, launch.shared
         if min(numbers) < 0 or max(numbers) >> 32:
             raise KernelError(f"{self.describe(launch)} cannot be launched")

@@ -21,6 +21,7 @@ _OPTIONS = (
     "-std=c++17",
     "-O3",
     "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
+    "-fno-fast-math",  # whatever $CXX or its defaults say
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-trapping-math",

@@ -1,7 +1,7 @@
 // The front that answers as libcuda.so.1. Names are unsuffixed, as cuGetProcAddress is asked.
 #pragma once
 
-#include "driver.hpp"
+#include "streams.hpp"
 
 namespace sim::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "driver.hpp"
+#include "streams.hpp"
 
 namespace sim::hip {
 

@@ -14,6 +14,8 @@ import anyio
 import numpy as np
 
 from runtime import RawKernel, atomic_add, kernel, read
+from runtime.device.array import borrow
+from runtime.lowlevel import resources_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -74,8 +76,8 @@ class Gate:
         """It counts as writing `holding`, a 1-D int64 buffer that it leaves unchanged."""
         holding = self._spare if holding is None else holding
         # Borrowing hides the flag from hazards, so that several commands may wait at one gate.
-        flag = self._runner.borrow(self._flag, self._flag.address, self._flag)
-        if self._runner.engine.gpu:
+        flag = borrow(resources_of(self._runner), self._flag, self._flag.address, self._flag)
+        if is_gpu(self._runner):
             return _RAW_GATE.command(1, 1, read(flag), holding)
         return _spin.command(1, flag, holding)
 
@@ -106,6 +108,19 @@ async def closed_gate(runner, seconds=20):
         timer.cancel()
         gate.open()
     assert not gate.timed_out, "something waited for the gate that should not have"
+
+
+def is_gpu(runner):
+    return runner.policy in ("cuda", "hip")
+
+
+def native(queue):
+    """The back end's stream under a queue."""
+    return queue._stream.native
+
+
+def ignore(*arguments):
+    """A task that does nothing."""
 
 
 async def run(runner, *commands):

@@ -3,7 +3,7 @@
 from runtime.backends import devices
 from runtime.backends.interface import DeviceInfo, MemoryInfo, PointerAttribute
 from runtime.device.array import Array
-from runtime.device.queue import RunQueue
+from runtime.device.queue import RunQueue, RunQueueEvent
 from runtime.device.runner import Runner
 from runtime.device.tasks import TaskStream, host_task, prefetch, stream_task
 from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
@@ -19,7 +19,6 @@ from runtime.model.command import RunCommand
 from runtime.model.opaque import read, write
 from runtime.model.size import Size
 from runtime.streams.engine import Stats
-from runtime.streams.event import RunQueueEvent
 from runtime.streams.reduce_memory import ReduceMemory
 
 __all__ = [

@@ -3,80 +3,80 @@
 These names may change in any release.
 """
 
-from runtime.backends.interface import (
-    Event,
-    Launch,
-    NativeGraph,
-    Stream,
-    Target,
-)
-from runtime.concurrency.wakeups import Condition, Job, Scope, as_failure, checkpoint
-from runtime.device.array import Allocation
+from runtime.backends.interface import Event, Launch, NativeGraph, Target
+from runtime.concurrency.caller import Caller
+from runtime.concurrency.wakeups import Condition, checkpoint, run_blocking
+from runtime.device.array import array_maker
+from runtime.device.host_command import HostCommand, Placement
 from runtime.device.interop import on_device
-from runtime.device.tasks import StreamTask, Task
-from runtime.device.transfer import SMALL_BYTES
-from runtime.device.values import as_host_array, convert
+from runtime.device.recording import Recording
+from runtime.device.resources import Allocation, Resources
+from runtime.device.runner import resources_of
+from runtime.device.transfer import copy_of
+from runtime.device.values import as_host_array, convert, plain_scalars
 from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
+from runtime.limits import MAX_COPIED_RESULT
 from runtime.model.buffer import ShapeLike, Storage, as_dtype, as_shape
-from runtime.model.command import COUNTER_BYTES, LaunchCommand, Program
+from runtime.model.command import LaunchCommand, Program
 from runtime.model.hazards import HazardTracker, Regions, covers, overlap
-from runtime.model.size import MAXIMA, Sizes, elements, resolve, variables
-from runtime.streams.completion import Flag
-from runtime.streams.engine import Closable, Engine
-from runtime.streams.event import Milestone
-from runtime.streams.failure import Failure, Outcome
-from runtime.streams.ordered_stream import MAX_CALLS
+from runtime.model.size import MAXIMA, Sizes, elements
+from runtime.streams.claims import claims_on
+from runtime.streams.failure import Failure
+from runtime.streams.host_step import HostStep
+from runtime.streams.ordered_stream import OrderedStream
+from runtime.streams.point import Point
 from runtime.streams.pool import Block, aligned
+from runtime.streams.submission import Submission
 
 __all__ = [
-    "COUNTER_BYTES",
     "MAXIMA",
-    "MAX_CALLS",
-    "SMALL_BYTES",
+    "MAX_COPIED_RESULT",
     "Allocation",
     "Block",
-    "Closable",
+    "Caller",
     "Condition",
-    "Engine",
     "Event",
     "Failure",
-    "Flag",
     "FusionProfile",
     "HazardTracker",
-    "Job",
+    "HostCommand",
+    "HostStep",
     "KernelCommand",
     "Launch",
     "LaunchCommand",
-    "Milestone",
     "NativeGraph",
-    "Outcome",
+    "OrderedStream",
+    "Placement",
+    "Point",
     "Program",
+    "Recording",
     "Regions",
-    "Scope",
+    "Resources",
     "ShapeLike",
     "Sizes",
     "Storage",
-    "Stream",
-    "StreamTask",
+    "Submission",
     "Target",
-    "Task",
     "aligned",
+    "array_maker",
     "as_dtype",
-    "as_failure",
     "as_host_array",
     "as_shape",
     "checkpoint",
+    "claims_on",
     "convert",
+    "copy_of",
     "covers",
     "elements",
     "fuse",
     "install_hint",
     "on_device",
     "overlap",
-    "resolve",
+    "plain_scalars",
+    "resources_of",
+    "run_blocking",
     "steer",
-    "variables",
 ]

@@ -10,7 +10,8 @@ from scheduler.ir.control import Loop
 from scheduler.plan import Plan
 from scheduler.planning.schedule import Schedule, Step
 from scheduler.reports.inspection import MemoryUse
-from scheduler.reports.tracing import Timing, Trace
+from scheduler.reports.timings import Timing
+from scheduler.reports.tracing import Trace
 
 __all__ = [
     "Graph",

@@ -25,13 +25,14 @@ from runtime.lowlevel import (
     convert,
 )
 from scheduler.compiler import compile_plan
+from scheduler.execution.factory import Mode
 from scheduler.ir.control import UNBOUNDED, Conditional, Loop, Test
 from scheduler.ir.dag import Added
 from scheduler.ir.rebinding import RebindingCheck
 from scheduler.ir.snapshot import Snapshot, check_conflicts, flatten
 from scheduler.ir.storage import Constant, Input, Ready, Temporary
 from scheduler.limits import MAX_NESTING, MAX_NODES, MAX_WAITING
-from scheduler.plan import Mode, Plan
+from scheduler.plan import Plan
 from scheduler.reports.drawing import draw, show_drawing
 
 if TYPE_CHECKING:
@@ -215,8 +216,10 @@ class Graph:
 
     async def run(self, runner: Runner, /, **inputs: object) -> dict[str, Any]:
         """Compile and run once."""
-        async with await self.compile(runner, instances=1) as plan:
-            return await plan(**inputs)
+        plan = await self.compile(runner, instances=1)
+        outputs = await plan(**inputs)  # if this is cancelled, the run outlives the dropped plan
+        await plan.aclose()
+        return outputs
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
         """A picture of the nodes and their order. With a path, it is also saved."""

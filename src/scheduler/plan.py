@@ -3,84 +3,154 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Hashable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
-from runtime import Array, Runner
+from runtime import Runner
+from runtime.lowlevel import checkpoint
 from scheduler.execution.admission import Admission, Statistics
-from scheduler.execution.run import Run
-from scheduler.execution.signature import Signature, Value
+from scheduler.execution.factory import ExecutableFactory, Mode
+from scheduler.execution.instance import Instance
+from scheduler.execution.run import MarkedRun, Run, SubmittedRun, TimedRun
+from scheduler.execution.run_state import FallibleRun, RunState
+from scheduler.execution.signature import Signature
 from scheduler.planning.schedule import Schedule
 from scheduler.reports.drawing import draw, show_drawing
 from scheduler.reports.inspection import MemoryUse, memory_use, source
 from scheduler.reports.placement import place
-from scheduler.reports.tracing import Trace, read_timers
+from scheduler.reports.tracing import Trace
 
 if TYPE_CHECKING:
     from graphviz import Digraph
 
-    from scheduler.compiler import Seat, Variant, Workshop
-
-Mode = Literal["auto", "streams", "replay"]
+_State = TypeVar("_State", bound=RunState)
 
 
 class Plan:
     """Made by `Graph.compile`. Dropping it, or closing its runner, also closes it."""
 
     def __init__(
-        self, workshop: Workshop, signature: Signature, admission: Admission[Seat]
+        self, factory: ExecutableFactory, signature: Signature, admission: Admission
     ) -> None:
-        self.runner: Runner = workshop.runner
-        self.mode: Mode = workshop.mode
+        self.runner: Runner = factory.resources.runner
+        self.mode: Mode = factory.mode
         """"streams" or "replay"."""
-        self._workshop, self._signature, self._admission = workshop, signature, admission
-        self._blueprint = blueprint = workshop.blueprint
-        self._lasting = bool(blueprint.array_writes or blueprint.opaque)
-        # While its caller waits, a run on the host may read the caller's own memory. After a
-        # cancellation that memory may change, so nothing that lasts may depend on it.
-        self._may_borrow = not (blueprint.target.separate_memory or self._lasting)
+        self._factory, self._signature, self._admission = factory, signature, admission
+        self._layout = layout = factory.layout
+        self._wrong_names = frozenset(signature.names).symmetric_difference
+        self._sized, self._has_effects = bool(signature.sized_inputs), layout.has_effects
+        self._called = FallibleRun if layout.fallible else RunState
+        self._submitted = MarkedRun if factory.has_early_output() else SubmittedRun
 
     async def __call__(self, /, **inputs: object) -> dict[str, Any]:
         """Run once, and give the outputs by name."""
-        return await (await self._start(inputs, "plain", self._may_borrow))
+        run = await self._start(inputs, self._called)
+        try:
+            await checkpoint()
+            if run.poll() and not run.eventful:
+                return run.values
+        except BaseException:
+            run.cancel(cut_short=False)
+            raise
+        return await run.results()
 
     async def submit(self, /, **inputs: object) -> Run:
         """Return once a run is queued, which fixes its order. The inputs may then be reused."""
-        return await self._start(inputs, self._workshop.for_submit, False)
+        run = await self._start(inputs, self._submitted)
+        run.poll()  # the host may have run it already, and others may be in line for its instance
+        return Run(run)
 
     async def profile(self, /, **inputs: object) -> Trace:
         """Run once through streams, with timer events around each node."""
-        spans: list[Any] = []
-        outputs = await (await self._start(inputs, "timed", False, spans))
-        return Trace(self._blueprint.dag, self._workshop.outlines["timed"], spans, outputs)
+        run = await self._start(inputs, TimedRun)
+        outputs = await run.results(checkpoint)
+        return Trace(self._layout.dag, self._factory.partitions["timed"], run.readings, outputs)
+
+    async def _start(self, inputs: dict[str, Any], kind: type[_State]) -> _State:
+        """Take an instance, put the inputs in place, and queue the run."""
+        admission = self._admission
+        try:
+            instance = admission.ready.pop()
+        except IndexError:
+            instance = None
+        if instance is None:
+            instance = await self._wait_for_instance(inputs)
+        try:
+            if self._wrong_names(inputs):
+                raise self._signature.mismatch(inputs)
+            if self._sized:
+                instance.resize(inputs)
+            run = kind(admission, instance)
+            for port in instance.ports.inputs:
+                if pending := port.stage(inputs[port.name], run):
+                    await pending
+                    admission.check_open()
+            if instance.ready_for is kind:  # nothing has moved since the last such run
+                run.start(instance.current, admission)
+                return run
+            if outputs := instance.ports.outputs:
+                run.values = instance.ports.blank.copy()
+                for output in outputs:
+                    if pending := output.place(run):
+                        await pending
+                        admission.check_open()
+            if instance.selected_for is not kind:
+                await self._select(instance, run)
+            instance.bring_up_to_date()
+            if self._has_effects:
+                run.start(instance.current, admission)
+                admission.end_turn(instance)
+                return run
+            instance.ready_for = None if outputs else instance.selected_for
+            run.start(instance.current, admission)
+            return run
+        except BaseException:
+            admission.end_turn(instance)
+            admission.give_back(instance)
+            raise
+
+    async def _select(self, instance: Instance, run: RunState) -> None:
+        if not (executable := instance.executables.get(run.variant)):
+            executable = await self._factory.build(instance, run.variant)
+            self._admission.check_open()
+        run.stepwise |= instance.select(executable, type(run))
+
+    async def _wait_for_instance(self, inputs: dict[str, Any]) -> Instance:
+        if self._has_effects:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        if instance := self._admission.take_now():
+            return instance
+        self._signature.normalise(inputs)  # bad inputs are refused now, not after the wait
+        if self._sized:
+            self._signature.sizes(inputs)
+        return await self._admission.take()
 
     @cached_property
     def schedule(self) -> Schedule:
         """Which stream runs each command in streams mode, and the waits between them."""
-        return self._workshop.outlines["plain"].readable()
+        return self._factory.partitions["plain"].readable()
 
     @property
     def memory(self) -> MemoryUse:
         """The memory that it holds, which prints as a table."""
-        return memory_use(self._blueprint, self._admission.capacity)
+        return memory_use(self._layout, self._admission.capacity)
 
     def source(self, node: Hashable = None) -> str:
         """The C++ of every kernel, or of the one that runs this node."""
-        workshop = self._workshop
-        return source(self._blueprint, workshop.programs(workshop.outlines["plain"]), node)
+        return source(self._layout, self._factory.programs(), node)
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
         """A picture coloured by stream, with the waits dashed. With a path, it is also saved."""
-        blueprint = self._blueprint
-        dag, places = place(blueprint.dag, self._workshop.outlines["plain"])
-        inputs = {inlet.name: inlet.storage for inlet in blueprint.inlets}
-        return draw(dag, inputs, blueprint.outputs, places, path)
+        layout = self._layout
+        dag, places = place(layout.dag, self._factory.partitions["plain"])
+        inputs = {each.name: each.storage for each in layout.inputs}
+        return draw(dag, inputs, layout.outputs, places, path)
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
-        return show_drawing("Plan", len(self._blueprint.commands), self.draw)
+        return show_drawing("Plan", len(self._layout.commands), self.draw)
 
     def statistics(self) -> Statistics:
         """Counts of its runs. Never blocks."""
@@ -97,54 +167,11 @@ class Plan:
 
         Without `wait`, or if this is cancelled, those runs are cancelled.
         """
-        seats, engine = await self._admission.close(wait), self.runner.engine
-        self._workshop.constants = {}
+        instances, engine = await self._admission.close(wait), self._factory.resources.engine
 
         def release() -> None:
-            while seats:
-                seats.pop().close()
+            while instances:
+                instances.pop().close()
 
-        if seats and not engine.broken:
+        if instances and not engine.broken:
             await engine.offload(release).result()
-
-    async def _start(
-        self,
-        inputs: Mapping[str, object],
-        variant: Variant,
-        may_borrow: bool,
-        spans: list[Any] | None = None,
-    ) -> Run:
-        admission, engine = self._admission, self.runner.engine
-        if self._lasting:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        ticket = admission.join()
-        try:
-            if engine.stalls.running:
-                await engine.stalls.ended()
-            values, sizes = self._signature.check(self.runner, inputs)
-            if not admission.may_sit(ticket):
-                await admission.wait(ticket)
-            seat = admission.idle.pop()
-            try:
-                routine = seat.routine(variant) or await self._workshop.build(seat, variant)
-                if self._lasting:
-                    await self._vouch_for([*self._blueprint.array_reads, *values])
-                staged = await seat.instance.stage(values, sizes, may_borrow)
-                admission.check_open()
-                read = None if spans is None else lambda: spans.extend(read_timers(routine))
-                return Run(seat.instance, routine, staged, partial(admission.report, seat), read)
-            except BaseException:
-                admission.idle.append(seat)
-                raise
-        finally:
-            admission.leave(ticket)
-
-    async def _vouch_for(self, values: list[Value]) -> None:
-        """Nothing that lasts may come of the output of a run that fails, so wait if one might."""
-        for array in values:
-            if isinstance(array, Array) and array.storage.origin and array.storage.origin.may_fail:
-                await self.runner.reserve([array])
-                queue = self.runner.transient_queue()
-                with queue.claiming([array], []):
-                    ready = queue.record()
-                await ready

@@ -119,6 +119,8 @@ CALL(cuDevicePrimaryCtxRetain, (Gpu** gpu, int index), *gpu = &numbered(CUDA, in
 CALL(cuCtxGetCurrent, (Gpu** gpu), *gpu = top())
 CALL(cuCtxPushCurrent, (Gpu* gpu), require(gpu); contexts.push_back(gpu))
 CALL(cuCtxPopCurrent, (Gpu** gpu), *gpu = &context(); contexts.pop_back())
+EXPORT int cuCtxPushCurrent_v2(Gpu* gpu) { return cuCtxPushCurrent(gpu); }
+EXPORT int cuCtxPopCurrent_v2(Gpu** gpu) { return cuCtxPopCurrent(gpu); }
 CALL(cuCtxSetCurrent, (Gpu* gpu), if (top()) contexts.pop_back(); if (gpu) contexts.push_back(gpu))
 CALL(cuCtxGetStreamPriorityRange, (int* least, int* greatest),
      current(); *least = 0; *greatest = -5)
@@ -217,7 +219,10 @@ CALL(cuGraphInstantiateWithFlags, (Handle* executable, Handle graph, Word),
      *executable = instantiate(graph))
 CALL(cuGraphExecKernelNodeSetParams, (Handle executable, Handle node, const KernelNode* kernel),
      update_kernel(executable, node, kernel->work()))
-CALL(cuGraphLaunch, (Handle executable, Handle stream), launch_graph(executable, stream))
+// It takes its context from the stream, whatever is current.
+CALL(cuGraphLaunch, (Handle executable, Handle stream),
+     if (auto known = look_up<Stream>(stream)) caller.gpu = known->gpu;
+     launch_graph(executable, stream))
 CALL(cuGraphExecDestroy, (Handle executable), unsafe_in_capture(); destroy<Executable>(executable))
 
 #undef NODE

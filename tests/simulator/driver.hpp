@@ -150,6 +150,7 @@ inline Handle get_function(Handle handle, const std::string& name) {
   require(entry && dlsym(module->library, name.c_str()), NOT_FOUND);
   auto function = create<Function>();
   function->module = module;
+  function->signals = name == "signal_end";
   function->entry = static_cast<const Entry*>(entry);
   size_t room = module->gpu->default_shared;
   function->most_dynamic = room - std::min(room, static_shared(*module));

@@ -10,7 +10,8 @@
 namespace sim {
 
 // The types of graph node, as CUDA numbers them. HIP agrees on those that it has.
-enum Kind { KERNEL, COPY, FILL, HOST, CHILD, EMPTY, RECORD = 7, ALLOCATE = 10, WORD = 12, LOOP = 13 };
+enum Kind { KERNEL, COPY, FILL, HOST, CHILD, EMPTY, RECORD = 7, ALLOCATE = 10, WORD = 12, LOOP = 13,
+            COUNT = -1 };
 
 struct Graph;
 struct Operation;
@@ -222,9 +223,14 @@ inline void run_transfer(Gpu& gpu, const Work& work) {
   else memmove(destination, reinterpret_cast<void*>(work.source), work.size);
 }
 
+// A WORD stores its `source`. A COUNT stands in for the kernel that signals, when none is run.
 inline void store_word(const Work& work) {
-  if (!holding(work.destination)) return violate("a word was written after it was freed");
-  __atomic_store_n(reinterpret_cast<Word*>(work.destination), work.source, __ATOMIC_RELEASE);
+  for (Word address : {work.destination, work.kind == COUNT ? work.source : work.destination}) {
+    if (!holding(address)) return violate("a word was written after it was freed");
+    set_open(*holding(address), true);
+  }
+  Word value = work.kind == COUNT ? ++*reinterpret_cast<Word*>(work.source) : work.source;
+  __atomic_store_n(reinterpret_cast<Word*>(work.destination), value, __ATOMIC_RELEASE);
 }
 
 inline void advance(const Op& op) {
@@ -232,7 +238,7 @@ inline void advance(const Op& op) {
   const Work& work = *op->work;
   if (work.kind == KERNEL) return run_kernel(op);
   if (work.kind == COPY || work.kind == FILL) run_transfer(*op->gpu, work);
-  if (work.kind == WORD) store_word(work);
+  if (work.kind == WORD || work.kind == COUNT) store_word(work);
   bool may_enter = work.body && (!op->entered || work.repeats);
   if (may_enter && (work.kind == CHILD || work.condition->value)) {
     op->entered = true;

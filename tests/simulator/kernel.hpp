@@ -44,6 +44,7 @@ struct Function : Object {
   shared_ptr<Module> module;
   const Entry* entry;
   size_t most_dynamic;
+  bool signals;  // It is the back end's own kernel, which reports the end of a graph.
 };
 
 struct Launch {

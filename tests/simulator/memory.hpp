@@ -51,6 +51,7 @@ inline void set_open(Allocation& allocation, bool open) {
 }
 
 inline void close_device_memory() {
+  if (instant) return;
   for (Allocation* allocation : opened) set_open(*allocation, false);
   opened.clear();
 }

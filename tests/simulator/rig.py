@@ -1,6 +1,7 @@
 """Drives a GPU through the back-end interface alone, for the tests of what lies below it."""
 
 import ctypes
+import itertools
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,7 @@ class Rig:
     def __init__(self, policy, index=0):
         self.policy = policy
         self.device = vendor(policy).open_device(index)
-        self._functions = {}
+        self._functions, self._counts = {}, itertools.count(1)
 
     def __enter__(self):
         self._stack = ExitStack()
@@ -86,7 +87,7 @@ class Rig:
         self.finish()
 
     def launch(self, graph, stream=None):
-        graph.prepare_replay(stream or self.main)(0, ())
+        graph.prepare_replay(stream or self.main)(next(self._counts))
 
     def update(self, graph, node, launch):
         graph.updates[node] = graph.prepare_update(node, launch)

@@ -106,8 +106,13 @@ inline void launch_graph(Handle handle, Handle stream_handle) {
   forbid_in_capture(*stream);
   Op start = admit(stream);
   if (instant) {
-    for (auto& node : executable->graph->nodes)
-      if (node->work->kind == RECORD) set_record(node->work->event, start);
+    for (auto& node : executable->graph->nodes) {
+      const Work& work = *node->work;
+      if (work.kind == RECORD) set_record(work.event, start);
+      if (work.kind != KERNEL || !work.launch.function->signals) continue;
+      auto& words = work.launch.arguments;
+      start->work = std::make_shared<Work>(Work{COUNT, {}, words[0], words[1]});
+    }
     return commit(start);
   }
   Op end = operation(stream->gpu);

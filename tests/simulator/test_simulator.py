@@ -380,11 +380,12 @@ def test_faults_are_sticky_until_a_reset(rig, cause):
 
 
 def test_memory_runs_out_and_is_counted(rig):
+    rig.graph()  # the first one sets up what the device needs to signal
     before = simulator.live()
     simulator.limit_memory(1000)
     rig.allocate(100), rig.stream(), rig.event(), rig.graph(), rig.kernel("trap")
     grown = {kind: count - before[kind] for kind, count in simulator.live().items()}
-    assert grown == dict.fromkeys(before, 1) | {"bytes": 800}
+    assert grown == dict.fromkeys(before, 1) | {"bytes": 800, "modules": 1 + (rig.policy == "cuda")}
     assert rig.device.memory_info().free == 200
     with pytest.raises(OutOfMemory):
         rig.allocate(26)

@@ -36,8 +36,11 @@ Function: TypeAlias = Any
 Node: TypeAlias = Any
 Copy: TypeAlias = tuple[int, int, int]
 """A source address, a destination address and a number of bytes."""
-Replay: TypeAlias = Callable[[int, Sequence[Copy]], None]
-"""Makes some copies, launches a native graph, and then signals a count unless that is 0."""
+
+
+class Replay(Protocol):
+    def __call__(self, count: int, copies: Sequence[Copy] = ()) -> None:
+        """Make some copies, launch a native graph, and signal a count when that has ended."""
 
 
 @dataclass(frozen=True)

@@ -2,63 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from runtime.backends.interface import Memory
 from runtime.device import interop, transfer
-from runtime.model.buffer import Buffer, Storage
-from runtime.model.hazards import History
-from runtime.streams.failure import Outcome
-
-if TYPE_CHECKING:
-    from runtime.device.queue import RunQueue
-    from runtime.device.runner import Runner
-
-
-class Allocation(Storage):
-    """Storage on a runner, with the work that is pending on it."""
-
-    shape: tuple[int, ...]
-    aliases: weakref.WeakSet[Allocation] | tuple[()] = ()
-    """Other allocations over some of the same memory, which only sharing it can bring about."""
-    borrowed = False
-    """Whether its user orders all access, so that an export need not wait."""
-    origin: Outcome | None = None
-    """How the run that produces it ends, if a run does."""
-
-    def __init__(
-        self,
-        runner: Runner,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        memory: Memory = "device",
-        *,
-        address: int | None = None,
-        owner: object = None,
-        strides: tuple[int, ...] | None = None,
-        readonly: bool = False,
-        name: str = "array",
-    ) -> None:
-        super().__init__(shape, dtype, name, readonly=readonly, strides=strides)
-        self.runner = runner
-        self.memory = memory
-        self.address = address
-        """None for zeros that nothing has used yet."""
-        self.owner = owner
-        self.history: History[RunQueue] = History()
-        self.last_write: dict[RunQueue, int] = {}
-        self.last_read: dict[RunQueue, int] = {}
-        self.claims_until_pruning = 64
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "an Array lives on one runner and cannot be pickled; "
-            "send `await array.numpy()`, or make it a graph's input or constant"
-        )
+from runtime.device.resources import Allocation, Resources, address_of
+from runtime.model.buffer import Buffer
+from runtime.model.size import MAXIMA, Sizes
+from runtime.streams.pool import Block
 
 
 class Array(Buffer):
@@ -68,25 +22,13 @@ class Array(Buffer):
     shape: tuple[int, ...]
 
     @property
-    def runner(self) -> Runner:
-        return self.storage.runner
-
-    @property
     def memory(self) -> Memory:
         return self.storage.memory
 
     @property
     def address(self) -> int:
         """Where its first element is. Using this address is ordered with nothing."""
-        start = self.storage.address or self.runner.locate(self.storage)
-        return start + self.layout().offset * self.dtype.itemsize
-
-    @property
-    def extent(self) -> tuple[int, int]:
-        """The lowest address that it touches, and the bytes from there to its highest."""
-        moves = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        below = sum(min(move, 0) for move in moves)
-        return self.address + below, sum(map(abs, moves)) + self.dtype.itemsize
+        return address_of(self)
 
     async def numpy(self) -> NDArray[Any]:
         """A copy of its values, as the work submitted so far leaves them."""
@@ -115,3 +57,32 @@ class Array(Buffer):
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise TypeError("reading an Array waits for the device: use `await array.numpy()`")
+
+
+def borrow(
+    resources: Resources, buffer: Buffer, address: int, owner: object, sizes: Sizes = MAXIMA
+) -> Array:
+    """`buffer` over its storage at `address`, for a caller that orders all access itself."""
+    offset, shape, strides = buffer.layout(sizes)
+    address += offset * buffer.dtype.itemsize
+    memory = buffer.storage.memory if isinstance(buffer.storage, Allocation) else "device"
+    storage = Allocation(
+        resources, shape, buffer.dtype, memory, address=address, owner=owner, strides=strides
+    )
+    storage.borrowed = True
+    return Array(storage)
+
+
+def array_maker(model: Allocation) -> Callable[[Block], Array]:
+    """A function that makes arrays like `model` over blocks, without working it all out again."""
+    array = Array(model)
+    _ = array.bounds, array.contiguous, array.first_byte  # these are cached, and so copied
+    new, storage_fields, array_fields = object.__new__, vars(model), vars(array)
+
+    def make(block: Block) -> Array:
+        storage, array = new(Allocation), new(Array)
+        storage.__dict__ = dict(storage_fields, address=block.address, owner=block)
+        array.__dict__ = dict(array_fields, storage=storage)
+        return array
+
+    return make

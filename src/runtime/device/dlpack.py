@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from runtime.model.buffer import as_dtype, packed_strides
 
 CPU = 1
+NO_ORDERING = -1
+"""The stream number with which a consumer says that it needs no wait."""
 HOST_VISIBLE = frozenset([CPU, 3, 11])  # the host's own memory, and memory that a GPU has pinned
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _BFLOAT = 4
@@ -41,7 +43,13 @@ class _DLTensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
-    _fields_ = (("header", ctypes.c_uint64 * 3), ("flags", ctypes.c_uint64), ("tensor", _DLTensor))
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_uint64 * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
 
 
 class Tensor(NamedTuple):
@@ -58,6 +66,8 @@ class Tensor(NamedTuple):
 def _open(capsule: object) -> tuple[_DLTensor, int]:
     if _is_named(capsule, _VERSIONED):
         managed = _Versioned.from_address(_pointer(capsule, _VERSIONED))
+        if managed.major != 1:  # the fields after the version may then lie elsewhere
+            raise BufferError(f"DLPack {managed.major}.{managed.minor} is not supported, only 1.x")
         return managed.tensor, managed.flags
     return _DLTensor.from_address(_pointer(capsule, _PLAIN)), 0
 
@@ -75,6 +85,8 @@ def read(producer: Any, stream: int | None) -> Tensor:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
     dtype = as_dtype(name if name == "bool" else f"{name}{tensor.bits}")
+    # CuPy divides a negative stride in bytes as if it were unsigned. Multiplying back undoes that.
+    strides = tuple(ctypes.c_int64(n * dtype.itemsize).value // dtype.itemsize for n in strides)
     # The capsule stays unconsumed, so that its own destructor releases the memory.
     address = tensor.data + tensor.byte_offset
     return Tensor(address, shape, strides, dtype, bool(flags & _READ_ONLY), capsule)

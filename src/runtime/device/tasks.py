@@ -1,107 +1,132 @@
-"""Commands that call Python: the host takes part each time that one runs."""
+"""Commands that call a user's Python function."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Any, Literal
 
-import anyio
 import numpy as np
+from numpy.typing import NDArray
 
-from runtime.backends.interface import Event, Stream
-from runtime.concurrency.wakeups import Job
-from runtime.device.array import Array
+from runtime.backends.interface import Stream, Target
+from runtime.concurrency.wakeups import run_blocking
+from runtime.device import dlpack
+from runtime.device.array import Array, borrow
+from runtime.device.host_command import HostCommand, Placement
+from runtime.device.resources import extent_of
 from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Program
-from runtime.model.opaque import Access, OpaqueCommand
-from runtime.model.size import Size, Sizes
-from runtime.streams.ordered_stream import HOST_STEP_CALLS
-
-if TYPE_CHECKING:
-    from runtime.device.queue import RunQueue
-    from runtime.device.runner import Runner
+from runtime.model.hazards import overlap
+from runtime.model.opaque import Access, read
+from runtime.model.size import Size
+from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
+from runtime.streams.pool import host_view
 
 _LAUNCH_SECONDS = 3e-6  # the least that a driver takes
 
-Locate: TypeAlias = Callable[[Storage], tuple[int, object]]
-"""Gives a storage's address, and an object that keeps that memory alive."""
 
-
-class Task(OpaqueCommand, ABC):
-    """A host step. Its queue issues nothing more until `run` has returned."""
-
-    awaited = True
-
+class _Task(HostCommand):
     def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
         if not callable(function):
             raise TypeError(f"a task takes a function first, not {function!r}")
         super().__init__(getattr(function, "__name__", type(function).__name__), args)
         self.function = function
 
-    def waits(self, runner: Runner) -> bool:
-        """Whether the work before it must have finished, and not merely be issued."""
-        return not runner.engine.gpu
+    def _arguments(self, placement: Placement) -> list[Any]:
+        """Its arguments, with an Array for each buffer and an int for each size."""
+        resources, locate, sizes = placement
 
-    def programs(self) -> list[tuple[Program, bool]]:
-        """The kernels that `run` launches."""
-        return []
-
-    @abstractmethod
-    async def run(self, queue: RunQueue, locate: Locate, sizes: Sizes) -> None: ...
-
-    def _arguments(self, runner: Runner, locate: Locate, sizes: Sizes) -> list[object]:
         def settle(argument: object) -> object:
             if isinstance(argument, Access):
-                return runner.borrow(argument.buffer, *locate(argument.buffer.storage), sizes)
+                return borrow(resources, argument.buffer, *locate(argument.buffer.storage), sizes)
             return argument.at(sizes) if isinstance(argument, Size) else argument
 
         return [settle(argument) for argument in self.args]
 
+    def _written(self, arguments: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.args, arguments, strict=True)
+        return [given for access, given in pairs if isinstance(access, Access) and access.writes]
 
-class HostTask(Task):
-    def waits(self, runner: Runner) -> bool:
+    def _returned_error(self, result: object) -> TypeError:
+        return TypeError(
+            f"the task {self.name} returned a {type(result).__name__}, which would be lost: "
+            "store results in an argument, as in `out[...] = result`, and return None"
+        )
+
+
+class HostTask(_Task):
+    """The function gets copies on every back end. So it may keep them, and if it raises or is
+    cancelled it has changed nothing."""
+
+    caption = "host task"
+
+    def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
+        super().__init__(function, args)
+        self.overwrites = self.replaces  # what the function leaves alone is written back as zeros
+        for first, second in itertools.combinations(self.writes, 2):
+            if overlap(first, second):
+                raise ValueError(
+                    f"the task {self.name} may write both {first!r} and {second!r}, which overlap; "
+                    "pass one buffer and slice it in the function, or wrap one in read(...)"
+                )
+
+    def needs_results(self, target: Target) -> bool:
         return True
 
-    def programs(self) -> list[tuple[Program, bool]]:
+    def helpers(self, target: Target) -> list[Program]:
         copies = []
-        for access in self.accesses:
+        for access in self.accesses if target.separate_memory else ():
             if not (view := access.buffer).contiguous:
                 packed = Buffer(Storage(view.shape, view.dtype, "packed"))
                 copies += [copy(view, packed)] if access.reads else []
                 copies += [copy(packed, view)] if access.writes else []
-        return [(command.program, False) for command in copies]
+        return [command.program for command in copies]
 
-    async def run(self, queue: RunQueue, locate: Locate, sizes: Sizes) -> None:
-        # The function gets copies on every back end: it may keep them, and if it raises, or is
-        # cancelled, it has changed nothing.
-        arguments = self._arguments(queue.runner, locate, sizes)
-        written = []
-        for place, (access, array) in enumerate(zip(self.args, arguments, strict=True)):
-            if isinstance(access, Access) and isinstance(array, Array):
-                values = await array.numpy() if access.reads else np.zeros(array.shape, array.dtype)
-                values.flags.writeable = access.writes
-                arguments[place] = values
-                written += [(array, values)] if access.writes else []
+    def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
+        arrays = self._arguments(placement)
+        arguments = [
+            _copy_out(array, access) if isinstance(access, Access) else array
+            for access, array in zip(self.args, arrays, strict=True)
+        ]
+        call = partial(self.function, *arguments)
         if inspect.iscoroutinefunction(self.function):
-            await self.function(*arguments)
-        else:
-            if queue.host_call:  # a cancelled call runs on, and those must not pile up
-                await queue.host_call.ended()
-            queue.host_call = Job(partial(self.function, *arguments))
-            await queue.host_call.ended()
-            call, queue.host_call = queue.host_call, None
-            result = await call.result()
-            if inspect.isawaitable(result):
-                await result
-        with anyio.CancelScope(shield=True):  # the step must outlast its writes
-            for array, values in written:
-                await array.assign(values)
+            result = step.call_async(call)  # type: ignore[arg-type]
+        elif inspect.isawaitable(result := step.call(call)):
+            result = step.call_async(lambda awaitable=result: awaitable)  # type: ignore[misc]
+        written = self._written(arguments)
+        if result is not None and not any(result is values for values in written):
+            raise self._returned_error(result)
+        if may_write():
+            for array, values in zip(self._written(arrays), written, strict=True):
+                _copy_in(array, values)
+
+
+def _in_place(array: Array) -> NDArray[Any] | None:
+    if array.storage.resources.target.separate_memory:
+        return None
+    return host_view(array.address, array.shape, array.dtype, array, array.strides)
+
+
+def _copy_out(array: Array, access: Access) -> NDArray[Any]:
+    if not access.reads:
+        return np.zeros(array.shape, array.dtype)
+    view = _in_place(array)
+    values = run_blocking(array.numpy()) if view is None else view.copy()
+    values.flags.writeable = access.writes
+    return values
+
+
+def _copy_in(array: Array, values: NDArray[Any]) -> None:
+    if (view := _in_place(array)) is None:
+        run_blocking(array.assign(values))
+    else:
+        view[...] = values
 
 
 @dataclass(frozen=True)
@@ -114,38 +139,57 @@ class TaskStream:
         return 0, self.handle
 
 
-class StreamTask(Task):
+class StreamTask(_Task):
+    caption = "stream task"
+
     def __init__(
         self, function: Callable[..., object], args: Sequence[object], capture: bool
     ) -> None:
         super().__init__(function, args)
-        self.capture = self.captured = capture
+        self.captured = capture
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"{self.name} is async, and a stream_task runs in a worker thread")
         if capture and self.variables:
             raise ValueError(f"{self.name} cannot be captured: a recording has one size for good")
 
-    def call(self, runner: Runner, stream: Stream, locate: Locate, sizes: Sizes) -> None:
-        """Have the function enqueue its work. *Blocks.*"""
-        self.function(TaskStream(stream.handle), *self._arguments(runner, locate, sizes))
+    def needs_results(self, target: Target) -> bool:
+        return not target.driver_streams
 
-    async def run(self, queue: RunQueue, locate: Locate, sizes: Sizes) -> None:
-        runner, engine = queue.runner, queue.runner.engine
+    def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> StreamTask:
+        def swapped(each: object) -> object:
+            if not isinstance(each, Access) or each.writes or (each.trusted and not self.captured):
+                return each
+            return replace(each, buffer=private(each.buffer, not each.trusted))
 
-        def enqueue() -> Event | None:
+        return StreamTask(self.function, list(map(swapped, self.args)), self.captured)
+
+    def call(self, stream: Stream, placement: Placement) -> None:
+        """Have the function enqueue its work."""
+        arguments, device = self._arguments(placement), placement.resources.device
+        with device:
+            result = self.function(TaskStream(stream.handle), *arguments)
+            # Functions with `out=` return that argument, which loses nothing.
+            if result is not None and _address(result, device.target) not in {
+                array.address for array in self._written(arguments)
+            }:
+                raise self._returned_error(result)
+
+    def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
+        if may_write():
             start = time.perf_counter()
-            self.call(runner, queue.stream, locate, sizes)
-            if not engine.gpu or time.perf_counter() - start < HOST_STEP_CALLS * _LAUNCH_SECONDS:
-                return None
-            queue.stream.record(end := engine.event(False))
-            return end
+            try:
+                self.call(step.stream.native, placement)
+            finally:
+                # In a longer call it may have filled the stream, where our next launch would block.
+                if time.perf_counter() - start > HOST_STEP_CALLS * _LAUNCH_SECONDS:
+                    step.wait_for_device()
 
-        # In a longer call it may have all but filled the stream, where our next launch would block.
-        if end := await engine.offload(enqueue).finish():
-            follower = runner.transient_queue()
-            follower.enqueue(lambda stream: stream.wait(end))
-            follower.when_finished(partial(engine.spare_events[False].append, end))
-            await follower
+
+def _address(value: object, target: Target) -> int | None:
+    try:
+        return dlpack.read(value, dlpack.NO_ORDERING if target.driver_streams else None).address
+    except Exception:  # it is no array that we know
+        return None
 
 
 def host_task(function: Callable[..., object], *args: object) -> HostTask:
@@ -171,8 +215,8 @@ def prefetch(array: Array, to: Literal["device", "host"] = "device") -> StreamTa
         raise ValueError(f"prefetch goes to 'device' or 'host', not {to!r}")
 
     def prefetch(stream: TaskStream, borrowed: Array) -> None:
-        device = array.runner.engine.device
+        device = array.storage.resources.device
         if device.target.separate_memory and borrowed.size:
-            device.foreign_stream(stream.handle).prefetch(*borrowed.extent, to == "host")
+            device.foreign_stream(stream.handle).prefetch(*extent_of(borrowed), to == "host")
 
-    return StreamTask(prefetch, [Access(array, reads=True, writes=False)], capture=False)
+    return StreamTask(prefetch, [read(array, copy=False)], capture=False)

@@ -1,45 +1,37 @@
-"""Moving values between ordinary host memory and arrays.
+"""Copying values into and out of arrays.
 
-The driver is never given pageable memory, since such a copy blocks. A small transfer passes through
-one pinned block on the event loop; a large one through a few pinned chunks, on worker threads.
+The event loop's thread copies a small transfer itself, through one pinned block. Worker threads
+copy a large one piece by piece, and the device moves each piece while they fill the next.
 """
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from runtime.backends.interface import Event, Memory, Stream
-from runtime.concurrency.wakeups import Condition
+from runtime.backends.interface import Memory
+from runtime.concurrency.wakeups import run_blocking
 from runtime.concurrency.workers import CORES
-from runtime.device.values import as_host_array, convert
+from runtime.device import interop
+from runtime.device.queue import RunQueue
+from runtime.device.resources import Allocation, Resources, address_of, allocation_of
+from runtime.device.staging import CHUNK_BYTES
+from runtime.device.values import as_host_array, check_kind, convert, may_overflow, overflow_error
+from runtime.kernels.kernel import kernel
 from runtime.kernels.primitives import copy
-from runtime.model.buffer import as_shape
+from runtime.kernels.reducers import Max
+from runtime.limits import MAX_COPIED_RESULT, MAX_INLINE_COPY
+from runtime.model.buffer import Buffer, as_dtype, as_shape
 from runtime.streams.pool import Block, host_view
+from runtime.streams.tracked_stream import Operation, TrackedStream
 
-if TYPE_CHECKING:
-    from runtime.device.array import Array
-    from runtime.device.runner import Runner
-
-SMALL_BYTES = 1 << 20
-"""The most that the event loop's thread copies itself."""
-_TINY_BYTES = 16 << 10
-_CHUNK_BYTES = 4 << 20
 _THREADS = min(max(CORES - 1, 1), 8)  # a core is left for the event loop
-
-
-class _Lane(NamedTuple):
-    block: Block
-    offset: int
-    stream: Stream
-    event: Event
 
 
 def _pieces(values: NDArray[Any], limit: int, start: int = 0) -> Iterator[tuple[NDArray[Any], int]]:
@@ -54,171 +46,178 @@ def _pieces(values: NDArray[Any], limit: int, start: int = 0) -> Iterator[tuple[
         yield from _pieces(piece, limit, start + index * row)
 
 
-class Staging:
-    """The pinned chunks that all of a runner's large transfers take turns with."""
+async def _in_pieces(
+    values: NDArray[Any], array: Buffer, move: Callable[[NDArray[Any], int], None]
+) -> None:
+    """Have worker threads call `move` with each piece of `values`, and its address in `array`."""
+    engine, address = allocation_of(array).resources.engine, address_of(array)
+    itemsize = array.dtype.itemsize
+    piece_bytes = CHUNK_BYTES if values.size * itemsize > _THREADS * CHUNK_BYTES else 1 << 20
+    pieces = deque(_pieces(values, piece_bytes // itemsize))
 
-    def __init__(self, runner: Runner) -> None:
-        self._engine, self._pool = runner.engine, runner.pool
-        self._lanes: SimpleQueue[_Lane] = SimpleQueue()
-        self._reserved, self._reserving = not self._engine.gpu, False
-        self._changed = Condition()
-
-    async def reserve(self) -> None:
-        await self._changed.until(lambda: not self._reserving)
-        if self._reserved:
-            return
-        self._reserving = True
-        try:
-            block = await self._pool.allocate(_THREADS * _CHUNK_BYTES, "pinned")
-            for lane in await self._engine.offload(partial(self._open_lanes, block)).result():
-                self._lanes.put(lane)
-            self._reserved = True
-        finally:
-            self._reserving = False
-            self._changed.notify()
-
-    async def bounce(self, nbytes: int) -> Block:
-        """A pinned block for a small transfer. Few sizes serve, since pinning stalls the device."""
-        return await self._pool.allocate(
-            _TINY_BYTES if nbytes <= _TINY_BYTES else SMALL_BYTES, "pinned"
-        )
-
-    def _open_lanes(self, block: Block) -> list[_Lane]:
-        engine, offsets = self._engine, range(0, _THREADS * _CHUNK_BYTES, _CHUNK_BYTES)
-        return [_Lane(block, offset, engine.stream(0), engine.event(False)) for offset in offsets]
-
-    async def upload(self, values: NDArray[Any], array: Array, what: str) -> None:
-        def move(piece: NDArray[Any], address: int) -> None:
-            if not self._engine.gpu:
-                return convert(piece, host_view(address, piece.shape, array.dtype, array), what)
-            with self._lane() as lane:
-                staged = lane.block.view(piece.shape, array.dtype, lane.offset)
-                convert(piece, staged, what)
-                return _copy(lane, lane.block.address + lane.offset, address, staged.nbytes)
-
-        await self._spread(values, array, move)
-
-    async def download(self, array: Array, values: NDArray[Any]) -> None:
-        def move(piece: NDArray[Any], address: int) -> None:
-            if not self._engine.gpu:
-                piece[...] = host_view(address, piece.shape, array.dtype, array)
+    def work() -> None:
+        while True:
+            try:
+                piece, start = pieces.popleft()
+            except IndexError:
                 return
-            with self._lane() as lane:
-                _copy(lane, address, lane.block.address + lane.offset, piece.nbytes)
-                piece[...] = lane.block.view(piece.shape, array.dtype, lane.offset)
+            engine.check()
+            move(piece, address + start * itemsize)
 
-        await self._spread(values, array, move)
-
-    @contextlib.contextmanager
-    def _lane(self) -> Iterator[_Lane]:
-        lane = self._lanes.get()
-        try:
-            yield lane
-        finally:
-            self._lanes.put(lane)
-
-    async def _spread(
-        self, values: NDArray[Any], array: Array, move: Callable[[NDArray[Any], int], None]
-    ) -> None:
-        address, itemsize = array.address, array.dtype.itemsize
-        pieces = deque(_pieces(values, _CHUNK_BYTES // itemsize))
-
-        def work() -> None:
-            while True:
-                try:
-                    piece, start = pieces.popleft()
-                except IndexError:
-                    return
-                self._engine.check()
-                move(piece, address + start * itemsize)
-
-        try:
-            for job in [self._engine.offload(work) for _ in range(min(_THREADS, len(pieces)))]:
-                await job.result()
-        finally:
-            pieces.clear()
+    try:
+        for job in [engine.offload(work) for _ in range(min(_THREADS, len(pieces)))]:
+            await job.result()
+    finally:
+        pieces.clear()
 
 
-def _copy(lane: _Lane, source: int, destination: int, nbytes: int) -> None:
-    lane.stream.copy(source, destination, nbytes)
-    lane.stream.record(lane.event)
-    lane.event.wait()
+def _copy(stream: TrackedStream, source: int, target: int, nbytes: int) -> Callable[[], None]:
+    return partial(stream.stream.native.copy, source, target, nbytes)
 
 
 async def upload(
-    runner: Runner,
+    resources: Resources,
     values: NDArray[Any],
     dtype: np.dtype[Any],
     memory: Memory,
     what: str,
     room: int = 0,
-) -> Array:
+) -> Buffer:
     """A new array. `values` is not read again once this has returned."""
     as_shape(values.shape)
-    array = await runner.empty(values.shape, dtype, memory, room)
-    address, nbytes = array.address, array.storage.nbytes()
-    if max(nbytes, values.nbytes) > SMALL_BYTES:
-        await runner.staging.reserve()
-        await runner.staging.upload(values, array, what)
-    elif not runner.engine.gpu or memory == "pinned":
-        convert(values, host_view(address, values.shape, dtype, array), what)
-    elif nbytes:
-        staged = await runner.staging.bounce(nbytes)
-        convert(values, staged.view(values.shape, dtype), what)
-        queue = runner.housekeeping
-        with queue.claiming([], [array]):
-            queue.enqueue(lambda s: s.copy(staged.address, address, nbytes), (staged, array))
-        queue.record()
+    array = Buffer(storage := await resources.empty(values.shape, dtype, memory, room))
+    direct = memory == "pinned" or not resources.target.separate_memory
+    small = max(storage.nbytes(), values.nbytes) <= MAX_INLINE_COPY
+
+    def write(piece: NDArray[Any], address: int) -> None:
+        convert(piece, host_view(address, piece.shape, dtype, array), what)
+
+    def send(piece: NDArray[Any], address: int, block: Block, offset: int = 0) -> None:
+        convert(piece, staged := block.view(piece.shape, dtype, offset), what)
+        stream.call(_copy(stream, block.address + offset, address, staged.nbytes), claims, block)
+
+    def send_through_chunk(piece: NDArray[Any], address: int) -> None:
+        with resources.staging.chunk() as chunk:
+            send(piece, address, chunk.block, chunk.offset)
+            chunk.in_use_until = stream.end()
+
+    if direct:
+        write(values, address_of(array)) if small else await _in_pieces(values, array, write)
+        return array
+    stream = resources.housekeeping if small else resources.tracked_stream()
+    claims = stream.claims([], [array])
+    if small:
+        send(values, address_of(array), await resources.staging.bounce(storage.nbytes()))
+        stream.end()
+    else:
+        await resources.staging.reserve_chunks()
+        await _in_pieces(values, array, send_through_chunk)
     return array
 
 
-async def download(array: Array) -> NDArray[Any]:
-    runner = array.runner
-    await runner.reserve([array])
-    queue = runner.transient_queue()
-    if not array.contiguous:
-        source, array = array, await runner.empty(array.shape, array.dtype)
-        await queue.submit(copy(source, array))
-    values = np.empty(array.shape, array.dtype)
-    address, nbytes = array.address, values.nbytes
-    if nbytes > SMALL_BYTES or array.memory == "pinned":  # a pinned-to-pinned copy blocks too
-        await runner.staging.reserve()
+@kernel
+def narrow(index: Any, source: Any, target: Any, overflowed: Any) -> None:
+    value = source[index]
+    target[index] = value
+    overflowed.combine(math.isfinite(value) and math.isinf(target[index]))
 
-        async def stage() -> None:
-            await runner.engine.wait([ready])
-            await runner.staging.download(array, values)
 
-        with queue.claiming([array], []):
-            ready = queue.record()
-            queue.enqueue_host(stage, array)
-        await queue
+async def copy_of(
+    resources: Resources,
+    values: object,
+    dtype: np.dtype[Any] | None,
+    memory: Memory = "device",
+    what: str = "the array",
+    room: int = 0,
+) -> Buffer:
+    """A new array with the values of anything array-like, if they keep their kind and fit."""
+    resources.engine.check()
+    if not (isinstance(values, Buffer) or interop.on_device(values)):
+        host = as_host_array(values, dtype, what)
+        return await upload(resources, host, dtype or as_dtype(host.dtype), memory, what, room)
+    source = values if isinstance(values, Buffer) else Buffer(interop.adopt(resources, values))
+    await resources.reserve([source])
+    dtype = dtype or source.dtype
+    if not np.can_cast(source.dtype, dtype):
+        check_kind(source.dtype, dtype, what)
+        if dtype.kind in "iu":
+            raise TypeError(f"{what} is {dtype}, which not every {source.dtype} fits")
+    array = Buffer(await resources.empty(source.layout().shape, dtype, memory, room))
+    queue, command = RunQueue(resources), copy(source, array)
+    if may_overflow(source.dtype, dtype):
+        overflowed = Buffer(Allocation(resources, (), np.dtype(bool)))
+        await queue.submit(narrow.command(array.shape, source, array, Max(overflowed)))
+        if await download(overflowed):
+            raise overflow_error(what, dtype)
     else:
-        staged = await runner.staging.bounce(nbytes)
-        staged_view = staged.view(array.shape, array.dtype)
-        with queue.claiming([array], []):
-            if nbytes:
-                queue.enqueue(lambda s: s.copy(address, staged.address, nbytes), (staged, array))
-        # Whoever sees the copy end takes the values, since the runner may close straight after.
-        queue.when_finished(partial(np.copyto, values, staged_view))
-        await queue
+        await queue.submit(command)
+    return array
+
+
+async def download(array: Buffer) -> NDArray[Any]:
+    resources, shape, dtype = allocation_of(array).resources, array.layout().shape, array.dtype
+    await resources.reserve([array])
+    if not array.contiguous:
+        source, array = array, Buffer(await resources.empty(shape, dtype))
+        await RunQueue(resources).submit(copy(source, array))
+    stream, nbytes = resources.tracked_stream(), math.prod(shape) * dtype.itemsize
+    address, claims = address_of(array), stream.claims([array])
+    direct = allocation_of(array).memory == "pinned" or not resources.target.separate_memory
+    large = nbytes > MAX_COPIED_RESULT
+    if not direct and large and (block := await resources.staging.result(nbytes)):
+        stream.call(_copy(stream, address, block.address, nbytes), claims, block)
+        await stream
+        return block.view(shape, dtype)
+    values = np.empty(shape, dtype)
+
+    def read(piece: NDArray[Any], address: int) -> None:
+        piece[...] = host_view(address, piece.shape, dtype, array)
+
+    def fetch(piece: NDArray[Any], address: int) -> None:
+        own = resources.tracked_stream()
+        with resources.staging.chunk() as chunk:
+            own.call(_copy(own, address, chunk.block.address + chunk.offset, piece.nbytes), {})
+            own.end().block()
+            piece[...] = chunk.block.view(piece.shape, dtype, chunk.offset)
+
+    if nbytes > MAX_INLINE_COPY:
+        if not direct:
+            await resources.staging.reserve_chunks()
+        move = read if direct else fetch
+        stream.submit_host(
+            lambda _: run_blocking(_in_pieces(values, array, move)), claims, (), True
+        )
+    elif direct and resources.target.separate_memory:  # a driver's copy from pinned memory blocks
+        stream.submit_host(lambda _: read(values, address), claims, (), True)
+    else:
+        bounce = await resources.staging.bounce(nbytes)
+
+        def take() -> tuple[()]:
+            """Whoever sees the copy end calls this, since the runner may close straight after."""
+            read(values, bounce.address)
+            return ()
+
+        stream.submit_fallible(
+            Operation(_copy(stream, address, bounce.address, nbytes), claims, bounce), take
+        )
+    await stream
     return values
 
 
-async def assign(array: Array, values: ArrayLike) -> None:
-    runner, what = array.runner, "the array"
+async def assign(array: Buffer, values: ArrayLike) -> None:
+    resources, what = allocation_of(array).resources, "the array"
     if array.storage.readonly:
         raise ValueError(f"{array!r} is read-only")
     source = as_host_array(values, array.dtype, what)
     if source.shape != array.shape:
         raise ValueError(f"values of shape {source.shape} do not fit {array!r}")
     # Going through a new array makes the change all or nothing, even if this is cancelled.
-    packed = await upload(runner, source, array.dtype, "device", what)
-    queue = runner.transient_queue()
+    packed = await upload(resources, source, array.dtype, "device", what)
     if not array.contiguous:
-        await queue.submit(copy(packed, array))
-    elif nbytes := packed.storage.nbytes():
-        await runner.reserve([array])
-        addresses = packed.address, array.address
-        with queue.claiming([packed], [array]):
-            queue.enqueue(lambda stream: stream.copy(*addresses, nbytes), (packed, array))
-    await queue
+        await (queue := RunQueue(resources)).submit(copy(packed, array))
+        return await queue
+    await resources.reserve([array])
+    stream = resources.tracked_stream()
+    issue = _copy(stream, address_of(packed), address_of(array), packed.storage.nbytes())
+    stream.submit(Operation(issue, stream.claims([packed], [array]), replaced=[array]))
+    return await stream

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -43,27 +45,67 @@ def as_host_array(value: object, dtype: np.dtype[Any] | None, what: str) -> NDAr
         except ValueError as error:
             raise ValueError(f"{what} is not rectangular: {error}") from None
     if array.dtype == object and array.size and all(type(each) is int for each in array.flat):
-        if dtype is None or dtype.kind not in "fc":
-            raise ValueError(
-                f"{what} cannot hold {max(array.ravel().tolist(), key=abs)}, which exceeds 64 bits"
-            )
+        largest = max(array.ravel().tolist(), key=abs)
+        if dtype is None or dtype.kind not in "fc" or abs(largest) > _largest(dtype):
+            raise ValueError(f"{what} cannot hold an integer of over 64 bits")
         array = array.astype(float)
     if dtype is not None and array.dtype != dtype and array.size:
         check_kind(array.dtype, dtype, what)
     return array
 
 
+@cache
+def _largest(dtype: np.dtype[Any]) -> float:
+    if dtype.kind in "biu":
+        return 1 if dtype.kind == "b" else int(np.iinfo(dtype).max)
+    info = import_module("ml_dtypes").finfo if dtype.name == "bfloat16" else np.finfo
+    return float(info(dtype).max)
+
+
+def may_overflow(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether a finite value could become infinite in the conversion."""
+    return target.kind not in "biu" and _largest(source) > _largest(target)
+
+
+def overflow_error(
+    what: str, dtype: np.dtype[Any], value: object = "one of its values"
+) -> Exception:
+    return ValueError(f"{what} is {dtype}, which cannot hold {value}")
+
+
+def plain_scalars(dtype: np.dtype[Any]) -> tuple[frozenset[type], float, float]:
+    """The types of number that can simply be stored as a `dtype`, between these bounds."""
+    kinds: dict[str, list[type]] = {
+        "b": [bool],
+        "i": [bool, int],
+        "u": [bool, int],
+        "f": [bool, int, float],
+    }
+    if dtype.kind not in kinds:
+        return frozenset(), 0, 0
+    high = _largest(dtype)
+    return frozenset([dtype.type, *kinds[dtype.kind]]), -high * (dtype.kind in "if"), high
+
+
 def convert(source: NDArray[Any], destination: NDArray[Any], what: str) -> None:
-    """Copy values whose kind has been checked, refusing an integer that does not fit."""
+    """Copy values whose kind has been checked, refusing any that does not fit."""
     dtype = destination.dtype
-    if (
-        source.dtype is not dtype
-        and dtype.kind in "iu"
-        and source.size
-        and not np.can_cast(source.dtype, dtype)
-    ):
+    if source.dtype == dtype or not source.size or np.can_cast(source.dtype, dtype):
+        destination[...] = source
+    elif dtype.kind in "iu":
         bounds = np.iinfo(dtype)
         for value in (int(source.min()), int(source.max())):
             if not bounds.min <= value <= bounds.max:
-                raise ValueError(f"{what} is {dtype}, which cannot hold {value}")
+                raise overflow_error(what, dtype, value)
+        destination[...] = source
+    else:
+        _store_quietly(source, destination)
+        if np.isinf(destination).any():
+            for part in (np.real, np.imag):
+                if (lost := np.isinf(part(destination)) & np.isfinite(part(source))).any():
+                    raise overflow_error(what, dtype, source[lost].flat[0])
+
+
+@np.errstate(over="ignore")
+def _store_quietly(source: NDArray[Any], destination: NDArray[Any]) -> None:
     destination[...] = source

@@ -78,6 +78,13 @@ class Storage:
             return self._most_bytes
         return elements(self.shape, sizes) * self.dtype.itemsize
 
+    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple([resolve(dim, sizes) for dim in self.shape])
+
+    def room(self, limit: int) -> int | None:
+        """The bytes for all the sizes at which it is within `limit`. None if there are none."""
+        return None if self.fixed and self._most_bytes > limit else min(self._most_bytes, limit)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -235,7 +242,7 @@ class Buffer:
             [*self.storage.shape, *(end for k in keys if isinstance(k, tuple) for end in k)]
         )
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[range, ...]:
         """The indices that any run may touch along each axis of the storage."""
         if self.fixed:
@@ -264,6 +271,11 @@ class Buffer:
         if last is None:
             return True
         return self.layout().strides[-1] == 1 and (self.fixed or last == len(self.spans) - 1)
+
+    @cached_property
+    def first_byte(self) -> int:
+        """Where its first element is in its storage, with every size at its maximum."""
+        return self.layout().offset * self.dtype.itemsize
 
     def same_view(self, other: Buffer) -> bool:
         return self is other or (

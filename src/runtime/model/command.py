@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from runtime.backends.interface import Dim3, Target
@@ -35,7 +36,9 @@ class RunCommand:
 
     name: str
     kind = "kernel"
-    """What drawings call it."""
+    """How drawings show it: as a "kernel", a "task", a "test" or an "output"."""
+    caption = ""
+    """What they write under its name, unless it is a kernel."""
     reads: tuple[Buffer, ...] = ()
     """Buffers whose earlier contents may matter."""
     writes: tuple[Buffer, ...] = ()
@@ -53,8 +56,13 @@ class RunCommand:
     """Whether the host waits for the work before it."""
     captured: bool = False
     """Whether a replay records its work once, with the addresses that it had then."""
-    prepared: Any = None
+    prepared: Mapping[int, Any] = MappingProxyType({})
     """What the last queue to take it worked out, kept for that queue's next `submit`."""
+
+    @property
+    def replaces(self) -> tuple[Buffer, ...]:
+        """`overwrites`, and what a user's code has only promised to overwrite."""
+        return self.overwrites
 
     @property
     def essential(self) -> bool:
@@ -94,7 +102,12 @@ class RunCommand:
         """
         return None
 
-    def helpers(self) -> Sequence[Program]:
+    def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> RunCommand:
+        """The command, with `private(buffer, untrusted)` in place of some that it only reads: those
+        that its code is `untrusted` to leave alone, and those that need a fixed address."""
+        return self
+
+    def helpers(self, target: Target) -> Sequence[Program]:
         """The kernels that it launches from the host, which must be loaded beforehand."""
         return ()
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeAlias, TypeVar
 
 from runtime.model.buffer import Buffer, Storage
 
 Token = TypeVar("Token")
 Value = TypeVar("Value")
-_Box: TypeAlias = tuple[range, ...]
+Box: TypeAlias = tuple[range, ...]
+"""A region of a storage: the indices that it takes along each axis."""
 
 _FEW = 8  # up to this many regions of one storage, a scan beats an index
 
@@ -32,7 +33,7 @@ def _ranges_meet(first: range, second: range) -> bool:
     return low + (first.start + steps * first.step - low) % (first.step * modulus) <= high
 
 
-def _boxes_meet(first: _Box, second: _Box) -> bool:
+def boxes_meet(first: Box, second: Box) -> bool:
     return all(first) if first == second else all(map(_ranges_meet, first, second))
 
 
@@ -40,9 +41,13 @@ def _range_holds(outer: range, inner: range) -> bool:
     return all(index in outer for index in (*inner[:2], *inner[-1:]))
 
 
+def box_holds(outer: Box, inner: Box) -> bool:
+    return outer == inner or all(map(_range_holds, outer, inner))
+
+
 def overlap(first: Buffer, second: Buffer) -> bool:
     """Whether two buffers may share an element."""
-    return first.storage is second.storage and _boxes_meet(first.bounds, second.bounds)
+    return first.storage is second.storage and boxes_meet(first.bounds, second.bounds)
 
 
 def covers(outer: Buffer, inner: Buffer) -> bool:
@@ -65,10 +70,10 @@ class Regions(Generic[Value]):
     __slots__ = ("_grids", "values")
 
     def __init__(self) -> None:
-        self.values: dict[_Box, Value] = {}
-        self._grids: dict[tuple[int, int], dict[int, dict[_Box, None]]] | None = None
+        self.values: dict[Box, Value] = {}
+        self._grids: dict[tuple[int, int], dict[int, dict[Box, None]]] | None = None
 
-    def add(self, box: _Box, value: Value) -> None:
+    def add(self, box: Box, value: Value) -> None:
         self.values[box] = value
         if self._grids is not None:
             self._cell(box)[box] = None
@@ -77,16 +82,16 @@ class Regions(Generic[Value]):
             for each in self.values:
                 self._cell(each)[each] = None
 
-    def remove(self, box: _Box) -> None:
+    def remove(self, box: Box) -> None:
         del self.values[box]
         if self._grids is not None:
             del self._cell(box)[box]
 
-    def meeting(self, box: _Box) -> list[_Box]:
+    def meeting(self, box: Box) -> list[Box]:
         near = self.values if self._grids is None else self._near(box)
-        return [other for other in near if _boxes_meet(box, other)]
+        return [other for other in near if boxes_meet(box, other)]
 
-    def _cell(self, box: _Box) -> dict[_Box, None]:
+    def _cell(self, box: Box) -> dict[Box, None]:
         assert self._grids is not None
         ends = [sorted((span[0], span[-1])) for span in box]
         axis = min(range(len(box)), key=lambda a: (ends[a][1] - ends[a][0] + 1) / (ends[a][1] + 1))
@@ -94,7 +99,7 @@ class Regions(Generic[Value]):
         scale = (high - low).bit_length()
         return self._grids.setdefault((axis, scale), {}).setdefault(low >> scale, {})
 
-    def _near(self, box: _Box) -> Iterator[_Box]:
+    def _near(self, box: Box) -> Iterator[Box]:
         assert self._grids is not None
         for (axis, scale), cells in self._grids.items():
             low, high = sorted((box[axis][0], box[axis][-1]))
@@ -104,6 +109,26 @@ class Regions(Generic[Value]):
                     yield from cells[index]
                     if not cells[index]:
                         del cells[index]
+
+
+class Coverage:
+    """The part of one storage that some boxes cover. It may underestimate that."""
+
+    def __init__(self) -> None:
+        self._regions: Regions[bool] = Regions()  # whether each overlaps no earlier one
+
+    def __bool__(self) -> bool:
+        return bool(self._regions.values)
+
+    def add(self, box: Box) -> None:
+        if all(box) and box not in self._regions.values:
+            self._regions.add(box, not self._regions.meeting(box))
+
+    def holds(self, box: Box) -> bool:
+        near = self._regions.meeting(box) if all(box) else []
+        pieces = [each for each in near if self._regions.values[each] and box_holds(box, each)]
+        tiled = sum(math.prod(map(len, each)) for each in pieces) == math.prod(map(len, box))
+        return tiled or any(box_holds(each, box) for each in near)
 
 
 class History(Generic[Token]):
@@ -134,27 +159,14 @@ class History(Generic[Token]):
         # What this write holds is forgotten: whoever meets it there will follow this write.
         for other in self._writers.meeting(box):
             earlier.append(self._writers.values[other])
-            if other != box and all(map(_range_holds, box, other)):
+            if other != box and box_holds(box, other):
                 self._writers.remove(other)
         for other in self._readers.meeting(box):
             earlier += self._readers.values[other]
-            if other == box or all(map(_range_holds, box, other)):
+            if box_holds(box, other):
                 self._readers.remove(other)
         self._writers.add(box, token)
         return earlier
-
-    @property
-    def size(self) -> int:
-        return len(self._writers.values) + len(self._readers.values)
-
-    def keep_only(self, tokens: Container[Token]) -> None:
-        for box, writer in list(self._writers.values.items()):
-            if writer not in tokens:
-                self._writers.remove(box)
-        for box, readers in list(self._readers.values.items()):
-            self._readers.values[box] = {reader: None for reader in readers if reader in tokens}
-            if not self._readers.values[box]:
-                self._readers.remove(box)
 
 
 class HazardTracker(Generic[Token]):

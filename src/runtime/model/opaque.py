@@ -17,19 +17,24 @@ class Access:
     buffer: Buffer
     reads: bool
     writes: bool
+    trusted: bool = False
+    """Whether the command's code is known to leave alone what it says that it only reads."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.buffer, Buffer):
             raise TypeError(f"read() and write() take a buffer, not a {type(self.buffer).__name__}")
 
 
-def read(buffer: Buffer) -> Access:
-    """Promise that an opaque command only reads this argument."""
-    return Access(buffer, reads=True, writes=False)
+def read(buffer: Buffer, *, copy: bool = True) -> Access:
+    """Say that an opaque command only reads this argument.
+
+    Some libraries ignore that, so a stream task is given a copy unless `copy` is False.
+    """
+    return Access(buffer, reads=True, writes=False, trusted=not copy)
 
 
 def write(buffer: Buffer) -> Access:
-    """Promise that an opaque command overwrites all of this argument, and does not read it."""
+    """Say that an opaque command writes this argument, and does not read it."""
     return Access(buffer, reads=False, writes=True)
 
 
@@ -40,13 +45,16 @@ class OpaqueCommand(RunCommand):
         self.accesses = [each for each in self.args if isinstance(each, Access)]
         self.reads = tuple(each.buffer for each in self.accesses if each.reads)
         self.writes = tuple(each.buffer for each in self.accesses if each.writes)
-        self.overwrites = tuple(each.buffer for each in self.accesses if not each.reads)
         for buffer in self.writes:
             if buffer.storage.readonly:
                 raise ValueError(
                     f"{name} may write {buffer!r}, but inputs and constants are read-only; "
                     "pass it as read(...) if it is only read"
                 )
+
+    @property
+    def replaces(self) -> tuple[Buffer, ...]:
+        return tuple(each.buffer for each in self.accesses if not each.reads)
 
     @property
     def variables(self) -> frozenset[Size]:

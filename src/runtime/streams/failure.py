@@ -1,4 +1,4 @@
-"""Errors that happen after their command was queued, and which awaits raise them."""
+"""Errors that happen after their work was queued, on their way to an await."""
 
 from __future__ import annotations
 
@@ -6,39 +6,38 @@ import itertools
 import logging
 
 clock = itertools.count()
+"""Orders the moments at which waits begin and errors are raised."""
 
 
 class Failure:
-    """An error on its way to an await.
+    """One error. It passes to whatever is ordered after the work that caused it.
 
-    It passes to whatever is ordered after it. Once raised it is spent: events recorded earlier
-    still raise it, and later ones start clean.
+    Once raised it is spent: a wait that began earlier still raises it, and later ones start clean.
+    If nobody ever hears of it, it is logged, once.
     """
 
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-        self.raised_at: int | None = None
+    def __init__(self, error: BaseException, original: Failure | None = None) -> None:
+        self.error, self._original = error, original
+        self._raised_at: int | None = None
+        self._heard = original is not None  # the original does the logging
 
-    def reaches(self, recorded_at: int) -> bool:
-        return self.raised_at is None or recorded_at < self.raised_at
+    def again(self) -> Failure:
+        """The same error, unspent, for another reader of the values that it spoiled."""
+        return Failure(self.error, self._original or self)
 
-    def log_if_unraised(self) -> None:
-        if self.raised_at is None:
-            self.spend()
+    def reaches(self, wait_began: int) -> bool:
+        return self._raised_at is None or wait_began < self._raised_at
+
+    def spend(self) -> BaseException:
+        """Note that it is being raised, and give the error."""
+        (self._original or self)._heard = True
+        if self._raised_at is None:
+            self._raised_at = next(clock)
+        return self.error
+
+    def log_unless_heard(self) -> None:
+        if not self._heard:
+            self._heard = True
             logging.getLogger("anabranch").error("an error was never awaited", exc_info=self.error)
 
-    def spend(self) -> None:
-        if self.raised_at is None:
-            self.raised_at = next(clock)
-
-
-class Outcome:
-    """How the run that produces an array ends. Whatever reads the array fails if that run does."""
-
-    def __init__(self, may_fail: bool) -> None:
-        self.may_fail = may_fail
-        self.succeeded = False
-        self.error: BaseException | None = None
-
-    def failures(self) -> list[Failure]:
-        return [Failure(self.error)] if self.error else []
+    __del__ = log_unless_heard

@@ -7,7 +7,7 @@ from functools import partial
 
 from runtime.backends.cache import compiled
 from runtime.backends.interface import Function, Launch
-from runtime.concurrency.wakeups import Job
+from runtime.concurrency.jobs import Job
 from runtime.concurrency.workers import CORES
 from runtime.model.buffer import Storage
 from runtime.model.command import CONTEXT, LaunchCommand, Program
@@ -51,7 +51,7 @@ class Loader:
         grid, block, words, shared = command.bind(self._engine.device.target, address, sizes)
         if command.guardable:
             words += CONTEXT.pack(*context)
-        cost = None if self._engine.gpu else command.cost(sizes)
+        cost = None if self._engine.target.thread_blocks else command.cost(sizes)
         return Launch(self._functions[command.program, chained], grid, block, shared, words, cost)
 
     def _compile(self, key: tuple[Program, bool]) -> Job[bytes]:

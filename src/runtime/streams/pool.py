@@ -1,13 +1,14 @@
 """Pooled memory. A block goes back to the pool when nothing refers to it any more.
 
-Queues refer to all that their unfinished work uses, so that moment never comes too early.
+Unfinished work refers to every block that it uses, so no block is reused too early.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 from typing import Any, get_args
@@ -16,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.backends.interface import Memory
-from runtime.concurrency.wakeups import Job
-from runtime.concurrency.workers import workers
+from runtime.concurrency.jobs import Job
 from runtime.errors import OutOfMemory
 from runtime.streams.engine import Engine
-from runtime.streams.ordered_stream import Timeline
+from runtime.streams.ordered_stream import StreamPool
+from runtime.streams.tracked_stream import TrackedStream
 
 ALIGNMENT = 256
 _IDLE_PINNED_BYTES = 256 << 20
@@ -70,22 +71,38 @@ class Reuse(IntEnum):
     """It must be freed, which waits for every stream and forgets any advice."""
 
 
+class Shelf:
+    """The pool's idle allocations of one size and kind of memory."""
+
+    def __init__(self, pool: Pool, nbytes: int, memory: Memory) -> None:
+        self.pool, self.nbytes, self.memory = pool, nbytes, memory
+        self.idle: list[int] = []
+
+    def take(self) -> Block | None:
+        try:
+            return Block(self, self.idle.pop())
+        except IndexError:
+            return None
+
+
 class Block:
     """The use of one allocation, for as long as this object lives."""
 
-    __slots__ = ("_pool", "address", "memory", "nbytes", "reuse")
+    reuse = Reuse.AT_ONCE
+    on_release: Callable[[], object] | None = None
+    """Set on every block that cannot simply go back to its shelf."""
 
-    def __init__(self, pool: Pool, address: int, nbytes: int, memory: Memory) -> None:
-        self._pool = pool
-        self.address = address
-        self.nbytes = nbytes
-        self.memory = memory
-        self.reuse = Reuse.AT_ONCE
+    def __init__(self, shelf: Shelf, address: int) -> None:
+        self.shelf, self.address = shelf, address
 
-    def share(self, reuse: Reuse = Reuse.AT_ONCE) -> None:
-        """Note that it has left our hands, so that it must outlive the runner."""
-        self.reuse = max(self.reuse, reuse)
-        self._pool._shared.add(self.address)
+    def share(self, reuse: Reuse = Reuse.AT_ONCE) -> Block:
+        """Note that a caller or another library holds it, so that it must outlive the runner."""
+        self.reuse_only(reuse)
+        self.shelf.pool.shared.add(self.address)
+        return self
+
+    def reuse_only(self, reuse: Reuse) -> None:
+        self.reuse, self.on_release = max(self.reuse, reuse), self.on_release or tuple
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
         return host_view(self.address + offset, shape, dtype, self)
@@ -95,58 +112,61 @@ class Block:
         return self.view((count,), np.dtype(np.uint64), offset).data
 
     def __del__(self) -> None:
-        self._pool._take_back(self)
+        """It may run in any thread, so it takes no lock and calls no driver."""
+        if self.on_release:
+            self.on_release()
+            self.shelf.pool.take_back(self.shelf, self.address, self.reuse)
+        else:
+            self.shelf.idle.append(self.address)
 
 
 class Pool:
     """One runner's device, pinned and managed memory."""
 
-    def __init__(self, engine: Engine, capacity: int) -> None:
-        self.capacity = capacity
-        self._engine = engine
-        self._owned: dict[int, tuple[Memory, int]] = {}
-        self._idle: defaultdict[tuple[Memory, int], list[int]] = defaultdict(list)
+    def __init__(self, engine: Engine, streams: StreamPool) -> None:
+        self.capacity = engine.device.memory_info().total
+        self.shared: set[int] = set()
+        self._engine, self._streams = engine, streams
+        self._shelves: dict[tuple[int, Memory], Shelf] = {}
+        self._owned: dict[int, Shelf] = {}
         self._resting: dict[Reuse, list[int]] = {Reuse.AFTER_DEFAULT_STREAM: [], Reuse.NEVER: []}
-        self._shared: set[int] = set()
         self._closed = False
 
-    def take(self, nbytes: int, memory: Memory = "device") -> Block | None:
-        """An idle block, if there is one."""
-        nbytes = _size_class(nbytes)
-        try:
-            return Block(self, self._idle[memory, nbytes].pop(), nbytes, memory)
-        except IndexError:
-            return None
+    def shelf(self, nbytes: int, memory: Memory = "device") -> Shelf:
+        """Where the blocks for this many bytes are. A caller that often needs one may keep it."""
+        key = _size_class(nbytes), memory
+        return self._shelves.get(key) or self._shelves.setdefault(key, Shelf(self, *key))
 
     async def allocate(self, nbytes: int, memory: Memory = "device") -> Block:
         if self._resting[Reuse.AFTER_DEFAULT_STREAM]:
             self._await_default_stream()
-        if block := self.take(nbytes, memory):
+        shelf = self.shelf(nbytes, memory)
+        if block := shelf.take():
             return block
         self.check(nbytes, memory)
-        self._engine.tidy()
-        while not (block := self.take(nbytes, memory)):  # another task may take what this one adds
-            await self._replenish(nbytes, memory)
+        self._engine.unfinished()  # finished work may still hold a block
+        while not (block := shelf.take()):  # another task may take what this one adds
+            await self._replenish(shelf)
         return block
 
     def allocate_now(self, nbytes: int, memory: Memory = "device") -> Block:
-        """*Blocks* if no block is idle."""
-        while not (block := self.take(nbytes, memory)):
-            with self._engine.device:
-                self._grow(nbytes, memory)
+        """It blocks if no block is idle."""
+        shelf = self.shelf(nbytes, memory)
+        while not (block := shelf.take()):
+            self._grow(shelf)
         return block
 
-    async def _replenish(self, nbytes: int, memory: Memory) -> None:
-        engine, pinning = self._engine, memory == "pinned"
-        grow = partial(self._grow, nbytes, memory)
-        if self._idle_bytes(memory) > (_IDLE_PINNED_BYTES if pinning else self.capacity // 16):
+    async def _replenish(self, shelf: Shelf) -> None:
+        engine, pinning = self._engine, shelf.memory == "pinned"
+        grow = partial(self._grow, shelf)
+        if self._idle_bytes(shelf.memory) > (
+            _IDLE_PINNED_BYTES if pinning else self.capacity // 16
+        ):
             await self.trim()
         try:
             return await engine.offload(grow, stalls=pinning).result()
         except OutOfMemory:
-            # Work in flight may be all that holds some memory.
-            for event in engine.tidy():
-                await engine.wait([event])
+            await engine.settle(issued_only=True)  # work in flight may be all that holds some
         await Job(gc.collect).result()  # and so may cycles, such as those through tracebacks
         await self.trim()
         return await engine.offload(grow, stalls=pinning).result()
@@ -154,71 +174,61 @@ class Pool:
     def check(self, nbytes: int, memory: Memory) -> None:
         if memory not in get_args(Memory):
             raise ValueError(f"memory is one of {get_args(Memory)}, not {memory!r}")
-        if nbytes > self.capacity and (memory == "device" or not self._engine.gpu):
+        on_device = memory == "device" or not self._engine.target.separate_memory
+        if nbytes > self.capacity and on_device:
             name = self._engine.device.info.name
             raise OutOfMemory(f"{nbytes:,} bytes are needed, and {name} has {self.capacity:,}")
 
-    def _grow(self, nbytes: int, memory: Memory) -> None:
+    def _grow(self, shelf: Shelf) -> None:
         self._engine.check()
-        nbytes = _size_class(nbytes)
-        address = self._engine.device.allocate(nbytes, memory)
-        self._owned[address] = memory, nbytes
+        address = self._engine.device.allocate(shelf.nbytes, shelf.memory)
+        self._owned[address] = shelf
         self._engine.stats.allocations += 1
-        self._engine.stats.reserved_bytes += nbytes
-        self._idle[memory, nbytes].append(address)
+        self._engine.stats.reserved_bytes += shelf.nbytes
+        shelf.idle.append(address)
 
     async def trim(self) -> None:
         """Give idle memory back to the system."""
-        with self._engine.lock:
-            self._engine.tidy()
-            idle = [
-                a for each in [*self._idle.values(), *self._resting.values()] for a in _take(each)
-            ]
-        if idle:
+        self._engine.unfinished()
+        lists = [*(shelf.idle for shelf in list(self._shelves.values())), *self._resting.values()]
+        if idle := [address for each in lists for address in _take_all(each)]:
             await self._engine.offload(lambda: self._free(idle), stalls=True).result()
 
     def close(self) -> None:
-        """Free all but what other libraries still use. *Blocks.*"""
+        """Free all but what callers and other libraries still use. It blocks."""
         self._closed = True
-        self._idle.clear()
-        self._free([address for address in list(self._owned) if address not in self._shared])
+        self._free([address for address in list(self._owned) if address not in self.shared])
 
     def _await_default_stream(self) -> None:
-        """Have a queue hold the blocks that rest there, so that they come back as any others do."""
-        addresses = _take(self._resting[Reuse.AFTER_DEFAULT_STREAM])
-        queue = Timeline(self._engine, 0, transient=True)
-        queue.wait_for_stream(None, [Block(self, a, *self._owned[a][::-1]) for a in addresses])
-        queue.record()
+        """Have a stream hold the resting blocks, so that they come back as any others do."""
+        addresses = _take_all(self._resting[Reuse.AFTER_DEFAULT_STREAM])
+        stream = TrackedStream(self._streams)
+        stream.follow_foreign(None, [Block(self._owned[each], each) for each in addresses])
+        stream.end()
 
     def _idle_bytes(self, memory: Memory) -> int:
-        idle = [
-            size * len(each) for (kind, size), each in list(self._idle.items()) if kind == memory
-        ]
-        spent = [self._owned[address] for address in self._resting[Reuse.NEVER][:]]
-        return sum(idle) + sum(size for kind, size in spent if kind == memory)
+        counts = [(shelf, len(shelf.idle)) for shelf in list(self._shelves.values())]
+        counts += [(self._owned[address], 1) for address in self._resting[Reuse.NEVER][:]]
+        return sum(shelf.nbytes * count for shelf, count in counts if shelf.memory == memory)
 
     def _free(self, addresses: list[int]) -> None:
-        with self._engine.device:
-            for address in addresses:
-                if entry := self._owned.pop(address, None):
-                    self._engine.device.free(address, entry[0])
-                    self._engine.stats.reserved_bytes -= entry[1]
+        for address in addresses:
+            if shelf := self._owned.pop(address, None):
+                self._engine.device.free(address, shelf.memory)
+                self._engine.stats.reserved_bytes -= shelf.nbytes
 
-    def _take_back(self, block: Block) -> None:
-        """This runs in finalisers, on any thread: it takes no lock and calls no driver."""
-        shared = (address := block.address) in self._shared
-        self._shared.discard(address)
+    def take_back(self, shelf: Shelf, address: int, reuse: Reuse) -> None:
+        self.shared.discard(address)
         if not self._closed:
-            home = (
-                self._resting[block.reuse]
-                if block.reuse
-                else self._idle[block.memory, block.nbytes]
-            )
-            home.append(address)
-        elif shared and not sys.is_finalizing():
-            workers.start(self._engine.stalls.counted(partial(self._free, [address])))
+            (self._resting[reuse] if reuse else shelf.idle).append(address)
+        elif not sys.is_finalizing():
+            self._engine.stall(partial(self._free, [address]))
 
 
-def _take(addresses: list[int]) -> list[int]:
-    """Empty a list that finalisers may be adding to."""
-    return [addresses.pop() for _ in range(len(addresses))]
+def _take_all(addresses: list[int]) -> list[int]:
+    """Empty a list that other threads may be adding to and taking from."""
+    taken = []
+    with suppress(IndexError):
+        while True:
+            taken.append(addresses.pop())
+    return taken

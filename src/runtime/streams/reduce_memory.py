@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from runtime.model.command import COUNTER_BYTES
-from runtime.streams.ordered_stream import Timeline
 from runtime.streams.pool import Block, Pool
+from runtime.streams.tracked_stream import TrackedStream
 
 
 class ReduceMemory:
@@ -21,12 +23,12 @@ class ReduceMemory:
 
     @property
     def nbytes(self) -> int:
-        return self.block.nbytes if self.block else 0
+        return self.block.shelf.nbytes if self.block else 0
 
-    async def reserve(self, nbytes: int, queue: Timeline) -> Block:
-        """At least `nbytes`, ready for the next launch on `queue`."""
-        if self.block is None or self.block.nbytes < nbytes:
+    async def reserve(self, nbytes: int, stream: TrackedStream) -> Block:
+        """At least `nbytes`, ready for the next launch on `stream`."""
+        if self.block is None or self.block.shelf.nbytes < nbytes:
             block = await self._pool.allocate(nbytes)
-            queue.enqueue(lambda stream: stream.zero(block.address, COUNTER_BYTES), block)
+            stream.call(partial(stream.stream.native.zero, block.address, COUNTER_BYTES), {}, block)
             self.block = block
         return self.block

@@ -87,7 +87,7 @@ class Resident(WorkerPlugin):
         except (Exception, SystemExit) as error:
             pickled: bytes = error_message(error)["exception"].data
             runner = self._berth.runner
-            if self._failed or (runner and runner.engine.device.fault):
+            if self._failed or (runner and not runner.healthy):
                 _retire(worker)
                 raise UnfitWorker(pickled) from None
             return pickled

@@ -1,0 +1,9 @@
+"""Running a compiled plan.
+
+An `Instance` is one set of the plan's buffers (`memory`), with `ports` that place a run's inputs
+and outputs, and an `Executable` that launches the work by `replay` or through `streams`, and keeps
+its launches current (`updates`). `admission` lends instances to callers. A `RunState` owns one run,
+and `Run` is the handle that `submit` gives for it.
+
+It may import `planning`, `passes` and `ir`.
+"""

@@ -1,200 +1,204 @@
-"""An outline, built for one instance and ready to be queued.
+"""A partition, built for one instance and ready to be queued.
 
-Segments and host steps go onto the instance's queues as its schedule says. A queue holds back what
-follows a host step, so the device never waits for the host, and other branches go on meanwhile.
+Segments and host steps go onto the instance's streams as the schedule says. A stream holds back
+what follows a host step, so the device never waits for the host, and other branches go on.
 """
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from operator import methodcaller
+from typing import Any, Protocol, TypeAlias, cast
 
-import anyio
-
-from runtime import RunQueue, RunQueueEvent
-from runtime.lowlevel import Launch, Milestone, Scope, Stream, Task, as_failure, checkpoint
-from scheduler.execution.bindings import Bindings, Piece, Timer
-from scheduler.execution.instance import Instance
-from scheduler.execution.replay import build_replay
-from scheduler.execution.streams import build_streams
-from scheduler.ir.dag import Dag
-from scheduler.ir.storage import Ready
-from scheduler.planning.partition import HostLoop, Outline
+from runtime import Buffer
+from runtime.lowlevel import Event, HostCommand, HostStep, OrderedStream, Placement
+from scheduler.execution.memory import InstanceMemory
+from scheduler.execution.parts import Parts, Piece, Timer
+from scheduler.execution.ports import Copy
+from scheduler.execution.replay import build_graph
+from scheduler.execution.streams import add_launch, build_pieces
+from scheduler.execution.updates import Calls
+from scheduler.ir.dag import Dag, Node
+from scheduler.planning.layout import writes_array
+from scheduler.planning.partition import HostLoop, Partition
 from scheduler.planning.schedule import Schedule, Step
 from scheduler.planning.segments import Segment
 
-log = logging.getLogger("anabranch")
 
-_Path = tuple[Hashable, ...]
-_Action = Callable[[], None]
+class StepOwner(Protocol):
+    """What steps need of the run that they belong to. `RunState` documents these."""
+
+    ready_at: dict[str, tuple[OrderedStream, int]]
+
+    def attempt(self, issue: Callable[[], object], commits: bool) -> None: ...
+    def proceeds(self, commits: bool) -> bool: ...
+    def may_make_pass(self, repeats: bool) -> bool: ...
+    def placement(self) -> Placement: ...
+    def host_step(
+        self, stream: OrderedStream, key: Hashable, waits: bool, work: Callable[[HostStep], None]
+    ) -> None: ...
 
 
-class Routine:
+_Path: TypeAlias = tuple[Hashable, ...]
+_Action: TypeAlias = Callable[[StepOwner], None]
+
+
+class Executable:
     def __init__(
         self,
-        instance: Instance,
-        outline: Outline,
+        memory: InstanceMemory,
+        partition: Partition,
         chained: Mapping[Hashable, Hashable],
-        timed: bool = False,
+        timed: bool,
     ) -> None:
-        """*Blocks.*"""
-        self._instance = instance
-        self.bindings = Bindings(instance, chained, timed)
-        self.milestones: dict[str, RunQueueEvent] = {}
-        """The points at which the latest run's outputs are ready."""
-        self.origin = self.bindings.event(timer=True) if timed else None
-        limit = instance.runner.engine.device.target.max_graph_updates if outline.replay else None
-        builder = _Builder(self.bindings, outline.replay, self.milestones)
-        self._enqueue = builder.build(outline.dag, outline.schedule, ())
-        self.max_updates = (
-            math.inf if limit is None else max(limit, 16 * len(self.bindings.launched))
+        """It blocks, so call it from a worker thread."""
+        layout = memory.layout
+        self.parts = parts = Parts(memory, chained, timed)
+        self.launches = parts.launches
+        builder = _StepBuilder(parts, partition.replay)
+        self._enqueue = builder.build(partition.dag, partition.schedule, ())
+        only = partition.dag[0].command if len(partition.dag) == 1 else None
+        self.is_one_graph = partition.replay and only and not only.needs_host(layout.target, True)
+        self._replay: Any = builder.replays[0] if self.is_one_graph else None
+        self.replay: Any = self._replay
+        self.copies: Sequence[Copy] = ()
+        self.kernel_count, self.kernel_names = (
+            len(self.launches.names),
+            ", ".join(self.launches.names),
         )
+        self.replaced: Sequence[Buffer] = layout.arrays_replaced
+        self.has_effects = layout.has_effects
+        limit = layout.target.max_graph_updates if partition.replay else math.inf
+        self._max_updates = max(limit, 16 * self.kernel_count)
 
-    def enqueue(self, update: Callable[[Stream], None] | None) -> None:
-        """Queue one run, after `update` from the bindings. It ends on the instance's main queue."""
-        instance = self._instance
-        instance.begin(self.bindings.refusals)
-        if update:
-            instance.main.enqueue(partial(instance.issue, update))
-        if self.origin:
-            self.bindings.timed.clear()
-            instance.main.enqueue(methodcaller("record", self.origin))
-        self._enqueue()
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("launch %s", ", ".join(self.bindings.launched))
-        instance.runner.engine.stats.launches += len(self.bindings.launched)
+    def is_worn_out(self) -> bool:
+        """Whether it must be rebuilt to free the memory that updates take. Ask after each."""
+        return self._max_updates < math.inf and self.launches.count_updates() > self._max_updates
+
+    def copy_first(self, copies: Sequence[Copy]) -> None:
+        if copies is not self.copies:
+            self.copies, self.replay = copies, self._replay and partial(self._replay, copies=copies)
+
+    def enqueue(self, run: StepOwner) -> None:
+        """Queue one run's work step by step. It ends on the instance's first stream."""
+        parts = self.parts
+        if parts.origin:
+            parts.timed.clear()
+            _record(parts.memory.stream(), parts.origin)
+        self._enqueue(run)
 
 
-class _Builder:
-    """Turns each step of a schedule into a function that queues it."""
+def _record(stream: OrderedStream, event: Event) -> None:
+    stream.enqueue(partial(stream.native.record, event))
 
-    def __init__(
-        self, bindings: Bindings, replay: bool, milestones: dict[str, RunQueueEvent]
-    ) -> None:
-        self._bindings, self._replay, self._milestones = bindings, replay, milestones
-        self._instance = bindings.instance
+
+class _StepBuilder:
+    """Turns each step of a schedule into a function that queues it for a run."""
+
+    def __init__(self, parts: Parts, replay: bool) -> None:
+        self._parts, self._memory, self._replay = parts, parts.memory, replay
+        self.replays: list[Any] = []
 
     def build(self, dag: Dag, schedule: Schedule, path: _Path) -> _Action:
-        queues = [self._instance.queue((*path, n)) for n in range(max(schedule.streams, 1))]
-        actions = [self._action(dag, step, (*path, step.stream)) for step in schedule.steps]
+        streams = [self._memory.stream((*path, n)) for n in range(max(schedule.streams, 1))]
+        actions = [self._action(dag[s.index], s, (*path, s.stream)) for s in schedule.steps]
         if len(actions) == 1:
             return actions[0]
 
-        def enqueue() -> None:
-            main, *others = queues
-            start = main.record()
-            for queue in others:
-                queue.wait_for_event(start)
-            records: dict[Hashable, RunQueueEvent] = {}
+        def enqueue(run: StepOwner) -> None:
+            main, *others = streams
+            for stream in others:
+                stream.follow(main, main.accepted)
+            ends: dict[Hashable, tuple[OrderedStream, int]] = {}
             for step, action in zip(schedule.steps, actions, strict=True):
-                queue = queues[step.stream]
+                stream = streams[step.stream]
                 for key in step.waits:
-                    queue.wait_for_event(records[key])
-                action()
+                    stream.follow(*ends[key])
+                action(run)
                 if step.record:
-                    records[step.node] = queue.record()
-            for queue in others:
-                main.wait_for_event(queue.record())
+                    ends[step.node] = stream, stream.fence().position
+            for stream in others:
+                main.follow(stream, stream.accepted)
 
         return enqueue
 
-    def _action(self, dag: Dag, step: Step, path: _Path) -> _Action:
-        command, instance = dag[step.index].command, self._instance
-        queue = instance.queue(path)
-        if isinstance(command, Segment) and step.body:
-            return self._segment(command.body, step.body, path)
-        if isinstance(command, HostLoop) and step.body:
-            action = self._loop(command, step.body, path)
-        elif isinstance(command, Task):
-            action = partial(
-                self._on_host,
-                queue,
-                command.waits(instance.runner),
-                lambda: command.run(queue, instance.locate, instance.sizes),
-            )
-        else:
-            return lambda: None
-        timer = self._bindings.timer(step.node, queue)
-        return partial(self._time, step.node, timer, action) if timer else action
+    def _action(self, node: Node, step: Step, path: _Path) -> _Action:
+        stream = self._memory.stream(path)
+        match node.command:
+            case None:
+                return lambda run: None
+            case Segment() as segment:
+                return self._segment(segment.body, cast(Schedule, step.body), path)
+            case HostLoop() as loop:
+                action = self._loop(loop, cast(Schedule, step.body), path)
+            case task:
+                waits = cast(HostCommand, task).needs_results(self._memory.layout.target)
+                action = partial(_enqueue_task, stream, node.key, cast(HostCommand, task), waits)
+        timer = self._parts.timer(node.key)
+        return (
+            partial(_time, self._parts.timed, node.key, timer, stream, action) if timer else action
+        )
 
     def _segment(self, dag: Dag, schedule: Schedule, path: _Path) -> _Action:
-        queue = self._instance.queue(path)
+        stream = self._memory.stream(path)
         if self._replay:
-            pieces = build_replay(dag, self._bindings)
+            self.replays.append(
+                replay := build_graph(dag, self._parts).prepare_replay(stream.native)
+            )
+            pieces = [Piece(lambda: replay(stream.issued + 1), 2)]
         else:
-            sides = [self._instance.queue((*path, "side", n)) for n in range(1, schedule.streams)]
-            pieces = build_streams(dag, schedule, [queue, *sides], self._bindings)
-        pieces = [Piece(partial(self._instance.issue, issue), calls) for issue, calls in pieces]
-        outputs = [node.command.name for node in dag if isinstance(node.command, Ready)]
+            sides = [self._memory.stream((*path, "side", n)) for n in range(1, schedule.streams)]
+            pieces = build_pieces(dag, schedule, [stream, *sides], self._parts)
+        commands = [node.command for node in dag if node.command]
+        outputs = [command.name for command in commands if command.awaited and not command.opaque]
+        commits = any(map(writes_array, commands))
 
-        def enqueue() -> None:
+        def enqueue(run: StepOwner) -> None:
             for issue, calls in pieces:
-                queue.enqueue(issue, None, calls)
+                stream.enqueue(partial(run.attempt, issue, commits), calls)
             for name in outputs:
-                self._milestones[name] = Milestone(queue, self._bindings.marks[name])
+                run.ready_at[name] = stream, stream.accepted
 
         return enqueue
 
-    def _loop(self, loop: HostLoop, schedule: Schedule, path: _Path) -> _Action:
-        instance, block = self._instance, loop.block
-        queue, inner = instance.queue(path), instance.queue((*path, 0))
-        body = self.build(loop.body, schedule, path)
-        go = instance.blueprint.pinned[block.loop.go]
-        test = block.entry.as_launch(None)
-        launch = self._bindings.launch(block.entry, test)
+    def _loop(self, host_loop: HostLoop, schedule: Schedule, path: _Path) -> _Action:
+        memory, loop, entry = self._memory, host_loop.loop, host_loop.entry
+        stream, inner = memory.stream(path), memory.stream((*path, 0))
+        body = self.build(host_loop.body, schedule, path)
+        first_test: Calls = {}
+        add_launch(first_test, entry, entry.as_launch(), stream, self._parts)
 
-        def replace(newer: Launch) -> None:
-            nonlocal launch
-            launch = newer
-
-        self._bindings.watch(block.entry, test, replace)
-
-        async def drive() -> None:
-            while instance.memory[go] and not instance.stopped():
-                await checkpoint()
-                body()
-                with anyio.CancelScope(shield=True):  # the pass is still using the instance
-                    await inner
-                if not block.loop.repeat:
+        def drive(run: StepOwner, step: HostStep) -> None:
+            while memory.flag(loop.go) and run.may_make_pass(loop.repeat):
+                body(run)
+                inner.block_until_idle()
+                if not loop.repeat:
                     break
 
-        def enqueue() -> None:
-            queue.enqueue(partial(self._instance.issue, lambda stream: stream.launch(launch)))
-            self._on_host(queue, True, drive)
+        def enqueue(run: StepOwner) -> None:
+            stream.enqueue(partial(run.attempt, first_test[0], False))
+            run.host_step(stream, loop.key, True, partial(drive, run))
 
         return enqueue
 
-    def _time(self, key: Hashable, timer: Timer, action: _Action) -> None:
-        self._bindings.timed.add(key)
-        timer.queue.enqueue(methodcaller("record", timer.start))
-        action()
-        timer.queue.enqueue(methodcaller("record", timer.end))
 
-    def _on_host(self, queue: RunQueue, waits: bool, work: Callable[[], Awaitable[None]]) -> None:
-        instance, before = self._instance, queue.record()
+def _enqueue_task(
+    stream: OrderedStream, key: Hashable, task: HostCommand, waits: bool, run: StepOwner
+) -> None:
+    may_write = partial(run.proceeds, writes_array(task))
+    run.host_step(stream, key, waits, lambda step: task.run(step, run.placement(), may_write))
 
-        async def step() -> None:
-            scope = Scope()
-            instance.scopes.add(scope)
-            try:
-                with scope.inner:
-                    if waits and not instance.halted:
-                        await instance.runner.engine.wait([before])
-                    if before.failed:
-                        instance.halt(RuntimeError("work that this run depends on has failed"))
-                    if not instance.stopped():
-                        await work()
-                    return
-                instance.stopped()
-            except BaseException as error:
-                failure = as_failure(error)
-                instance.fail(failure or RuntimeError("this run was cancelled by a shutdown"))
-                if failure is None:
-                    raise
-            finally:
-                instance.scopes.remove(scope)
 
-        queue.enqueue_host(step)
+def _time(
+    timed: set[Hashable],
+    key: Hashable,
+    timer: Timer,
+    stream: OrderedStream,
+    action: _Action,
+    run: StepOwner,
+) -> None:
+    timed.add(key)
+    _record(stream, timer.start)
+    action(run)
+    _record(stream, timer.end)

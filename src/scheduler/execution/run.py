@@ -1,188 +1,103 @@
-"""One run of a plan, from the moment it is queued."""
+"""The handle that `Plan.submit` gives, and the kinds of run that outlive the call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Generator
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Coroutine, Generator, Hashable
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from runtime.lowlevel import Point, checkpoint
+from scheduler.execution.admission import Admission
+from scheduler.execution.instance import Instance
+from scheduler.execution.run_state import RunState
 
-from runtime import Array, RunQueueEvent
-from runtime.lowlevel import Block, Failure, Outcome
-from scheduler.execution.executable import Routine
-from scheduler.execution.instance import Instance, Staged
-from scheduler.ir.storage import Ready
 
-News = Literal["queued", "completed", "failed", "abandoned", "released"]
+class SubmittedRun(RunState):
+    may_borrow, eventful = False, True
+
+    def __init__(self, admission: Admission, instance: Instance) -> None:
+        super().__init__(admission, instance)
+        self.layout = instance.memory.layout
+        self._unpublished = set(self.layout.device_outputs)
+        if self._unpublished:
+            self.outcome()
+
+    def drop_results(self) -> None:
+        self.values = {name: self.values[name] for name in self.layout.device_outputs}
+
+    async def output(self, name: str) -> Any:
+        if name in self.layout.device_outputs:
+            if name in self._unpublished:
+                self._unpublished.remove(name)
+                self.publish(self.values[name], self._may_fail())
+            return self.values[name]
+        await checkpoint()
+        await self.ready_point(name).wait()
+        await self.wait_for_sources()
+        if name in self.downloads:
+            await self.downloads[name]
+        if (value := self._take_early(name)) is not None:
+            return value
+        await self.wait()
+        self.raise_failure()
+        return self.values[name]
+
+    def _may_fail(self) -> bool:
+        # Until all of it is issued, a cancellation could drop some.
+        uncertain = self.layout.may_fail or self.checks or not self.issued
+        return bool(uncertain or self._incomplete or self.failure)
+
+    def _take_early(self, name: str) -> Any:
+        """A result whose kernels have run, if the run is still going and nothing is amiss."""
+        if (instance := self.instance) is None or self.failure or self._incomplete:
+            return None
+        views = dict(instance.ports.results)
+        value = views[name].copy() if name in views else self.values.get(name)
+        sound = instance.statuses == instance.no_errors and not self.inherited()
+        # If the run has finished meanwhile, all that may have been read from the next one.
+        return value if sound and self.in_flight and not self.failure else None
+
+
+class MarkedRun(SubmittedRun):
+    """A run that records an event after each output, since some are ready before the rest."""
+
+    variant = "marked"
+
+    def ready_point(self, name: str) -> Point:
+        executable = self.instance and self.instance.current
+        if not executable or (event := executable.parts.marks.get(name)) is None:
+            return self
+        return self.milestone(event, *self.ready_at.get(name, (self.stream, self.position)))
+
+
+class TimedRun(RunState):
+    may_borrow, eventful, variant = False, True, "timed"
+    readings: dict[Hashable, tuple[float, float]]
+
+    def take_results(self) -> None:
+        super().take_results()
+        self.readings = self.instance.current.parts.readings()
 
 
 class Run:
-    """`await run` gives all the outputs, and `await run["name"]` one, as soon as it is ready.
+    """`await run` gives all the outputs, and `await run["name"]` one, as soon as it is ready."""
 
-    The run holds its instance until the device has finished. Whoever first sees that moves the
-    results out and frees the instance, so nothing depends on the caller coming back.
-    """
-
-    def __init__(
-        self,
-        instance: Instance,
-        routine: Routine,
-        staged: Staged,
-        report: Callable[[Run, News], None],
-        on_success: Callable[[], None] | None = None,
-    ) -> None:
-        """Queue it.
-
-        `report` hears "queued", and then "completed", "failed", or "abandoned" and "released". If
-        it completes, `on_success` is called while the instance is still as the run left it.
-        """
-        blueprint, queue = instance.blueprint, instance.main
-        self._failures: list[Failure] = []
-        self._instance: Instance | None = instance
-        self._engine, self._outputs = instance.runner.engine, blueprint.outputs
-        self._reads = blueprint.array_reads
-        self._staged, self._report, self._on_success = staged, report, on_success
-        self._values: dict[str, Any] = {}
-        self._downloads: dict[str, RunQueueEvent] = {}
-        self._abandoned = False
-        self._admitted: RunQueueEvent | None = None
-        self._outcome = Outcome(blueprint.has_tasks or bool(blueprint.risky))
-        with self._engine.lock:
-            update = routine.bindings.refresh()
-            if staged.inputs or staged.results or blueprint.array_reads or blueprint.array_writes:
-                reads = blueprint.array_reads + staged.inputs
-                with queue.claiming(reads, [*blueprint.array_writes, *staged.results.values()]):
-                    if routine.bindings.marks:
-                        self._admitted = queue.record()
-                    routine.enqueue(update)
-            else:
-                routine.enqueue(update)
-            self._milestones = routine.milestones.copy()
-            for ready in self._outputs if staged.results else ():
-                if ready.name in staged.results:
-                    self._hand_over(ready, staged.results[ready.name], queue.held_back)
-            report(self, "queued")  # from here on, any poll may find it finished
-            queue.when_finished(self._finish)
-            self.end = queue.record()
-            """The event at which the device has finished with it."""
-
-    def __del__(self) -> None:
-        if self._failures and not (self._abandoned or self._engine.closing):
-            if any(ready.on_device for ready in self._outputs):
-                return  # the error goes with those, to whatever reads them
-            self._failures[0].log_if_unraised()
+    def __init__(self, state: SubmittedRun) -> None:
+        self._state = state
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
-        try:
-            yield from self._engine.wait([self.end]).__await__()
-        except BaseException:
-            self.cancel()
-            raise
-        if self._instance:
-            self._engine.check()  # only a fault ends a wait early
-        if self._failures:
-            self._raise_failure()
-        for download in self._downloads.values():
-            yield from download.__await__()
-        return {ready.name: self._values[ready.name] for ready in self._outputs}
+        return dict((yield from self._state.results(checkpoint).__await__()))
 
     def __getitem__(self, name: str) -> Coroutine[Any, Any, Any]:
         """An output on the device is given at once: work that uses it is ordered after this run."""
-        for ready in self._outputs:
-            if ready.name == name:
-                return self._output(ready)
-        raise KeyError(f"no output {name!r}; this plan has {[each.name for each in self._outputs]}")
+        if name not in (names := [ready.name for ready in self._state.layout.outputs]):
+            raise KeyError(f"no output {name!r}; this plan has {names}")
+        return self._state.output(name)
 
     @property
     def done(self) -> bool:
         """Whether the device has finished with it. Never blocks."""
-        return self.end.done
+        return self._state.done
 
     def cancel(self) -> None:
-        """Drop the steps that are not yet issued. Nothing rolls back."""
-        with self._engine.lock:
-            if self._instance and not self._abandoned:
-                self._abandoned = True
-                self._instance.halt(RuntimeError("the run was cancelled before all of it had run"))
-                self._report(self, "abandoned")
-
-    async def _output(self, ready: Ready) -> Any:
-        name = ready.name
-        if not ready.on_device:
-            await self._engine.wait(self._points(name))
-            with self._engine.lock:
-                if not self.end.done and (instance := self._instance):
-                    if (
-                        error := (self._admitted and self._admitted.take_error())
-                        or instance.failure()
-                    ):
-                        raise error
-                    self._collect(instance, ready)
-        self._raise_failure()
-        if name in self._downloads:
-            await self._downloads[name]
-            self._raise_failure()
-        return self._values[name]
-
-    def _points(self, name: str) -> list[RunQueueEvent]:
-        return [self._milestones[name], self.end] if name in self._milestones else [self.end]
-
-    def _raise_failure(self) -> None:
-        if self._failures:
-            for failure in self._failures:
-                failure.spend()
-            raise self._failures[0].error
-
-    def _hand_over(self, ready: Ready, array: Array, held_back: bool) -> None:
-        """Arrange for a result that has memory of its own to reach the caller."""
-        runner, name = array.runner, ready.name
-        if ready.on_device:
-            sources = [each.storage.origin for each in self._staged.inputs + self._reads]
-            self._outcome.may_fail |= held_back or any(each and each.may_fail for each in sources)
-            array.storage.origin = self._outcome
-            array.storage.name = f"output {name!r}"
-            self._values[name] = array
-        elif self._engine.gpu:
-            values = self._values[name] = np.empty(array.shape, array.dtype)
-            queue = runner.transient_queue()
-            queue.enqueue_host(partial(self._download, name, array, values))
-            self._downloads[name] = queue.record()
-        else:
-            block = array.storage.owner
-            assert isinstance(block, Block)
-            block.share()
-            self._values[name] = block.view(array.shape, array.dtype)
-
-    async def _download(self, name: str, array: Array, values: NDArray[Any]) -> None:
-        await self._engine.wait(self._points(name))
-        if not self._failures:
-            await array.runner.staging.download(array, values)
-
-    def _collect(self, instance: Instance, ready: Ready) -> None:
-        if ready.name not in self._values:
-            storage = ready.buffer.storage
-            self._values[ready.name] = instance.view(
-                storage, instance.blueprint.pinned[storage]
-            ).copy()
-
-    def _finish(self) -> None:
-        instance = self._instance
-        assert instance
-        self._failures = instance.conclude()
-        if self._failures:
-            self._outcome.error, self._outcome.may_fail = self._failures[0].error, True
-            self._values.clear()  # the error's traceback may keep this run alive for long
-        else:
-            for ready in self._outputs:
-                self._collect(instance, ready)
-            self._outcome.succeeded, self._outcome.may_fail = True, False
-            if self._on_success:
-                self._on_success()
-        ending: News = "failed" if self._failures else "completed"
-        self._report(self, "released" if self._abandoned else ending)
-        self._instance, self._staged = None, _NOTHING
-
-
-_NOTHING = Staged([], {})
+        """Drop the steps that are not yet issued, and stop its loops. Nothing rolls back."""
+        self._state.cancel(cut_short=True)

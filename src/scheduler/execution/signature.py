@@ -3,97 +3,90 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime import Array, Buffer, Runner, Size
-from runtime.lowlevel import LaunchCommand, Sizes, as_host_array, on_device, resolve, variables
+from runtime import Array, Buffer, Size
+from runtime.lowlevel import Resources, Sizes, as_host_array, on_device
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
-from scheduler.planning.layout import Blueprint
-
-Value: TypeAlias = NDArray[Any] | Array
+from scheduler.planning.layout import PlanLayout
 
 
 class Signature:
-    def __init__(self, snapshot: Snapshot, blueprint: Blueprint) -> None:
-        self._inputs = snapshot.inputs
-        self._target = blueprint.target
-        self._sized = [
-            (storage, name, place, dim)
+    def __init__(self, resources: Resources, snapshot: Snapshot, layout: PlanLayout) -> None:
+        self._resources, self._inputs = resources, snapshot.inputs
+        self.names = self._inputs.keys()
+        self.sized_inputs = [name for name, storage in self._inputs.items() if not storage.fixed]
+        self._sized_axes = [
+            (storage, name, axis, dim)
             for name, storage in self._inputs.items()
-            for place, dim in enumerate(storage.shape)
+            for axis, dim in enumerate(storage.shape)
             if isinstance(dim, Size)
         ]
-        given = {dim for *_, dim in self._sized if dim.variables == {dim}}
-        users = [
-            (n.key, n.command) for n in walk(snapshot.dag) if n.command and n.command.variables
-        ]
-        needs = [(f"node {key!r}", command.variables) for key, command in users]
-        needs += [(storage.name, variables(storage.shape)) for storage in self._inputs.values()]
+        given = {dim for *_, dim in self._sized_axes if dim.variables == {dim}}
+        users = [node for node in walk(snapshot.dag) if node.command and node.command.variables]
+        needs = [(f"node {node.key!r}", node.command.variables) for node in users if node.command]
+        needs += [(storage.name, Buffer(storage).variables) for storage in self._inputs.values()]
         needs += [(f"output {each.name!r}", each.variables) for each in snapshot.outputs]
         for what, needed in needs:
             for size in needed - given:
                 raise ValueError(f"{what} depends on {size}, which is not a dimension of any input")
-        # A size that these would refuse is refused even though they have been optimised away.
-        self._removed = [
-            command
-            for key, command in users
-            if isinstance(command, LaunchCommand) and key not in blueprint.covered
-        ]
+        # Optimising must not change which sizes are refused, so pruned launches are still asked.
+        pruned = [node.command for node in users if node.key not in layout.covered]
+        self._pruned = [launch for each in pruned if each and (launch := each.as_launch())]
 
-    def check(self, runner: Runner, inputs: Mapping[str, object]) -> tuple[list[Value], Sizes]:
-        """The values in the order of the graph's inputs, and the sizes that they give."""
-        if inputs.keys() != self._inputs.keys():
-            raise TypeError(self._mismatch(inputs))
-        values: list[Value] = []
-        for name, storage in self._inputs.items():
-            value: Any = inputs[name]
-            if type(value) is not np.ndarray or value.dtype != storage.dtype:
-                if isinstance(value, Buffer) or on_device(value):
-                    value = runner.from_dlpack(value)
-                else:
-                    value = as_host_array(value, storage.dtype, storage.name)
-            if value.shape != storage.shape and not _may_fit(value.shape, storage.shape):
-                raise ValueError(
-                    f"{storage.name} must have shape {storage.shape}, not {value.shape}"
-                )
-            values.append(value)
-        if not self._sized:
-            return values, {}
-        return values, self._sizes(dict(zip(self._inputs, values, strict=True)))
-
-    def _sizes(self, values: Mapping[str, Value]) -> Sizes:
-        sizes: dict[Size, int] = {}
-        sources: dict[Size, str] = {}
-        for storage, name, place, dim in self._sized:
-            if type(dim) is Size and dim not in sizes:
-                sizes[dim], sources[dim] = values[name].shape[place], storage.name
-                if sizes[dim] > dim.max:
-                    raise ValueError(
-                        f"{storage.name} has length {sizes[dim]} along axis {place}, "
-                        f"and the maximum of {dim} is {dim.max}"
-                    )
-        for storage, name, place, dim in self._sized:
-            if (length := values[name].shape[place]) != resolve(dim, sizes):
-                origin = " and ".join(sorted({sources[each] for each in dim.variables}))
-                raise ValueError(
-                    f"{storage.name} has length {length} along axis {place}, "
-                    f"but {origin} makes {dim} equal {resolve(dim, sizes)}"
-                )
-        for command in self._removed:
-            command.bind(self._target, lambda storage: 0, sizes)
-        return sizes
-
-    def _mismatch(self, inputs: Mapping[str, object]) -> str:
+    def mismatch(self, inputs: Mapping[str, object]) -> TypeError:
         wrong = {
             "missing": [name for name in self._inputs if name not in inputs],
             "unknown": [name for name in inputs if name not in self._inputs],
         }
         faults = [f"{kind} input {name!r}" for kind, names in wrong.items() for name in names]
-        return f"{', '.join(faults)}; this plan takes {list(self._inputs)}"
+        return TypeError(f"{', '.join(faults)}; this plan takes {list(self._inputs)}")
+
+    def normalised(self, name: str, value: Any) -> NDArray[Any] | Array:
+        """An input as NumPy or an Array, if it has the right kind and its shape can be right."""
+        storage = self._inputs[name]
+        if type(value) is not np.ndarray or value.dtype != storage.dtype:
+            if isinstance(value, Buffer) or on_device(value):
+                value = self._resources.runner.from_dlpack(value)
+            else:
+                value = as_host_array(value, storage.dtype, storage.name)
+        if value.shape != storage.shape and not _may_fit(value.shape, storage.shape):
+            raise ValueError(f"{storage.name} must have shape {storage.shape}, not {value.shape}")
+        return cast("NDArray[Any] | Array", value)
+
+    def normalise(self, inputs: dict[str, Any]) -> None:
+        """Replace each input by its `normalised` form."""
+        if inputs.keys() != self.names:
+            raise self.mismatch(inputs)
+        for name, value in inputs.items():
+            inputs[name] = self.normalised(name, value)
+
+    def sizes(self, inputs: Mapping[str, Any]) -> Sizes:
+        """The sizes that normalised inputs give, if they agree."""
+        sizes: dict[Size, int] = {}
+        sources: dict[Size, str] = {}
+        for storage, name, axis, dim in self._sized_axes:
+            if type(dim) is Size and dim not in sizes:
+                sizes[dim], sources[dim] = inputs[name].shape[axis], storage.name
+                if sizes[dim] > dim.max:
+                    raise ValueError(
+                        f"{storage.name} has length {sizes[dim]} along axis {axis}, "
+                        f"and the maximum of {dim} is {dim.max}"
+                    )
+        for storage, name, axis, dim in self._sized_axes:
+            if (length := inputs[name].shape[axis]) != dim.at(sizes):
+                origin = " and ".join(sorted({sources[each] for each in dim.variables}))
+                raise ValueError(
+                    f"{storage.name} has length {length} along axis {axis}, "
+                    f"but {origin} makes {dim} equal {dim.at(sizes)}"
+                )
+        for command in self._pruned:
+            command.bind(self._resources.target, lambda storage: 0, sizes)
+        return sizes
 
 
 def _may_fit(shape: tuple[int, ...], wanted: tuple[int | Size, ...]) -> bool:

@@ -5,53 +5,60 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
-from runtime import RunQueue
-from runtime.lowlevel import MAX_CALLS, Event, Launch, LaunchCommand, Stream
-from scheduler.execution.bindings import Bindings, Piece
-from scheduler.ir.control import Test
-from scheduler.ir.dag import Dag
+from runtime.lowlevel import Event, LaunchCommand, OrderedStream
+from scheduler.execution.parts import Parts, Piece
+from scheduler.execution.updates import Calls
+from scheduler.ir.dag import Dag, Node
 from scheduler.ir.storage import Ready
 from scheduler.limits import MAX_STREAMS
 from scheduler.planning.schedule import Schedule, Step
 
-_Tape = list[Callable[[], object]]
-_CALLS_PER_PIECE = MAX_CALLS - MAX_STREAMS - 8  # leaves room to join every stream
+_CALLS_PER_PIECE = OrderedStream.MAX_CALLS - MAX_STREAMS - 8  # leaves room to join every stream
 
 
-def build_streams(
-    dag: Dag, schedule: Schedule, queues: Sequence[RunQueue], bindings: Bindings
+def build_pieces(
+    dag: Dag, schedule: Schedule, streams: Sequence[OrderedStream], parts: Parts
 ) -> list[Piece]:
-    """Driver calls with their arguments ready. The pieces are for the first queue. *Blocks.*
+    """Driver calls with their arguments ready, as pieces for the first stream. It blocks.
 
-    The other streams fork from it and join it again at the end of each piece, so its progress
-    bounds what is waiting on all of them.
+    The other streams fork from the first and join it again at the end of each piece, so its
+    progress bounds what is waiting on all of them.
     """
-    streams = [queue.stream for queue in queues]
+    main, natives = streams[0].native, [stream.native for stream in streams]
     records: dict[Hashable, Event] = {}
-    fork = bindings.event() if len(streams) > 1 else None
-    spare = {stream: bindings.event() for stream in streams[1:]}
-    started = {0}
+    fork = parts.event() if len(streams) > 1 else None
+
+    def joins(numbers: Sequence[int]) -> list[Callable[[], None]]:
+        pairs = [(natives[number], parts.event()) for number in numbers if number]
+        return [call for s, e in pairs for call in (partial(s.record, e), partial(main.wait, e))]
+
+    join_all, started = joins(range(len(streams))), {0}
     pieces: list[Piece] = []
     for steps in _batches(schedule.steps):
-        tape: _Tape = [partial(streams[0].record, fork)] if fork and not pieces else []
+        tape: Calls = {}
+        if fork and not pieces:
+            _append(tape, partial(main.record, fork))
         loose: dict[int, Hashable] = {}  # the streams whose last step nothing waits for
         for step in steps:
-            stream = streams[step.stream]
+            native = natives[step.stream]
             if fork and step.stream not in started and not step.waits:
-                tape.append(partial(stream.wait, fork))
+                _append(tape, partial(native.wait, fork))
             started.add(step.stream)
-            tape += [partial(stream.wait, records[key]) for key in step.waits]
-            _add_work(tape, dag, step, queues[step.stream], bindings)
+            _append(tape, *(partial(native.wait, records[key]) for key in step.waits))
+            _add_work(tape, dag[step.index], streams[step.stream], parts)
             if step.record:
-                records[step.node] = bindings.event()
-                tape.append(partial(stream.record, records[step.node]))
+                records[step.node] = parts.event()
+                _append(tape, partial(native.record, records[step.node]))
             loose = {number: key for number, key in loose.items() if key not in step.waits}
             loose[step.stream] = step.node
-        loose.pop(0, None)
-        joins = {streams[number]: bindings.event() for number in loose}
+        _append(tape, *joins(list(loose)))
         calls = sum(_calls(step) for step in steps) + len(streams)
-        pieces.append(Piece(partial(_play, tape, joins, spare), calls))
+        pieces.append(Piece(partial(_play, tape, join_all), calls))
     return pieces
+
+
+def _append(tape: Calls, *calls: Callable[[], None]) -> None:
+    tape.update(enumerate(calls, len(tape)))
 
 
 def _calls(step: Step) -> int:
@@ -69,38 +76,31 @@ def _batches(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
         yield steps[start:]
 
 
-def _add_work(tape: _Tape, dag: Dag, step: Step, queue: RunQueue, bindings: Bindings) -> None:
-    key, command, stream = step.node, dag[step.index].command, queue.stream
+def _add_work(tape: Calls, node: Node, stream: OrderedStream, parts: Parts) -> None:
+    key, command, native = node.key, node.command, stream.native
     if isinstance(command, Ready):
-        bindings.marks[command.name] = bindings.event()
-        tape.append(partial(stream.record, bindings.marks[command.name]))
-    if isinstance(command, Test):
-        command = command.as_launch(None)
-    if not isinstance(command, LaunchCommand):
-        return
-    if timer := bindings.timer(key, queue):
-        tape += [partial(bindings.timed.add, key), partial(stream.record, timer.start)]
-    place = len(tape)
-
-    def replace(launch: Launch) -> None:
-        tape[place] = partial(stream.launch, launch)
-
-    tape.append(partial(stream.launch, bindings.launch(key, command)))
-    bindings.watch(key, command, replace)
-    if timer:
-        tape.append(partial(stream.record, timer.end))
+        _append(tape, partial(native.record, parts.mark(command.name)))
+    elif command and (launch := command.as_launch()):
+        if timer := parts.timer(key):
+            _append(tape, partial(parts.timed.add, key), partial(native.record, timer.start))
+        add_launch(tape, key, launch, stream, parts)
+        if timer:
+            _append(tape, partial(native.record, timer.end))
 
 
-def _play(
-    tape: _Tape, joins: dict[Stream, Event], spare: dict[Stream, Event], main: Stream
+def add_launch(
+    tape: Calls, key: Hashable, command: LaunchCommand, stream: OrderedStream, parts: Parts
 ) -> None:
+    """Append a launch, which is kept up to date."""
+    parts.launches.track(key, command, tape, len(tape), stream.native.prepare)
+    _append(tape, stream.native.prepare(parts.launches.make(key, command)))
+
+
+def _play(tape: Calls, join_all: Sequence[Callable[[], None]]) -> None:
     try:
-        for call in tape:
+        for call in tape.values():
             call()
     except BaseException:
-        joins = spare  # the waits that would have gathered the other streams may not be there
+        for call in join_all:  # the waits that would have gathered the other streams are missing
+            call()
         raise
-    finally:
-        for stream, event in joins.items():
-            stream.record(event)
-            main.wait(event)

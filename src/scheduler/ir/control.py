@@ -74,6 +74,8 @@ class Test(RunCommand):
 
     def __init__(self, loop: Loop, first: bool) -> None:
         self.loop, self.first = loop, first
+        flag = loop.flag if isinstance(loop.flag, bool) else loop.flag.storage.name
+        self.caption = f"{'while' if loop.repeat else 'if'} {flag}"
         given = tuple(each for each in (loop.flag, loop.limit) if isinstance(each, Buffer))
         self.reads = given if first else (*given, loop.iterations)
         self.writes = self.overwrites = (loop.iterations, loop.exhausted)
@@ -100,6 +102,7 @@ class Conditional(Nested):
     def __init__(self, loop: Loop, body: Dag) -> None:
         self.name = "loop" if loop.repeat else "when"
         self.loop, self.body, self.entry = loop, body, Test(loop, first=True)
+        self.caption = self.entry.caption
         self._commands = commands = [self.entry, *(node.command for node in body if node.command)]
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))
         writes = tuple(dict.fromkeys(b for command in commands for b in command.writes))

@@ -45,5 +45,9 @@ class Ready(RunCommand):
         self.on_device = on_device
         self.reads = (buffer,)
 
+    @property
+    def caption(self) -> str:  # type: ignore[override]
+        return f"{self.kind} {self.buffer.dtype}{list(self.buffer.shape)}"
+
     def cost(self, sizes: object) -> float:
         return 0

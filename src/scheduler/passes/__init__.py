@@ -1,4 +1,7 @@
-"""Pure functions from one DAG to another, and the order in which a plan applies them."""
+"""Passes: pure functions from one DAG to another, and the order in which a plan applies them.
+
+`share`, `guards` and `chain` are analyses of the final DAG. It may import only `ir`.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,13 @@ from scheduler.ir.dag import Dag, simplify
 from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.fill import fill_zeros, postpone_fills
 from scheduler.passes.fuse import fuse_kernels
+from scheduler.passes.isolate import isolate_reads
 from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
 
 
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
-    dag = deliver_outputs(snapshot, target)
+    dag = isolate_reads(deliver_outputs(snapshot, target))
     if optimize:
         return postpone_fills(fuse_kernels(fill_zeros(prune(dag)), target))
     return fill_zeros(simplify(dag))

@@ -5,74 +5,75 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import cast
 
-from runtime import Array, Buffer
-from runtime.lowlevel import (
-    COUNTER_BYTES,
-    SMALL_BYTES,
-    Allocation,
-    KernelCommand,
-    LaunchCommand,
-    Storage,
-    StreamTask,
-    Target,
-    Task,
-    aligned,
-)
-from scheduler.ir.control import Conditional, Test
-from scheduler.ir.dag import Ancestry, walk
+from runtime import Array, Buffer, RunCommand
+from runtime.lowlevel import MAX_COPIED_RESULT, Allocation, Sizes, Storage, Target, aligned
+from scheduler.ir.control import Conditional
+from scheduler.ir.dag import Ancestry, leaves, walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.ir.storage import Constant, Input, Ready, Temporary
 from scheduler.passes import prepare
 from scheduler.passes.guards import guard_links, test_last
 from scheduler.passes.share import share_memory
 
-_SMALL_ON_HOST = 64 << 10  # above this, pointing kernels at other memory is cheaper than a copy
 _MAX_CLAIMS = 16  # regions of one array; with more, a run claims all of it
 
 
 @dataclass
-class Inlet:
+class InputPlan:
     """How an input's values reach the kernels."""
 
     name: str
     storage: Input
+    reads_pinned: bool
+    """Whether the kernels may read it from pinned memory, because they would cross the bus once."""
+    borrowable: bool
+    """Whether they may read the caller's own NumPy array."""
+    room: int = 0
+    """The most bytes of NumPy values that are copied to the inbox."""
     inbox: int | None = None
-    """Where small values are put in pinned memory."""
+    """Where those are put in pinned memory."""
     mirror: int | None = None
-    """Where they are copied on the device, unless the kernels read the inbox itself."""
-    resident: bool = False
-    """Whether even large values must go to the mirror, because a recording holds its address."""
+    """Where they are then copied on the device, unless it `reads_pinned`."""
 
 
-class Blueprint:
+def writes_array(command: RunCommand) -> bool:
+    return any(isinstance(buffer.storage, Allocation) for buffer in command.writes)
+
+
+class PlanLayout:
     """Offsets are into an instance's device memory, unless they are said to be pinned."""
 
     def __init__(self, snapshot: Snapshot, target: Target, optimize: bool) -> None:
         self.target, self.optimize = target, optimize
-        self.small = SMALL_BYTES if target.separate_memory else _SMALL_ON_HOST
         dag = prepare(snapshot, target, optimize)
         top = [node.command for node in dag if node.command is not None]
-        self.array_reads = _claims([b for command in top for b in command.reads])
-        self.array_writes = _claims([b for command in top for b in command.writes])
+        self.array_reads = _regions([b for command in top for b in command.reads])
+        self.array_writes = _regions([b for command in top for b in command.writes])
+        self.arrays_replaced = [b for c in top for b in c.replaces if isinstance(b, Array)]
         self.written = {array.storage for array in self.array_writes}
+        self.has_effects = bool(self.written) or any(command.opaque for command in top)
+        """Whether a run does anything but compute its results."""
         # A failure must stop what follows it if that could change an Array, or go on looping.
-        looping = any(isinstance(command, Conditional) for command in top)
-        guarded = looping or (self.array_writes and any(command.may_fail for command in top))
-        self.dag = dag = test_last(dag) if looping and self.array_writes else dag
-        self.commands = {node.key: node.command for node in walk(dag) if node.command}
-        blocks = [command for command in self.commands.values() if isinstance(command, Conditional)]
-        self.loops = [block.loop for block in blocks]
-        self.holders = {node.key: block.loop for block in blocks for node in block.body}
-        """The innermost loop around each node that is in one."""
-        self.holders |= {
-            b.entry: self.holders[b.loop.key] for b in blocks if b.loop.key in self.holders
+        looping = any(node.nested for node in dag)
+        guarded = looping or (self.written and any(command.may_fail for command in top))
+        self.dag = dag = test_last(dag) if looping and self.written else dag
+        self.commands = dict(leaves(dag))
+        blocks = [node.command for node in walk(dag) if isinstance(node.command, Conditional)]
+        self.loops = {cast(Hashable, block.entry): block.loop for block in blocks}
+        """By the key of the test that enters each."""
+        self.enclosing: dict[Hashable, Hashable] = {
+            node.nested.entry if node.nested else node.key: block.entry
+            for block in blocks
+            for node in block.body
         }
+        """For each command in a loop, the key of the test that enters the innermost one."""
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
+        """The keys of the graph's nodes that the passes have kept."""
         ready = {command.name: command for command in top if isinstance(command, Ready)}
         self.outputs = [ready[each.name] for each in snapshot.outputs]
-        self.opaque = any(each.opaque for each in top)
-        self.has_tasks = any(isinstance(each, Task) for each in self.commands.values())
+        self.device_outputs = {each.name for each in self.outputs if each.on_device}
         storages = {b.storage: None for command in top for b in command.reads + command.writes}
         self.constants = [storage for storage in storages if isinstance(storage, Constant)]
 
@@ -82,9 +83,25 @@ class Blueprint:
         self._place_temporaries()
         self._place_inputs(snapshot)
         self._place_control(guard_links(dag) if guarded else {})
-        ends = [ready.buffer.storage for ready in self.outputs] + list(snapshot.inputs.values())
-        self.pooled = [nbytes for storage in ends if (nbytes := storage.nbytes()) > self.small]
+        self.may_fail = bool(self.fallible) or any(command.opaque for command in top)
+        large = [r for r in self.outputs if not self.is_copied_out(r, {})]
+        self.movable = [*snapshot.inputs.values(), *(ready.buffer.storage for ready in large)]
+        """The storages whose addresses may change from run to run."""
+        self.pooled = [
+            each.storage.nbytes() for each in self.inputs if each.storage.nbytes() > each.room
+        ]
         """The bytes of each input and result that may need memory from the pool."""
+        self.pooled += [ready.buffer.storage.nbytes() for ready in large]
+        downloaded = [ready for ready in large if target.separate_memory and not ready.on_device]
+        self.downloaded = [ready.buffer.storage.nbytes() for ready in downloaded]
+
+    def is_copied_out(self, ready: Ready, sizes: Sizes) -> bool:
+        """Whether a result is so small that it is written to the instance's pinned memory."""
+        return not ready.on_device and ready.buffer.storage.nbytes(sizes) <= MAX_COPIED_RESULT
+
+    def has_values(self, storage: Storage) -> bool:
+        """Whether it holds its values before any run has started."""
+        return not isinstance(storage, Input | Temporary)
 
     def _reserve(self, nbytes: int) -> int:
         offset, self.device_bytes = self.device_bytes, self.device_bytes + aligned(nbytes)
@@ -106,9 +123,9 @@ class Blueprint:
                     if storage not in temporaries:
                         temporaries[storage] = storage.nbytes(), []
                     temporaries[storage][1].append(index)
-            for key, inner, _, _ in walk([node]):
-                if isinstance(inner, LaunchCommand) and (nbytes := inner.workspace(self.target)):
-                    workspaces[key] = max(nbytes, COUNTER_BYTES), [index]
+            for key, inner in leaves([node]):
+                if nbytes := inner.workspace(self.target):
+                    workspaces[key] = nbytes, [index]
         ancestry = Ancestry(self.dag)
         # Workspaces share only with each other, since their counters must stay at zero.
         self.workspaces, self.workspace_bytes = share_memory(self.dag, ancestry, workspaces)
@@ -119,52 +136,36 @@ class Blueprint:
         start = self._reserve(self.temporary_bytes)
         self.offsets = {storage: start + offset for storage, offset in offsets.items()}
         for ready in self.outputs:
-            if not ready.on_device and (room := self._room(ready.buffer)) is not None:
+            room = ready.buffer.storage.room(MAX_COPIED_RESULT)
+            if not ready.on_device and room is not None:
                 self.pinned[ready.buffer.storage] = self._pin(room)
 
-    def _room(self, buffer: Buffer) -> int | None:
-        """The pinned bytes for those runs in which a buffer is small, if there can be any."""
-        nbytes = buffer.storage.nbytes()
-        return None if buffer.fixed and nbytes > self.small else min(nbytes, self.small)
-
     def _place_inputs(self, snapshot: Snapshot) -> None:
-        self.inlets = [Inlet(name, storage) for name, storage in snapshot.inputs.items()]
-        reads: Counter[Storage] = Counter()
-        captured: set[Storage] = set()
+        crossings: Counter[Storage] = Counter()  # of the bus; 2 stands for any more than one
         for _, command, _, _ in self.dag:
             for buffer in command.reads if command else ():
-                once = isinstance(command, KernelCommand) and command.pointwise(buffer)
-                once = once and buffer.unit_stride
-                reads[buffer.storage] += 1 if once and self.optimize else 2
-        for command in self.commands.values():
-            if isinstance(command, StreamTask) and command.capture and self.target.separate_memory:
-                captured.update(buffer.storage for buffer in command.reads)
-
-        # Neighbours here are neighbours in both memories, so that one copy can serve them all.
-        def crosses_bus_once(inlet: Inlet) -> bool:
-            return not self.target.separate_memory or reads[inlet.storage] < 2
-
-        for inlet in sorted(self.inlets, key=crosses_bus_once):
-            inlet.resident = inlet.storage in captured
-            if (room := self._room(Buffer(inlet.storage))) is not None:
-                inlet.inbox = self._pin(room)
-            if inlet.resident or (room is not None and not crosses_bus_once(inlet)):
-                inlet.mirror = self._reserve(
-                    inlet.storage.nbytes() if inlet.resident else room or 0
+                once = (
+                    self.optimize and command and command.pointwise(buffer) and buffer.unit_stride
                 )
+                crossings[buffer.storage] += 1 if once else 2
+        shared_memory = not self.target.separate_memory
+        borrowable = shared_memory and not self.has_effects
+        self.inputs = [
+            InputPlan(name, storage, shared_memory or crossings[storage] < 2, borrowable)
+            for name, storage in snapshot.inputs.items()
+        ]
+        # The mirrored ones are neighbours in both memories, so that one copy can serve them all.
+        for plan in sorted(self.inputs, key=lambda each: each.reads_pinned):
+            if (room := plan.storage.room(self.target.staged_input_bytes)) is not None:
+                plan.room, plan.inbox = room, self._pin(room)
+                plan.mirror = None if plan.reads_pinned else self._reserve(room)
 
     def _place_control(self, links: dict[Hashable, list[Hashable]]) -> None:
-        self.risky: list[tuple[Hashable, LaunchCommand | Test]] = []
-        for key, command in self.commands.items():
-            if isinstance(command, Conditional):
-                self.risky.append((command.entry, command.entry))
-            elif isinstance(command, Test) or (
-                isinstance(command, LaunchCommand) and command.may_fail
-            ):
-                self.risky.append((key, command))
-        first = self._pin(8 * len(self.risky))
+        self.fallible = [(key, each) for key, each in self.commands.items() if each.can_halt]
+        """The commands that have a status word, in the order of those words."""
+        first = self._pin(8 * len(self.fallible))
         self.status_offset = first
-        self.statuses = {key: first + 8 * place for place, (key, _) in enumerate(self.risky)}
+        self.statuses = {key: first + 8 * place for place, (key, _) in enumerate(self.fallible)}
 
         self.links, self.table_words, entries = links, 0, {}
         for key, later in links.items():
@@ -172,12 +173,13 @@ class Blueprint:
         self.table = self._reserve(8 * self.table_words or 1)
         self.pinned_table = self._pin(8 * self.table_words or 1)
         self.guards = {key: self.table + offset for key, offset in entries.items()}
-        for loop in self.loops:
+        for loop in self.loops.values():
             self.offsets[loop.stop] = self.guards[loop.key]
             self.pinned[loop.go], self.pinned[loop.brake] = self._pin(1), self._pin(1)
 
 
-def _claims(buffers: list[Buffer]) -> list[Array]:
+def _regions(buffers: list[Buffer]) -> list[Array]:
+    """The parts of Arrays among these buffers, for a run to claim."""
     regions: dict[Allocation, dict[tuple[range, ...], None]] = {}
     for buffer in buffers:
         if isinstance(buffer.storage, Allocation):

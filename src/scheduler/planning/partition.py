@@ -1,33 +1,37 @@
-"""One way to execute a DAG: its segments, host steps and schedules. It needs no device."""
+"""A DAG cut into segments and host steps, with their schedules. It needs no device."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from runtime.lowlevel import MAXIMA, StreamTask, Task
-from scheduler.ir.control import Conditional
+from runtime.lowlevel import Target
+from scheduler.ir.control import Conditional, Test
 from scheduler.ir.dag import Dag, Nested, Node
 from scheduler.planning.lowering import lower
 from scheduler.planning.schedule import Schedule
-from scheduler.planning.segments import Segment, cut
+from scheduler.planning.segments import cut
 
 # Estimates need only rank the work; `costs` replaces them with measurements.
 _LAUNCH_SECONDS = 3e-6
 _UNKNOWN_SECONDS = 20e-6
-_HOST_STEP_SECONDS = 1e-3
-_SECONDS_PER_OPERATION = {True: 1e-12, False: 2e-10}  # on a GPU, and on the host
+_TASK_OR_LOOP_SECONDS = 1e-3
 
 
 class HostLoop(Nested):
     """A loop that the host drives, one pass at a time."""
 
+    entry: Test
+
     def __init__(self, block: Conditional, body: Dag) -> None:
-        self.name, self.block, self.body = block.name, block, body
+        self.name, self.loop, self.entry, self.body = block.name, block.loop, block.entry, body
+
+    def needs_host(self, target: Target, replay: bool) -> bool:
+        return True
 
 
-class Outline(NamedTuple):
+class Partition(NamedTuple):
     dag: Dag
     """Segments, tasks, host loops and nodes that only order."""
     schedule: Schedule
@@ -39,36 +43,30 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outliner:
+class Partitioner:
+    target: Target
     replay: bool
-    gpu: bool
-    native_loops: bool
     streams: int
     costs: Mapping[Hashable, float]
 
-    def outline(self, dag: Dag) -> Outline:
+    def partition(self, dag: Dag) -> Partition:
         parts = self._cut(dag)
-        return Outline(parts, self._lower(parts), self.replay)
+        return Partition(parts, self._lower(parts), self.replay)
 
     def _on_host(self, node: Node) -> bool:
-        command = node.command
-        if isinstance(command, Conditional):
-            return not (self.replay and self.native_loops) or any(map(self._on_host, command.body))
-        if isinstance(command, StreamTask) and command.capture:
-            return not (self.replay and self.gpu)
-        return isinstance(command, Task)
+        return node.command is not None and node.command.needs_host(self.target, self.replay)
 
     def _cut(self, dag: Dag) -> Dag:
         return [
-            node._replace(command=HostLoop(node.command, self._cut(node.command.body)))
-            if isinstance(node.command, Conditional)
+            node._replace(command=HostLoop(cast(Conditional, block), self._cut(block.body)))
+            if (block := node.nested) and block.entry
             else node
             for node in cut(dag, self._on_host)
         ]
 
     def _lower(self, dag: Dag) -> Schedule:
         def body(node: Node) -> Schedule | None:
-            return self._lower(node.command.body) if isinstance(node.command, Nested) else None
+            return self._lower(node.nested.body) if node.nested else None
 
         return lower(dag, self.streams, self._seconds, body)
 
@@ -78,22 +76,22 @@ class Outliner:
             return 0
         if self.costs and node.key in self.costs:
             return self.costs[node.key]
-        if isinstance(command, Segment):
-            return sum(map(self._seconds, command.body))
-        if isinstance(command, Task | Nested):
-            return _HOST_STEP_SECONDS
-        if (cost := command.cost(MAXIMA)) is None:
+        if node.nested and not node.nested.entry:
+            return sum(map(self._seconds, node.nested.body))
+        if node.nested or (command.awaited and command.opaque):
+            return _TASK_OR_LOOP_SECONDS
+        if (cost := command.cost({})) is None:
             return _UNKNOWN_SECONDS
-        return _LAUNCH_SECONDS + cost * _SECONDS_PER_OPERATION[self.gpu]
+        return _LAUNCH_SECONDS + cost * self.target.seconds_per_operation
 
 
 def _unwrap(dag: Dag, schedule: Schedule) -> Schedule:
     steps = []
     for step in schedule.steps:
-        command = dag[step.index].command
-        if isinstance(command, Segment) and len(dag) == 1 and step.body:
-            return step.body
-        if isinstance(command, HostLoop) and step.body:
-            step = replace(step, body=_unwrap(command.body, step.body))
+        if (nested := dag[step.index].nested) and (body := step.body):
+            if nested.entry:
+                step = replace(step, body=_unwrap(nested.body, body))
+            elif len(dag) == 1:
+                return body
         steps.append(step)
     return Schedule(tuple(steps), schedule.streams)

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime import Buffer
-from runtime.lowlevel import HazardTracker, Storage, StreamTask, Task
+from runtime.lowlevel import HazardTracker, Storage
 from scheduler.extras import from_extra
-from scheduler.ir.control import Conditional, Test
 from scheduler.ir.dag import Added, Ancestry, Dag, Node, successors
 from scheduler.ir.storage import Ready
 from scheduler.reports import labels
@@ -27,10 +26,19 @@ if TYPE_CHECKING:
 _MAX_SHOWN = 1000
 _LAYOUT_SECONDS = 5
 _FONT = {"fontname": "Helvetica", "fontsize": "11"}
+_PAPER = {"fillcolor": "white", "shape": "note"}
+_LOOKS = {
+    "input": _PAPER,
+    "output": _PAPER,
+    "test": {"shape": "hexagon", "margin": "0,0"},
+    "task": {},
+}
 
 
 class _Source(Ready):
     """Stands for an input, as if it wrote it."""
+
+    kind = "input"
 
     def __init__(self, name: str, storage: Storage) -> None:
         self.name, self.buffer = name, Buffer(storage)
@@ -80,7 +88,7 @@ def _with_ends(dag: Dag, inputs: Mapping[str, Storage], outputs: Iterable[Ready]
         if command := node.command:
             after += [sources[each.storage] for each in command.reads if each.storage in sources]
             writers = hazards.access(len(nodes), command.reads, command.writes)
-            after += writers if isinstance(command, Ready) else []
+            after += writers if command.kind == "output" else []
         nodes.append(node._replace(after=tuple(after)))
     return nodes
 
@@ -90,18 +98,18 @@ def _add(picture: Digraph, dag: Dag, places: Mapping[Hashable, Place], prefix: s
     ends: list[str] = []
     for index, (node, direct) in enumerate(zip(dag, Ancestry(dag).direct, strict=True)):
         name, place = f"{prefix}{index}", places.get(node.key)
-        if isinstance(node.command, Conditional):
+        if node.nested:
             with picture.subgraph(name=f"cluster_{name}") as frame:
                 frame.attr(style="rounded,filled", color="#999999", fillcolor="#0000000a")
                 frame.node(name, **_look(node, place))
-                ends.append(_add_body(frame, node.command.body, places, name))
+                ends.append(_add_body(frame, node.nested.body, places, name))
         else:
             picture.node(name, **_look(node, place))
             ends.append(name)
         waits = set(place.waits if place else ())
         for earlier in sorted({*direct, *(e for e in node.after if dag[e].key in waits)}):
             look = {}
-            if isinstance(dag[earlier].command, Conditional):
+            if dag[earlier].nested:
                 look["ltail"] = f"cluster_{prefix}{earlier}"
             if dag[earlier].key in waits:
                 look |= {"color": labels.ACCENT, "style": "dashed", "class": "wait"}
@@ -128,18 +136,9 @@ def _look(node: Node, place: Place | None) -> dict[str, str]:
     look = {"shape": "box", "style": "rounded,filled", "margin": "0.1,0.04"}
     look["fillcolor"] = labels.colour(place.stream) if place else "#e8eef5"
     notes = []
-    if isinstance(command, Ready):
-        look |= {"style": "filled", "fillcolor": "white", "shape": "note"}
-        kind, buffer = "input" if isinstance(command, _Source) else "output", command.buffer
-        notes.append(f"{kind} {buffer.dtype}{list(buffer.shape)}")
-    elif isinstance(command, Conditional | Test):
-        look |= {"style": "filled", "shape": "hexagon", "margin": "0,0"}
-        flag = command.loop.flag
-        name = flag if isinstance(flag, bool) else flag.storage.name
-        notes.append(f"{'while' if command.loop.repeat else 'if'} {name}")
-    elif isinstance(command, Task):
-        look["style"] = "filled"
-        notes.append("stream task" if isinstance(command, StreamTask) else "host task")
+    if command and command.kind in _LOOKS:
+        look |= {"style": "filled", **_LOOKS[command.kind]}
+        notes.append(command.caption)
     elif members:
         look["peripheries"] = "2"
         notes.append("fused")

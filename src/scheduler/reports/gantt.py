@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from scheduler.extras import from_extra
 from scheduler.reports import labels
+from scheduler.reports.timings import Timing, Timings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from scheduler.reports.tracing import Timing, Trace
 
 # In points.
 _WIDTH, _LANE, _FONT = 720, 30, 8
@@ -36,7 +35,7 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def draw_timeline(trace: Trace) -> str:
+def draw_timeline(trace: Timings) -> str:
     with from_extra("viz"):
         from matplotlib import style
         from matplotlib.figure import Figure
@@ -62,7 +61,7 @@ def draw_timeline(trace: Trace) -> str:
     return text.getvalue()
 
 
-def _bars(axes: Axes, trace: Trace, lanes: dict[int, int], scale: float) -> None:
+def _bars(axes: Axes, trace: Timings, lanes: dict[int, int], scale: float) -> None:
     from matplotlib.collections import PolyCollection
 
     on_path = set(trace.critical_path)
@@ -88,7 +87,7 @@ def _bars(axes: Axes, trace: Trace, lanes: dict[int, int], scale: float) -> None
     )
 
 
-def _arrows(axes: Axes, trace: Trace, lanes: dict[int, int], scale: float) -> None:
+def _arrows(axes: Axes, trace: Timings, lanes: dict[int, int], scale: float) -> None:
     """One for each wait. If there are too many, those that ended last before their node began."""
     waits: list[tuple[Timing, Timing]] = [
         (trace[key], each) for each in trace.launches for key in each.waits

@@ -6,9 +6,9 @@ import os
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runtime.lowlevel import LaunchCommand, Program
+from runtime.lowlevel import Program
 from scheduler.ir.dag import walk
-from scheduler.planning.layout import Blueprint
+from scheduler.planning.layout import PlanLayout
 from scheduler.reports import labels
 
 
@@ -55,28 +55,28 @@ class MemoryUse(NamedTuple):
         return "\n".join(labels.table(rows, "<>>"))
 
 
-def memory_use(blueprint: Blueprint, instances: int) -> MemoryUse:
+def memory_use(layout: PlanLayout, instances: int) -> MemoryUse:
     return MemoryUse(
         instances,
-        blueprint.temporary_bytes,
-        blueprint.workspace_bytes,
-        blueprint.device_bytes,
-        blueprint.pinned_bytes,
-        sum(storage.nbytes() for storage in blueprint.constants),
-        sum(blueprint.pooled),
+        layout.temporary_bytes,
+        layout.workspace_bytes,
+        layout.device_bytes,
+        layout.pinned_bytes,
+        sum(storage.nbytes() for storage in layout.constants),
+        sum(layout.pooled),
     )
 
 
-def source(blueprint: Blueprint, programs: Sequence[tuple[Program, bool]], node: Hashable) -> str:
+def source(layout: PlanLayout, programs: Sequence[tuple[Program, bool]], node: Hashable) -> str:
     """Each of the `programs` once, under the names of its nodes. Given a node, only its own."""
     users: dict[Program, list[Hashable]] = {}
-    for key, command, _, members in walk(blueprint.dag):
-        if isinstance(command, LaunchCommand):
-            users.setdefault(command.program, []).extend(members or [key])
+    for key, command, _, members in walk(layout.dag):
+        if command and command.kind == "kernel" and (launch := command.as_launch()):
+            users.setdefault(launch.program, []).extend(members or [key])
     chosen = [p for p in dict.fromkeys(programs) if node is None or node in users.get(p[0], ())]
     if node is not None and not chosen:
         raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
-    texts = [program.source(blueprint.target, chained) for program, chained in chosen]
+    texts = [program.source(layout.target, chained) for program, chained in chosen]
     # Generated kernels start with the same headers, which dwarf them, so those are given once.
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     shared = shared[: max(shared.rfind("\nnamespace "), 0)]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from scheduler.reports.tracing import Timing, Trace
+from scheduler.reports.timings import Timing, Timings
 
 
-def trace_events(trace: Trace) -> list[dict[str, Any]]:
+def trace_events(trace: Timings) -> list[dict[str, Any]]:
     """A track for each stream, a slice for each launch, and a flow for each wait."""
     on_path, flows = set(trace.critical_path), itertools.count(1)
     events: list[dict[str, Any]] = []

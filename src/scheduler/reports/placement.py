@@ -1,4 +1,4 @@
-"""An outline as people think of it: each node on a numbered stream, with no segments between."""
+"""A partition as people think of it: each node on a numbered stream, with no segments between."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from scheduler.ir.dag import Dag, Nested, without
-from scheduler.ir.storage import Ready
-from scheduler.planning.partition import Outline
+from scheduler.ir.dag import Dag, without
+from scheduler.planning.partition import Partition
 from scheduler.planning.schedule import Schedule, Step
-from scheduler.planning.segments import Segment
 
 
 class Place(NamedTuple):
@@ -20,13 +18,13 @@ class Place(NamedTuple):
     """The predecessors that it waits for by an event. Stream order implies the others."""
 
 
-class Placement(NamedTuple):
+class StreamMap(NamedTuple):
     dag: Dag
     places: Mapping[Hashable, Place]
     """For every node, those inside loops too."""
 
 
-class _Slot(NamedTuple):
+class _Assignment(NamedTuple):
     stream: int
     step: Step
     outer: Step
@@ -39,31 +37,31 @@ class _Slot(NamedTuple):
         return self.outer is not self.step and self.outer is not later and self.step.stream != 0
 
 
-def place(dag: Dag, outline: Outline) -> Placement:
-    """`outline` is one of `dag`'s, and marks no outputs.
+def place(dag: Dag, partition: Partition) -> StreamMap:
+    """`partition` is one of `dag`'s, and marks no outputs.
 
     The outermost streams keep their numbers. The first stream of a segment or of a loop's body
     continues the stream that holds it, and the others take the next free numbers.
     """
-    dag = without(dag, lambda node: isinstance(node.command, Ready))
+    dag = without(dag, lambda node: node.command is not None and node.command.kind == "output")
     numbers: defaultdict[object, int] = defaultdict(itertools.count(1).__next__)
-    slots: dict[Hashable, _Slot] = {}
+    slots: dict[Hashable, _Assignment] = {}
     places: dict[Hashable, Place] = {}
 
     def assign(parts: Dag, schedule: Schedule, home: int, depth: int, segment: Step | None) -> None:
         streams = [home, *(numbers[home, depth, side] for side in range(1, schedule.streams))]
         started = {0}
         for step in schedule.steps:
-            stream, command = streams[step.stream], parts[step.index].command
+            stream, nested = streams[step.stream], parts[step.index].nested
             forks = segment is not None and step.stream not in started and not step.waits
             started.add(step.stream)
-            slots[step.node] = _Slot(stream, step, segment or step, forks)
-            if isinstance(command, Nested) and step.body:
-                holder = step if isinstance(command, Segment) else None
-                assign(command.body, step.body, stream, depth + 1, holder)
+            slots[step.node] = _Assignment(stream, step, segment or step, forks)
+            if nested and step.body:
+                assign(nested.body, step.body, stream, depth + 1, None if nested.entry else step)
 
     def connect(nodes: Dag) -> None:
-        for key, command, after, _ in nodes:
+        for node in nodes:
+            key, after = node.key, node.after
             stream, step, outer, forks = slots[key]
             events = {*step.waits, *outer.waits}
             waits = [
@@ -78,9 +76,9 @@ def place(dag: Dag, outline: Outline) -> Placement:
                 )
             ]
             places[key] = Place(stream, tuple(waits))
-            if isinstance(command, Nested):
-                connect(command.body)
+            if node.nested:
+                connect(node.nested.body)
 
-    assign(outline.dag, outline.schedule, 0, 0, None)
+    assign(partition.dag, partition.schedule, 0, 0, None)
     connect(dag)
-    return Placement(dag, places)
+    return StreamMap(dag, places)

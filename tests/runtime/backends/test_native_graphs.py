@@ -12,6 +12,7 @@ from simulator.rig import global_capture, native, until
 
 from runtime.backends.gpu.chains import MAX_WAITS, split
 from runtime.errors import DeviceError, KernelError
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -302,7 +303,7 @@ def test_threads_build_graphs_side_by_side(rig):
 async def test_a_plan_lives_and_dies_beside_another_threads_global_capture(gpu):
     g = Graph()
     g.output("total", g.sum(g.input("x", 1 << 18, "int64")))
-    with global_capture(gpu.engine.device):
+    with global_capture(resources_of(gpu).device):
         async with await g.compile(gpu) as plan:
             assert (await plan(x=np.arange(1 << 18)))["total"] == sum(range(1 << 18))
 

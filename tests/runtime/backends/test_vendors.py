@@ -231,7 +231,7 @@ def test_a_signal_is_seen_only_after_the_work_before_it(rig):
     rig.main.signal(3)
     with opening:
         rig.main.launch(gate)
-        graph.prepare_replay(rig.main)(1 << 40, ())
+        graph.prepare_replay(rig.main)(1 << 40)
         until(lambda: words[1])
         assert (rig.main.progress[0], *out) == (3, 7, 0)
     until(lambda: rig.main.progress[0] == 1 << 40)

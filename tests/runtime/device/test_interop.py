@@ -6,11 +6,13 @@ import weakref
 import numpy as np
 import pytest
 import simulator
-from support import add, bump, closed_gate, run, same, shift
+from support import add, bump, closed_gate, is_gpu, native, run, same, shift
 
-from runtime import copy, read, stream_task, write
+from runtime import Array, copy, read, stream_task, write
 from runtime.device import dlpack
-from runtime.device.transfer import SMALL_BYTES
+from runtime.device.array import borrow
+from runtime.limits import MAX_INLINE_COPY
+from runtime.lowlevel import resources_of
 from runtime.streams.pool import host_view
 from scheduler import Graph
 
@@ -32,7 +34,7 @@ def unaligned(values):
     return raw.reshape(values.shape)
 
 
-@pytest.mark.parametrize("rows", [3, SMALL_BYTES // 3])
+@pytest.mark.parametrize("rows", [3, MAX_INLINE_COPY // 3])
 async def test_host_values_in_any_form_give_one_result(runner, rows):
     want = (np.arange(rows * 5) % 97).reshape(rows, 5).astype("float32")
     plan = await identity(want.shape, "float32").compile(runner, instances=1)
@@ -82,7 +84,7 @@ async def test_large_transfers_use_bounded_pinned_memory(gpu):
     values = np.arange(20 << 20, dtype="int32")
     x = await gpu.array(values)
     same(await x.numpy(), values)
-    assert gpu.stats.reserved_bytes - x.storage.owner.nbytes <= 32 << 20
+    assert gpu.stats.reserved_bytes - x.storage.owner.shelf.nbytes <= 32 << 20
 
 
 class Foreign:
@@ -107,10 +109,10 @@ class Producer:
         return self.array.__dlpack_device__()
 
     def __dlpack__(self, *, stream=None, max_version=None):
-        device = self.queue.runner.engine.device
+        device = self.array.storage.resources.device
         with device:
             event = device.event(False)
-            self.queue.stream.record(event)
+            native(self.queue).record(event)
             device.foreign_stream(stream).wait(event)
             event.close()
         view = host_view(self.array.address, self.array.shape, self.array.dtype, self)
@@ -126,14 +128,14 @@ async def test_an_import_follows_its_producer_and_holds_its_memory(gpu, protocol
     g.output("y", y)
     plan, side = await g.compile(gpu), gpu.queue()
     await run(gpu, bump.command(4, theirs))
-    hidden = gpu.borrow(theirs, theirs.address, theirs)
+    hidden = borrow(resources_of(gpu), theirs, theirs.address, theirs)
     async with closed_gate(gpu) as gate:
         await side.submit(gate.command())
         await side.submit(bump.command(4, hidden))
         if protocol == "dlpack":
             producer = Producer(side, hidden)
         else:
-            producer = Described(hidden, stream=side.stream.handle)
+            producer = Described(hidden, stream=native(side).handle)
         pending, alive = await plan.submit(x=producer), weakref.ref(producer)
         del producer
         gc.collect()
@@ -146,11 +148,11 @@ async def test_an_import_follows_its_producer_and_holds_its_memory(gpu, protocol
 
 @pytest.mark.parametrize("stream", [None, 0, 1, 2, "handle", -1])
 async def test_an_export_orders_the_consumers_stream(gpu, stream):
-    device, x = gpu.engine.device, gpu.zeros(4, "int64")
+    device, x = resources_of(gpu).device, gpu.zeros(4, "int64")
     seen = await gpu.array(np.zeros(4, "int64"), memory="pinned")
     await run(gpu, bump.command(4, x))
     owner = gpu.queue()
-    number = owner.stream.handle if stream == "handle" else stream
+    number = native(owner).handle if stream == "handle" else stream
     if stream in {"cuda": [0], "hip": [1, 2]}[gpu.policy]:
         with pytest.raises(ValueError, match="stream"):
             x.__dlpack__(stream=number)
@@ -161,12 +163,12 @@ async def test_an_export_orders_the_consumers_stream(gpu, stream):
         await queue.submit(bump.command(4, x))
         address = dlpack.read(x, number).address
         with device:
-            consumer = owner.stream if stream == -1 else device.foreign_stream(number)
+            consumer = native(owner) if stream == -1 else device.foreign_stream(number)
             consumer.copy(address, seen.address, 32)
-            consumer.record(copied := gpu.engine.own(device.event(False)))
+            consumer.record(copied := resources_of(gpu).engine.own(device.event(False)))
         if stream == -1:
-            await gpu.engine.offload(copied.wait).result()
-    await gpu.engine.offload(copied.wait).result()
+            await resources_of(gpu).engine.offload(copied.wait).result()
+    await resources_of(gpu).engine.offload(copied.wait).result()
     same(await seen.numpy(), np.full(4, 1 if stream == -1 else 2))
 
 
@@ -183,7 +185,7 @@ async def test_exported_memory_is_not_reused_and_outlives_the_runner(runner):
 
 async def test_exported_memory_is_reused_only_after_the_default_stream(simulated):
     async def export_and_drop():
-        x = await simulated.empty((1 << 16,), np.dtype("int64"))
+        x = Array(await resources_of(simulated).empty((1 << 16,), np.dtype("int64")))
         return dlpack.read(x, None).address
 
     for _ in range(20):
@@ -218,7 +220,7 @@ async def test_memory_that_cannot_be_shared_is_refused(runner):
         runner.from_dlpack([1, 2])
     with pytest.raises(BufferError, match="numpy"):
         runner.zeros(1, "int8").__dlpack__(copy=True)
-    if runner.engine.gpu:
+    if is_gpu(runner):
         with pytest.raises(ValueError, match=r"runner\.array"):
             runner.from_dlpack(np.zeros(2))
     else:
@@ -243,8 +245,8 @@ async def test_host_tensors_of_pytorch_are_inputs_anywhere(runner):
 
 async def test_pytorch_shares_memory_both_ways(real):
     torch = pytest.importorskip("torch")
-    device = "cuda" if real.engine.gpu else "cpu"
-    if real.engine.gpu and not torch.cuda.is_available():
+    device = "cuda" if is_gpu(real) else "cpu"
+    if is_gpu(real) and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no GPU support")
     tensor = torch.arange(12, device=device).reshape(3, 4)
     column = real.from_dlpack(tensor[:, 1])
@@ -298,7 +300,7 @@ async def test_a_triton_kernel_runs_on_our_stream(gpu, real):
 
 async def test_jax_shares_memory_both_ways(real):
     jax = pytest.importorskip("jax")
-    place = jax.devices("gpu" if real.engine.gpu else "cpu")[0]
+    place = jax.devices("gpu" if is_gpu(real) else "cpu")[0]
     g = Graph()
     g.add(shift.command(4, g.input("x", 4, "int32"), 1, y := g.zeros(4, "int32")))
     g.output("y", y, on="device")

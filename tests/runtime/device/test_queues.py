@@ -5,9 +5,10 @@ import anyio
 import numpy as np
 import pytest
 import simulator
-from support import add, bump, closed_gate, gather, idle, run, same, shift, started
+from support import add, bump, closed_gate, gather, idle, is_gpu, run, same, shift, started
 
 from runtime import KernelError, RawKernel, Runner, Sum, copy, fill, host_task, kernel, read, reduce
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -158,7 +159,7 @@ async def test_reading_the_result_of_a_failed_kernel_raises(runner):
 async def test_barrier_waits_for_every_queue_and_raises(runner):
     x, out = await runner.array([5, 6]), runner.zeros(2, "int64")
     command = gather.command(2, x, await runner.array([0, 9]), out)
-    await runner.loader.load([(command.program, False)])
+    await resources_of(runner).loader.load([(command.program, False)])
     async with closed_gate(runner) as gate:
         queue = runner.queue()
         await queue.submit(gate.command())
@@ -204,7 +205,7 @@ async def test_a_blocking_wait_that_could_never_end_is_refused(runner):
 
 
 async def test_priorities_are_clamped(runner):
-    allowed = runner.engine.device.priorities
+    allowed = resources_of(runner).device.priorities
     assert runner.queue().priority == 0
     assert runner.queue(-100).priority == min(allowed)
     assert runner.queue(100).priority == max(allowed)
@@ -282,7 +283,7 @@ async def test_a_raw_kernel_runs_on_queues_and_in_graphs(gpu, mode):
 
 async def test_a_raw_kernel_that_cannot_run_says_why(runner):
     broken = RawKernel('extern "C" __global__ void f() { nonsense; }', "f")
-    with pytest.raises(KernelError, match="nonsense" if runner.engine.gpu else "needs a GPU"):
+    with pytest.raises(KernelError, match="nonsense" if is_gpu(runner) else "needs a GPU"):
         await run(runner, broken.command(1, 1))
     with pytest.raises(ValueError, match="contiguous"):
         SCALE.command(1, 1, runner.zeros(8, "float32")[::2])

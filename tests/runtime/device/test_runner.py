@@ -4,10 +4,10 @@ import anyio
 import numpy as np
 import pytest
 import simulator
-from support import bump, closed_gate, python, run, same, started
+from support import bump, closed_gate, ignore, is_gpu, python, run, same, started
 
 from runtime import DeviceError, OutOfMemory, Runner, devices, host_task, prefetch
-from runtime.device.transfer import SMALL_BYTES
+from runtime.limits import MAX_INLINE_COPY
 
 
 async def test_the_runner_describes_its_device(runner, policy):
@@ -100,7 +100,7 @@ async def test_an_exception_leaves_unwrapped_and_cancels_host_steps(policy):
 
 
 @pytest.mark.parametrize("memory", ["device", "pinned", "managed"])
-@pytest.mark.parametrize("count", [0, 5, 3 * SMALL_BYTES // 2 + 1])
+@pytest.mark.parametrize("count", [0, 5, 3 * MAX_INLINE_COPY // 2 + 1])
 async def test_values_make_the_round_trip_in_every_kind_of_memory(runner, memory, count):
     values = np.random.default_rng(0).integers(1 << 40, size=count)
     x = await runner.array(values, memory=memory)
@@ -139,7 +139,7 @@ async def test_managed_memory_takes_advice_and_prefetches(runner):
         runner.unadvise(x, advice)
     await run(runner, prefetch(x), bump.command(1000, x), prefetch(x[10:], to="host"))
     same(await x.numpy(), np.arange(1000) + 1)
-    if simulator.calls() and runner.engine.gpu:
+    if simulator.calls() and is_gpu(runner):
         assert sum(n for name, n in simulator.calls().items() if "Prefetch" in name) == 2
     with pytest.raises(ValueError, match="managed"):
         runner.advise(runner.zeros(1, "int8"), "mostly_read")
@@ -178,7 +178,7 @@ async def test_the_pool_reuses_memory_and_zeros_are_zero(runner):
 async def test_short_lived_queues_do_not_pile_up(simulated):
     table, before = await simulated.array(np.arange(4)), simulator.live()
     for _ in range(600):
-        await simulated.queue().submit(host_task(len, table))
+        await simulated.queue().submit(host_task(ignore, table))
         await table.numpy()
     assert all(simulator.live()[kind] < before[kind] + 300 for kind in ("streams", "events"))
 

@@ -7,10 +7,11 @@ import anyio
 import numpy as np
 import pytest
 import simulator
-from support import bump, closed_gate, gather, run, same, shift, until
+from support import bump, closed_gate, gather, ignore, is_gpu, run, same, shift, until
 
 from runtime import KernelError, host_task, read, stream_task, write
-from runtime.lowlevel import Job
+from runtime.concurrency.jobs import Job
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -22,8 +23,8 @@ def mode(request):
 def copy_on_stream(stream, source, target):
     """Stands for another library: it knows only a stream's handle and the arrays' addresses."""
     assert stream.__cuda_stream__() == (0, stream.handle)
-    if source.runner.engine.gpu:
-        native = source.runner.engine.device.foreign_stream(stream.handle)
+    if stream.handle:
+        native = source.storage.resources.device.foreign_stream(stream.handle)
         native.copy(source.address, target.address, source.nbytes)
     else:
         np.from_dlpack(target)[...] = np.from_dlpack(source)
@@ -59,7 +60,7 @@ async def test_host_tasks_get_numpy_arrays_in_the_right_place(runner, mode):
 async def test_other_branches_go_on_beside_a_host_task(runner, mode):
     g, release = Graph(), threading.Event()
     slow, quick = g.zeros(1, "int64"), g.zeros(1, "int64")
-    g.add(host_task(lambda values: release.wait(20), slow))
+    g.add(host_task(lambda values: ignore(release.wait(20)), slow))
     for buffer in (slow, quick):
         g.add(bump.command(1, buffer))
     g.add(host_task(lambda values: np.add(values, 5, out=values), quick))
@@ -135,7 +136,7 @@ async def test_a_host_task_that_awaits_something_cancelled_fails_only_its_run(ru
 async def test_an_exit_in_a_host_task_reaches_only_its_caller(runner):
     with pytest.raises(SystemExit):
         await run(runner, host_task(sys.exit, 3))
-    await run(runner, host_task(len, "still serving"))
+    await run(runner, host_task(ignore, "still serving"))
 
 
 async def test_each_host_task_sees_the_context_of_whoever_submitted_it(runner):
@@ -151,7 +152,7 @@ async def test_each_host_task_sees_the_context_of_whoever_submitted_it(runner):
 
 async def test_cancelled_threads_do_not_pile_up(runner):
     g, release, entered = Graph(), threading.Event(), []
-    g.add(host_task(lambda: entered.append(None) or release.wait(20)))
+    g.add(host_task(lambda: entered.append(None) or ignore(release.wait(20))))
     plan = await g.compile(runner, instances=1)
     for _ in range(5):
         with anyio.move_on_after(0.01):
@@ -173,7 +174,7 @@ async def test_a_stream_task_that_fills_its_stream_does_not_block_the_loop(gpu):
     async with closed_gate(gpu) as gate:
         queue, flooded = gpu.queue(), threading.Event()
         await queue.submit(gate.command())
-        await queue.submit(stream_task(flood, read(x), write(y)))
+        await queue.submit(stream_task(flood, read(x, copy=False), write(y)))
         await until(flooded.is_set)
         for _ in range(300):
             await queue.submit(command)
@@ -222,7 +223,7 @@ async def test_a_stream_task_is_ordered_among_kernels(runner, mode, capture):
         result = await plan(x=value)
         same(result["b"], want)
         same(await result["kept"].numpy(), want)
-    recorded = capture and mode == "replay" and runner.engine.gpu
+    recorded = capture and mode == "replay" and is_gpu(runner)
     assert len(threads) - at_compile == (0 if recorded else 9)
     assert threading.current_thread() not in threads
     same(await state.numpy(), np.arange(64))
@@ -241,7 +242,9 @@ async def test_what_cannot_be_captured_is_refused(gpu):
         stream_task(print, g.zeros(g.size(max=4), "int64"), capture=True)
 
     def download(stream, x):
-        gpu.engine.device.foreign_stream(stream.handle).copy(x.address, pageable.ctypes.data, 32)
+        resources_of(gpu).device.foreign_stream(stream.handle).copy(
+            x.address, pageable.ctypes.data, 32
+        )
 
     g.add(stream_task(download, g.zeros(4, "int64"), capture=True))
     with pytest.raises(KernelError):
@@ -257,7 +260,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
     calls = []
 
     def synchronise():
-        with gpu.engine.device:
+        with resources_of(gpu).device:
             driver.cuCtxSynchronize()
 
     def task(stream, source, target):
@@ -276,7 +279,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
 
 
 async def test_compiles_and_awaits_survive_another_threads_driver_calls(runner):
-    device, stop = runner.engine.device, threading.Event()
+    device, stop = resources_of(runner).device, threading.Event()
 
     def churn():
         while not stop.wait(0.0005):

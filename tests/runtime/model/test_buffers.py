@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from runtime import Buffer, Size
-from runtime.lowlevel import HazardTracker, Storage, covers, overlap, resolve
-from runtime.model.size import least, minimum
+from runtime.lowlevel import HazardTracker, Storage, covers, overlap
+from runtime.model.size import least, minimum, resolve
 
 
 def buffer(*shape):

@@ -9,13 +9,27 @@ import anyio
 import numpy as np
 import pytest
 import simulator
-from support import add, bump, closed_gate, gather, idle, run, same, shift, started, until
+from support import (
+    add,
+    bump,
+    closed_gate,
+    gather,
+    idle,
+    ignore,
+    is_gpu,
+    run,
+    same,
+    shift,
+    started,
+    until,
+)
 
 from runtime import Busy, DeviceError, OutOfMemory, Runner, copy, fill, host_task
-from runtime.device.transfer import SMALL_BYTES
+from runtime.limits import MAX_INLINE_COPY
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
-LARGE = SMALL_BYTES // 8 + 1000
+LARGE = MAX_INLINE_COPY // 8 + 1000
 
 
 @pytest.fixture(params=["streams", "replay"])
@@ -135,11 +149,11 @@ async def test_cancelling_between_segments_drops_the_rest_and_frees_the_arrays(r
     g.add(host_task(stall, state))
     g.add(bump.command(1, state))
     plan = await g.compile(runner, mode=mode)
-    caller = await started(plan())
+    submitted = await plan.submit()
     await entered.wait()
     reader = await started(state.numpy())
     assert not reader.done()
-    caller.cancel()
+    submitted.cancel()
     assert (await reader)[0] == 1
     await until(lambda: plan.statistics().running == 0)
     assert plan.statistics()[2:4] == (1, 0)
@@ -342,14 +356,14 @@ async def test_a_plan_closes_with_work_in_flight(runner, mode):
 async def test_plans_that_are_closed_or_dropped_leak_nothing(runner, mode, close):
     async def use_a_plan():
         g = plus_one()
-        g.add(host_task(len, g.zeros(1, "int64")))
+        g.add(host_task(ignore, g.zeros(1, "int64")))
         plan = await g.compile(runner, mode=mode, instances=2)
         await plan(x=np.arange(4))
         if close:
             await plan.aclose()
         del plan
         await runner.barrier()
-        await runner.engine.jobs.ended()
+        await until(resources_of(runner).engine.jobs.is_idle)
         counts = simulator.live()
         return runner.stats.reserved_bytes, counts.get("graphs", 0), counts.get("streams", 0)
 
@@ -370,11 +384,11 @@ async def test_the_loop_stays_free_beside_a_held_stream(runner):
         gc.collect()
         # On a GPU this load waits for the gate, and holds back every launch meanwhile.
         loading = await started(run(runner, fill(runner.zeros(1, "uint16"), 1)))
-        await until(lambda: runner.engine.stalls.running or loading.done())
+        await until(lambda: resources_of(runner).engine.stalls.running or loading.done())
         queue = runner.queue()
         queue.record(timer=True)
         await queue.submit(bump.command(1, x))
-        if runner.engine.gpu:
+        if is_gpu(runner):
             await cancel_by_scope(plan(x=np.arange(4)))
         caller = await started(plan(x=np.arange(4)))
     await loading
@@ -419,6 +433,7 @@ async def test_a_failure_that_nobody_awaits_is_logged(runner, caplog):
     plan = await picker("host").compile(runner)
     await plan.submit(x=[0, 1, 2, 0])
     await runner.barrier()
+    await until(lambda: caplog.text)
     assert "never awaited" in caplog.text and "gather" in caplog.text
 
 
@@ -459,7 +474,7 @@ async def test_a_plan_closes_after_every_task_has_been_cancelled(runner, turns):
     g = Graph()
     for _ in range(2):
         g.add(host_task(partial(nap, 0.05), t := g.zeros(1, "int64")))
-        g.add(host_task(len, t))
+        g.add(host_task(ignore, t))
     with anyio.fail_after(20):
         async with await g.compile(runner) as plan:
             before = asyncio.all_tasks()

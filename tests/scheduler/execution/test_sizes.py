@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 import simulator
-from support import add, same
+from support import add, same, until
 
 from runtime import copy, kernel
-from runtime.device.transfer import SMALL_BYTES
+from runtime.limits import MAX_INLINE_COPY
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -51,7 +52,7 @@ async def test_runs_follow_their_own_sizes_with_nothing_left_over(runner, mode, 
 
 
 async def test_small_and_large_runs_alternate(runner):
-    g, most = Graph(), SMALL_BYTES // 4
+    g, most = Graph(), MAX_INLINE_COPY // 4
     n = g.size(max=most)
     x, y = g.input("x", n, "int64"), g.zeros(n, "int64")
     g.add(add.command(n, x, x[::-1], y))
@@ -87,24 +88,24 @@ async def test_sizes_that_cannot_run_are_refused_with_their_numbers(runner, opti
 
 async def test_runs_of_many_large_sizes_reuse_the_same_memory(gpu):
     g = Graph()
-    g.output("y", g.input("x", g.size(max=SMALL_BYTES // 2), "int64"))
+    g.output("y", g.input("x", g.size(max=MAX_INLINE_COPY // 2), "int64"))
     plan = await g.compile(gpu, instances=1)
     allocations = gpu.stats.allocations
-    for length in range(SMALL_BYTES // 7, SMALL_BYTES // 2, SMALL_BYTES // 11):
+    for length in range(MAX_INLINE_COPY // 7, MAX_INLINE_COPY // 2, MAX_INLINE_COPY // 11):
         assert (await plan(x=np.arange(length)))["y"][-1] == length - 1
         await gpu.barrier()
     assert gpu.stats.allocations <= allocations + 2
 
 
 async def test_a_graph_whose_updates_take_memory_is_rebuilt_in_time(simulated):
-    device, before = simulated.engine.device, simulator.live()["graphs"]
+    device, before = resources_of(simulated), simulator.live()["graphs"]
     device.target = dataclasses.replace(device.target, max_graph_updates=20)
     g = Graph()
     g.output("total", g.sum(g.input("x", g.size(max=100), "int64")))
     plan = await g.compile(simulated, instances=1)
     for length in range(1, 100):
         assert (await plan(x=np.ones(length, int)))["total"] == length
-    await simulated.engine.jobs.ended()
+    await until(resources_of(simulated).engine.jobs.is_idle)
     assert sum(n for name, n in simulator.calls().items() if "Instantiate" in name) == 5
     assert simulator.live()["graphs"] <= before + 4
 

@@ -8,6 +8,7 @@ import simulator
 from support import add, bump, closed_gate, gather, same, started, until
 
 from runtime import Sum, copy, fill, host_task, kernel, read
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -179,7 +180,7 @@ async def test_cancelling_does_not_skip_a_condition_that_the_device_already_has(
             g.add(bump.command(1, state))
         plan = await g.compile(runner)
         (await plan.submit()).cancel()
-    assert (await state.numpy())[0] == runner.engine.device.target.graph_loops
+    assert (await state.numpy())[0] == resources_of(runner).device.target.graph_loops
 
 
 async def test_mistakes_with_loops_are_named(runner):

@@ -13,7 +13,7 @@ from scheduler.ir.dag import walk
 from scheduler.ir.storage import Ready
 from scheduler.passes.chain import chained_edges
 from scheduler.passes.fuse import MAX_PARTS
-from scheduler.planning.layout import Blueprint
+from scheduler.planning.layout import PlanLayout
 
 GPU, HOST = gpu_target(132), host_target(4)
 
@@ -37,7 +37,7 @@ def moments(i, x, y, total, top):
 
 def launches(g, target=HOST, optimize=True):
     """The kernels that each launch runs."""
-    nodes = walk(Blueprint(g.snapshot(), target, optimize).dag)
+    nodes = walk(PlanLayout(g.snapshot(), target, optimize).dag)
     commands = [node.command for node in nodes if not isinstance(node.command, Ready)]
     return [getattr(command, "names", (command.name,)) for command in commands]
 
@@ -86,7 +86,7 @@ def test_a_chain_and_its_sum_become_one_launch_with_no_temporaries():
     g = Graph()
     g.output("total", g.sum(chain(g, increment, 128)))
     assert launches(g, GPU) == [("shift",) * 128 + ("reduce",)]
-    assert Blueprint(g.snapshot(), GPU, True).temporary_bytes == 0
+    assert PlanLayout(g.snapshot(), GPU, True).temporary_bytes == 0
 
 
 def test_a_fused_kernel_is_bounded():
@@ -104,7 +104,7 @@ def test_siblings_that_read_the_same_data_are_fused():
         g.add(moments.command(1000, t, t, Sum(out[branch]), Max(out[8 + branch])))
     g.output("out", out)
     assert launches(g, GPU) == [("wave", "moments") * 8]
-    (inlet,) = Blueprint(g.snapshot(), GPU, True).inlets
+    (inlet,) = PlanLayout(g.snapshot(), GPU, True).inputs
     assert inlet.mirror is None, "read once, so read straight from pinned memory"
 
 
@@ -122,15 +122,15 @@ def test_a_neighbour_or_a_result_that_is_needed_ends_a_fusion():
 def test_a_chain_of_stencils_needs_three_buffers(step):
     g, n = Graph(), 1 << 20
     g.output("total", g.sum(chain(g, step, 100, n)))
-    assert Blueprint(g.snapshot(), GPU, True).temporary_bytes <= 3 * 8 * n
-    assert Blueprint(g.snapshot(), GPU, False).temporary_bytes == 100 * 8 * n
+    assert PlanLayout(g.snapshot(), GPU, True).temporary_bytes <= 3 * 8 * n
+    assert PlanLayout(g.snapshot(), GPU, False).temporary_bytes == 100 * 8 * n
 
 
 def test_branches_that_may_overlap_share_no_memory():
     g = Graph()
     for name in "ab":
         g.output(name, g.sum(chain(g, smooth.command, 6)))
-    blueprint = Blueprint(g.snapshot(), GPU, True)
+    blueprint = PlanLayout(g.snapshot(), GPU, True)
     offsets = [
         offset for _, offset in sorted(blueprint.offsets.items(), key=lambda s: int(s[0].name[6:]))
     ]
@@ -177,7 +177,7 @@ def test_fusions_and_guards_stay_bounded_however_many_conditions_there_are():
                 g.add(bump.command(4, x))
     g.output("x", x)
     assert sum(map(len, {names for names in launches(g) if len(names) > 1})) <= 512
-    assert Blueprint(g.snapshot(), HOST, True).table_words < 4 * 200 * 27
+    assert PlanLayout(g.snapshot(), HOST, True).table_words < 4 * 200 * 27
 
 
 async def test_measured_costs_steer_the_schedule(runner):

@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 from pictures import AWKWARD, awkward, diamond, looping, on_host, texts
-from support import bump, python, shift
+from support import bump, is_gpu, python, shift
 
 from runtime import host_task, read
+from runtime.lowlevel import resources_of
 from scheduler import Graph
 from scheduler.reports import drawing
 
@@ -148,10 +149,12 @@ async def test_a_plan_shows_the_code_that_it_runs(runner):
     ]
     assert len(plan.source()) < 1.5 * len(plan.source("join"))
     assert "shift" not in plan.source("join").partition("// ====")[2]
-    assert ("__global__" in plan.source("join")) == runner.engine.gpu
-    assert await runner.engine.offload(
-        lambda: runner.engine.device.compiler.compile(plan.source("join"))
-    ).result()
+    assert ("__global__" in plan.source("join")) == is_gpu(runner)
+    assert (
+        await resources_of(runner)
+        .engine.offload(lambda: resources_of(runner).device.compiler.compile(plan.source("join")))
+        .result()
+    )
     fused = await diamond().compile(runner)
     assert fused.source("right") == fused.source()
     with pytest.raises(KeyError, match="no kernel for 'nowhere'"):

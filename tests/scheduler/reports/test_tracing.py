@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from pictures import AWKWARD, awkward, diamond, looping, on_host, texts
-from support import ROOT, bump, gather, same, shift
+from support import ROOT, bump, gather, ignore, same, shift
 
 from runtime import host_task
 from scheduler import Graph, Trace
@@ -31,8 +31,8 @@ def check_order(trace, dag):
 
 def with_durations(plan, **seconds):
     """A trace whose clock the test has set."""
-    workshop, readings = plan._workshop, [(key, (0.0, each)) for key, each in seconds.items()]
-    return Trace(workshop.blueprint.dag, workshop.outlines["plain"], readings, {})
+    factory, readings = plan._factory, {key: (0.0, each) for key, each in seconds.items()}
+    return Trace(factory.layout.dag, factory.partitions["plain"], readings, {})
 
 
 @pytest.mark.parametrize("mode", ["streams", "replay"])
@@ -86,7 +86,7 @@ async def test_host_steps_are_timed_and_overlap_on_their_own_streams(runner):
     x = g.input("x", 8, "int64")
     for side in "ab":
         g.add(shift.command(8, x, 1, y := g.zeros(8, "int64")), name=f"before {side}")
-        g.add(host_task(lambda y: meeting.wait(), y), name=side)
+        g.add(host_task(lambda y: ignore(meeting.wait()), y), name=side)
         g.add(bump.command(8, y), name=f"after {side}")
         g.output(side, y)
     trace = await (await g.compile(runner, optimize=False)).profile(x=X)
@@ -173,8 +173,8 @@ async def test_keys_stay_text_in_the_table_and_in_both_files(runner, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sorted(e["name"] for e in events if e["ph"] == "X") == sorted(map(str, AWKWARD))
 
-    workshop, readings = plan._workshop, [(key, (0.0, 1.0)) for key in AWKWARD]
-    Trace(workshop.blueprint.dag, workshop.outlines["plain"], readings, {}).save(
+    factory, readings = plan._factory, dict.fromkeys(AWKWARD, (0.0, 1.0))
+    Trace(factory.layout.dag, factory.partitions["plain"], readings, {}).save(
         tmp_path / "trace.svg"
     )
     shown = texts((tmp_path / "trace.svg").read_text("utf-8"))

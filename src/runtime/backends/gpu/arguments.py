@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import Any
-
-import numpy as np
 
 from runtime.backends.gpu.driver import Driver
 from runtime.backends.interface import Launch
@@ -17,18 +16,17 @@ WORD = 8
 class Arguments:
     """Memory for one launch's words, and the table of their addresses that a driver takes.
 
-    A driver copies the arguments before it returns, so the next launch can overwrite them.
+    A driver copies the arguments before it returns, so another launch may overwrite `words`.
     It reads as many bytes as a parameter has, which are the low ones of its word.
     """
 
     __slots__ = ("_addresses", "address", "table", "words")
 
-    def __init__(self, driver: Driver) -> None:
-        packed = np.zeros(MAX_WORDS * WORD, np.uint8)
-        start = packed.ctypes.data
-        self._addresses = np.arange(start, start + packed.size, WORD, dtype=np.uint64)
-        self.words = packed.data
-        self.address = self._addresses.ctypes.data
+    def __init__(self, driver: Driver, words: bytes = bytes(MAX_WORDS * WORD)) -> None:
+        packed = array("B", words + bytes(WORD))  # an empty one would have no address
+        start, length = packed.buffer_info()
+        self._addresses = array("Q", range(start, start + length, WORD))
+        self.words, self.address = memoryview(packed), self._addresses.buffer_info()[0]
         self.table = driver.wrap_table(self.address)
 
 

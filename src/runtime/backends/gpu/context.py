@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeAlias
 
 from runtime.backends.gpu.driver import (
     FATAL,
@@ -19,6 +20,8 @@ from runtime.backends.gpu.driver import (
 from runtime.backends.interface import Device
 from runtime.errors import DeviceError, OutOfMemory
 
+Switches: TypeAlias = tuple[Callable[[], int], Callable[[], object]]
+
 
 class GpuContext(Device):
     """The part of a GPU device that its streams, events and graphs use."""
@@ -28,22 +31,22 @@ class GpuContext(Device):
     failed_capture_breaks_stream = False
     """Whether a stream refuses all work after a capture on it has failed."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, switches: Switches) -> None:
         self.driver = driver
         self._not_entered: list[int] = []  # the threads whose `with` could not make it current
-        self._switch_in, self._switch_out = self.switches()
+        self._switch_in, self._switch_out = self._switches = switches
         self.spare_words: list[int] = []
         """The addresses of pinned words for streams to signal through."""
 
-    @abstractmethod
-    def switches(self) -> tuple[Call, Call]:
-        """The call that makes this device current, and the one that undoes it if it succeeded.
+    def switches(self) -> Switches:
+        """The call that makes this device current, and the one that undoes it if it returned 0.
 
         The calls that every run makes use this pair directly, which is quicker than `with`.
         """
+        return (lambda: FORKED, tuple) if self.driver.forked else self._switches
 
     def __enter__(self) -> None:
-        if status := FORKED if self.driver.forked else self._switch_in()[0]:
+        if status := FORKED if self.driver.forked else self._switch_in():
             # Raising here would keep a faulted runner from closing. The calls inside will raise.
             self.record_fault("making it current", status)
             self._not_entered.append(get_ident())

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
+from importlib.resources import files
 from typing import Any, ClassVar
 from uuid import UUID
 
-from runtime.backends.gpu.device import GpuDevice, select_device
+from runtime.backends.cache import compiled
+from runtime.backends.gpu.arguments import GpuFunction
+from runtime.backends.gpu.cuda_graph import CudaGraph, CudaGraphs
+from runtime.backends.gpu.device import WORD_BLOCK_BYTES, GpuDevice, select_device
 from runtime.backends.gpu.driver import (
     FORK_ADVICE,
     INVALID_VALUE,
     NO_DEVICE,
-    Call,
     Driver,
     describe,
     expect,
@@ -24,18 +26,16 @@ from runtime.backends.gpu.driver import (
     note_initialised,
     unusable,
 )
-from runtime.backends.gpu.graph import GpuGraph, GpuNode
 from runtime.backends.gpu.rtc import OLDEST_GPU, Nvrtc, check_architecture
 from runtime.backends.interface import (
     Compiler,
     Device,
     DeviceInfo,
     Dim3,
-    Launch,
     PointerAttribute,
     gpu_target,
 )
-from runtime.errors import DeviceError, KernelError
+from runtime.errors import DeviceError
 
 LIBRARY = "libcuda.so.1"
 NOT_INITIALIZED = 3
@@ -168,8 +168,6 @@ def _driver(cu: Any) -> Driver:
     untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
     thread_local = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     return Driver(
-        make_current=cu.cuCtxPushCurrent,
-        previous=cu.cuCtxPopCurrent,
         create_stream=cu.cuStreamCreateWithPriority,
         destroy_stream=cu.cuStreamDestroy,
         wrap_stream=cu.CUstream,
@@ -238,13 +236,26 @@ class CudaDevice(GpuDevice):
         _nvtx()  # The import is too slow for the event loop, where ranges start.
         common = gpu_target(info.processors)
         target = replace(common, graph_loops=True, early_launch=hopper_or_later, streams=8)
-        super().__init__(_driver(cu), info, target)
+        # The bindings release the GIL in every call, and beside a busy thread getting it back takes
+        # milliseconds. These two only touch the calling thread's state, so they can keep it.
+        library, context = ctypes.PyDLL(LIBRARY), ctypes.c_void_p(int(self.context))
+        push, pop = library.cuCtxPushCurrent_v2, library.cuCtxPopCurrent_v2
+        switches = partial(push, context), partial(pop, ctypes.byref(ctypes.c_void_p()))
+        super().__init__(_driver(cu), switches, info, target)
+        self._graphs = CudaGraphs(cu, self.context)
+        source = files(__package__).joinpath("signal.cu").read_text("utf-8")
+        self._signal_binary = compiled(self.compiler, source)
 
-    def switches(self) -> tuple[Call, Call]:
-        return partial(self.driver.make_current, self.context), self.driver.previous
+    def load(self, binary: bytes, entry: str) -> GpuFunction:
+        # Loading stalls the device, which the caller has allowed for now, but not at opening.
+        self._graphs.signal = self._graphs.signal or super().load(self._signal_binary, "signal_end")
+        return super().load(binary, entry)
 
     def graph(self) -> CudaGraph:
-        return CudaGraph(self)
+        if not self._graphs.spare_counters:
+            start = self.allocate_words("device")
+            self._graphs.spare_counters += range(start, start + WORD_BLOCK_BYTES, 8)
+        return CudaGraph(self, self._graphs)
 
     def configure(self, function: Any, binary: bytes, entry: str) -> list[int]:
         cu, doing = self.cu, f"loading kernel {entry}"
@@ -316,53 +327,3 @@ def _nvtx() -> Any:
         return import_module("nvtx")
     except ImportError:
         return None
-
-
-class CudaGraph(GpuGraph):
-    """Adds conditional nodes and programmatic edges."""
-
-    _device: CudaDevice
-
-    def __init__(self, device: CudaDevice, body: Any = None) -> None:
-        super().__init__(device, body)
-        # NVIDIA does not document programmatic edges in a conditional body. A chained kernel is
-        # still correct after an ordinary edge, where its wait returns at once.
-        self._chains = device.target.early_launch and body is None
-
-    def add_launch(
-        self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
-    ) -> GpuNode:
-        if not (chained and self._chains and len(after) == 1 and after[0].is_kernel):
-            return super().add_launch(launch, after)
-        cu, node = self._device.cu, super().add_launch(launch, ())
-        edge = cu.CUgraphEdgeData()
-        edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        ends = [after[0].native], [node.native]
-        self._device.call("chaining", cu.cuGraphAddDependencies, self._native, *ends, [edge], 1)
-        return node
-
-    def condition(self, word: int) -> int:
-        device = self._device
-        create, reset = (
-            device.cu.cuGraphConditionalHandleCreate,
-            device.cu.CU_GRAPH_COND_ASSIGN_DEFAULT,
-        )
-        return int(
-            device.call("making a condition", create, self._native, device.context, 0, reset)
-        )
-
-    def add_loop(
-        self, condition: int, repeat: bool, after: Sequence[GpuNode]
-    ) -> tuple[GpuNode, CudaGraph]:
-        device, cu = self._device, self._device.cu
-        kinds, parameters = cu.CUgraphConditionalNodeType, cu.CUgraphNodeParams()
-        parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
-        loop = parameters.conditional
-        loop.handle, loop.size, loop.ctx = condition, 1, device.context
-        loop.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeat else kinds.CU_GRAPH_COND_TYPE_IF
-        nodes, total = self._dependencies(after)
-        arguments = self._native, nodes, None, total, parameters
-        node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, refusal=KernelError)
-        body = cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
-        return GpuNode(node), CudaGraph(device, body)

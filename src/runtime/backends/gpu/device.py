@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from runtime.backends.gpu.arguments import GpuFunction
-from runtime.backends.gpu.context import GpuContext
+from runtime.backends.gpu.context import GpuContext, Switches
 from runtime.backends.gpu.driver import NOT_FOUND, Driver
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Advice, Compiler, DeviceInfo, Memory, MemoryInfo, Target
 from runtime.errors import KernelError, OutOfMemory
 
-_WORD_BLOCK_BYTES = 64 << 10
+WORD_BLOCK_BYTES = 64 << 10
 
 # The number that sets each advice, and whether it names the host. The next number unsets it.
 ADVICE: dict[Advice, tuple[int, bool]] = {
@@ -37,12 +37,14 @@ class GpuDevice(GpuContext):
     default_stream_numbers: ClassVar[dict[int | None, int]]
     """The handles of the default streams, by their numbers in DLPack."""
 
-    def __init__(self, driver: Driver, info: DeviceInfo, target: Target) -> None:
-        super().__init__(driver)
+    def __init__(
+        self, driver: Driver, switches: Switches, info: DeviceInfo, target: Target
+    ) -> None:
+        super().__init__(driver, switches)
         self.info, self.target = info, target
         self.compiler = self.compiler_for(info.architecture)
         self._modules: list[tuple[Any, bytes]] = []
-        self._word_blocks: list[int] = []
+        self._word_blocks: list[tuple[int, Memory]] = []
         least, greatest = self.call("reading stream priorities", driver.priority_range)
         self.priorities = range(greatest, least + 1)
         self._capacity = self.memory_info().total
@@ -57,9 +59,14 @@ class GpuDevice(GpuContext):
 
     def stream(self, priority: int) -> GpuStream:
         if not self.spare_words:  # at opening, and then only with thousands of streams at once
-            self._word_blocks.append(start := self.allocate(_WORD_BLOCK_BYTES, "pinned"))
-            self.spare_words += range(start, start + _WORD_BLOCK_BYTES, 8)
+            start = self.allocate_words("pinned")
+            self.spare_words += range(start, start + WORD_BLOCK_BYTES, 8)
         return GpuStream.create(self, priority, self.spare_words.pop())
+
+    def allocate_words(self, memory: Memory) -> int:
+        """A block of words that is freed when the device closes."""
+        self._word_blocks.append((self.allocate(WORD_BLOCK_BYTES, memory), memory))
+        return self._word_blocks[-1][0]
 
     def foreign_stream(self, number: int | None) -> GpuStream:
         handle = self.default_stream_numbers.get(number)
@@ -123,4 +130,4 @@ class GpuDevice(GpuContext):
             module, _binary = self._modules.pop()
             self.release(self.driver.unload_module, module)
         while self._word_blocks:
-            self.free(self._word_blocks.pop(), "pinned")
+            self.free(*self._word_blocks.pop())

@@ -97,10 +97,6 @@ class Driver:
     In a forked child every entry returns `FORKED`, so the hot path need not check for a fork.
     """
 
-    make_current: Call
-    previous: Call
-    """On CUDA, pops the context that was pushed. On HIP, gives the current device's number."""
-
     create_stream: Call
     destroy_stream: Call
     wrap_stream: Callable[[int], Any]

@@ -28,14 +28,14 @@ def replay_with(
     """The replay that applies `updates`, makes its copies, calls `launch` and signals."""
     (enter, leave), signal, copy = device.switches(), stream.write_progress, device.driver.copy
 
-    def replay(count: int, copies: Sequence[Copy]) -> None:
-        if not (status := enter()[0]):
+    def replay(count: int, copies: Sequence[Copy] = ()) -> None:
+        if not (status := enter()):
             try:
                 while updates:
                     updates.popitem()[1]()
                 for source, destination, nbytes in copies:
                     status = status or copy(destination, source, nbytes, stream.native)[0]
-                status = status or launch()[0] or (count and signal(count, 0)[0])
+                status = status or launch()[0] or signal(count, 0)[0]
             finally:
                 leave()
         if status:
@@ -67,6 +67,7 @@ class GpuGraph(LooplessGraph):
         self._native = native
         self._executable: Any = None
         self.updates = {}
+        self._last_nodes: dict[GpuNode, None] = {}  # those that nothing follows
         self._arguments = Arguments(device.driver)
 
     def add_launch(
@@ -79,7 +80,7 @@ class GpuGraph(LooplessGraph):
             status, *node = self._driver.add_kernel(self._native, *earlier, parameters)
         if status:
             raise self._refusal(launch, status)
-        return GpuNode(node[0], is_kernel=True)
+        return self._added(GpuNode(node[0], is_kernel=True), after)
 
     def add_join(self, after: Sequence[GpuNode]) -> GpuNode:
         return self._add(self._driver.add_empty, after)
@@ -145,7 +146,14 @@ class GpuGraph(LooplessGraph):
 
     def _add(self, add: Call, after: Sequence[GpuNode], *details: object) -> GpuNode:
         arguments = self._native, *self._dependencies(after), *details
-        return GpuNode(self._device.call("adding a node", add, *arguments, refusal=KernelError))
+        native = self._device.call("adding a node", add, *arguments, refusal=KernelError)
+        return self._added(GpuNode(native), after)
+
+    def _added(self, node: GpuNode, after: Sequence[GpuNode]) -> GpuNode:
+        for earlier in after:
+            self._last_nodes.pop(earlier, None)
+        self._last_nodes[node] = None
+        return node
 
     def _parameters(self, launch: Launch) -> Any:
         function, grid, block, shared, _, _ = launch

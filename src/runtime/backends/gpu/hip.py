@@ -19,7 +19,6 @@ from runtime.backends.gpu.driver import (
     INVALID_VALUE,
     NO_DEVICE,
     NOT_READY,
-    Call,
     Driver,
     expect,
     is_present,
@@ -129,8 +128,6 @@ def _driver(hip: Any) -> Driver:
     thread_local = hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
     runtime = ctypes.CDLL(rocm.library_path(rocm.RUNTIME))
     return Driver(
-        make_current=hip.hipSetDevice,
-        previous=hip.hipGetDevice,
         create_stream=hip.hipStreamCreateWithPriority,
         destroy_stream=hip.hipStreamDestroy,
         wrap_stream=hip.ihipStream_t.fromObj,
@@ -211,25 +208,22 @@ class HipDevice(GpuDevice):
         self.migrates = bool(properties.concurrentManagedAccess)
         _roctx()  # The search is too slow for the event loop, where ranges start.
         target = replace(gpu_target(info.processors), max_graph_updates=4096)
-        super().__init__(_driver(hip), info, target)
-
-    def switches(self) -> tuple[Call, Call]:
-        return self._enter, self._leave
+        super().__init__(_driver(hip), (self._enter, self._leave), info, target)
 
     def graph(self) -> HipGraph:
         return HipGraph(self, self._hip)
 
     def _enter(self) -> Any:
-        status, *previous = self.driver.previous()
+        status, *previous = self._hip.hipGetDevice()
         if not status and previous[0] != self._index:
-            (status,) = self.driver.make_current(self._index)
+            (status,) = self._hip.hipSetDevice(self._index)
         if not status:
             self._saved.previous += previous
-        return (status,)
+        return status
 
     def _leave(self) -> None:
         if (previous := self._saved.previous.pop()) != self._index:
-            self.driver.make_current(previous)
+            self._hip.hipSetDevice(previous)
 
     def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
         self._clear_last_error()

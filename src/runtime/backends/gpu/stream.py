@@ -53,10 +53,9 @@ class GpuStream(Stream):
     def __init__(self, device: GpuContext, handle: int) -> None:
         """Another library's stream, which is never destroyed and has no `progress`."""
         self._device, self._driver = device, device.driver
-        self._arguments = Arguments(device.driver)
         self._enter, self._leave = device.switches()
         self._priority = 0
-        self._word: int | None = None
+        self.word: int | None = None
         self._created: list[Any] = []
         self._use(handle)
 
@@ -64,7 +63,7 @@ class GpuStream(Stream):
     def create(cls, device: GpuContext, priority: int = 0, word: int | None = None) -> GpuStream:
         """A new stream. `word` is the pinned address of its `progress`, if it is to signal."""
         stream = cls(device, 0)
-        stream._priority, stream._word = priority, word
+        stream._priority, stream.word = priority, word
         stream.renew()
         if word is not None:
             stream.progress = memoryview(ctypes.c_uint64.from_address(word)).cast("B").cast("Q")
@@ -79,18 +78,19 @@ class GpuStream(Stream):
 
     def _use(self, handle: int) -> None:
         self.handle, self.native = handle, self._driver.wrap_stream(handle)
-        self.write_progress = partial(self._driver.write_word, self.native, self._word)
+        self.write_progress = partial(self._driver.write_word, self.native, self.word)
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         function, grid, block, shared, words, _ = launch
         function.check(launch)
         driver, (enter, leave) = self._driver, self._device.switches()
-        packed, last = self._arguments.words[: len(words)], (self._arguments.table, driver.no_extra)
+        # A raw kernel may read words that it was not given, if the driver does not list them.
+        arguments = Arguments(driver, words.ljust(max(function.lengths), b"\0"))
+        last = arguments.table, driver.no_extra
         call = partial(driver.launch, function.native, *grid, *block, shared, self.native, *last)
 
-        def issue() -> None:
-            packed[:] = words
-            if not (status := enter()[0]):
+        def issue(kept_alive: Arguments = arguments) -> None:
+            if not (status := enter()):
                 status = call()[0]
                 leave()
             if status:
@@ -100,7 +100,7 @@ class GpuStream(Stream):
         return issue
 
     def signal(self, count: int) -> None:
-        if not (status := self._enter()[0]):
+        if not (status := self._enter()):
             status = self.write_progress(count, 0)[0]
             self._leave()
         if status:
@@ -131,6 +131,6 @@ class GpuStream(Stream):
     def close(self) -> None:
         while self._created:
             self._device.release(self._driver.destroy_stream, self._created.pop())
-        word, self._word = self._word, None
+        word, self.word = self.word, None
         if word is not None:
             self._device.spare_words.append(word)

@@ -129,7 +129,7 @@ class HostGraph(NativeGraph):
         assert isinstance(stream, HostStream)
         return partial(self._replay, stream)
 
-    def _replay(self, stream: HostStream, count: int, copies: Sequence[Copy]) -> None:
+    def _replay(self, stream: HostStream, count: int, copies: Sequence[Copy] = ()) -> None:
         if self.updates:
             while self.updates:
                 self.updates.popitem()[1]()
@@ -149,8 +149,7 @@ class HostGraph(NativeGraph):
             self._run()
         else:
             stream.push(self._run)
-        if count:
-            stream.signal(count)
+        stream.signal(count)
 
     def _run(self) -> None:
         start = time.perf_counter()

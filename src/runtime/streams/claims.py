@@ -1,0 +1,225 @@
+"""Ordering work on shared arrays, across streams.
+
+A *claim* says that one owner (a queue, or an instance of a plan) reads or writes one region of an
+array, and at which position it last did. New work waits for the claims that conflict with its own,
+and inherits the errors of those that wrote. A claim stays *valid* until another owner's conflicts
+with it, so repeating an access only has to note the new position.
+
+A region is *tainted* if its values come from a run that has failed, or still may. Reading it raises
+that run's error, however often, until it is overwritten.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeAlias, cast
+
+from runtime.model.buffer import Buffer, Storage
+from runtime.model.hazards import Box, Coverage, Regions, box_holds, boxes_meet, overlap
+from runtime.streams.ordered_stream import OrderedStream
+from runtime.streams.point import Check, Outcome
+
+_PRUNE_AFTER = 64  # new claims on one storage
+
+
+class ErrorSource(Protocol):
+    def inheritance(self, position: int, heir_position: int) -> Check | None:
+        """The check that passes on its errors up to `position`. None if it can have none."""
+
+
+class Claim:
+    __slots__ = ("errors", "owner", "position", "stream", "valid", "writing")
+
+    def __init__(self, owner: object, stream: OrderedStream, writing: bool) -> None:
+        self.owner, self.stream, self.writing = owner, stream, writing
+        self.position, self.valid = 0, False
+        self.errors: ErrorSource | None = None
+        """The batch of its last use. A plan's run has none: its errors go to its own caller."""
+
+
+Claims: TypeAlias = Mapping[Claim, Buffer]
+_Table: TypeAlias = Regions[dict[object, Claim]]
+
+
+class _Taint:
+    def __init__(self, box: Box, outcome: Outcome) -> None:
+        self.box, self.outcome, self.overwritten = box, outcome, Coverage()
+
+    def spoils(self, box: Box) -> bool:
+        return boxes_meet(self.box, box) and not self.overwritten.holds(box)
+
+
+class ClaimedStorage(Storage):
+    """Storage with the claims on it. Except for `claim`, callers hold the engine's lock."""
+
+    aliases: weakref.WeakSet[ClaimedStorage] | tuple[()] = ()
+    """Other storages over some of the same memory. Only sharing with a library makes those."""
+    taints: Sequence[_Taint] = ()
+    _tables: tuple[_Table, _Table] | None = None  # the readers and the writers, by region and owner
+    _until_pruning = _PRUNE_AFTER
+
+    def claim(self, box: Box, owner: object, stream: OrderedStream, writing: bool) -> Claim:
+        """The owner's claim on a region. It takes effect when it is passed to `order`."""
+        try:
+            return self._tables[writing].values[box][owner]  # type: ignore[index]
+        except (KeyError, TypeError):
+            with stream.engine.lock:
+                self._until_pruning -= 1
+                if not self._until_pruning:
+                    self._prune()
+                self._enter(box, claim := Claim(owner, stream, writing))
+            return claim
+
+    def _enter(self, box: Box, claim: Claim) -> None:
+        if not all(box):
+            return
+        self._tables = self._tables or (Regions(), Regions())
+        table = self._tables[claim.writing]
+        if box not in table.values:
+            table.add(box, {})
+        # If this claim was once forgotten, its owner may have made another since.
+        if (twin := table.values[box].get(claim.owner, claim)) is not claim:
+            claim.position, claim.errors, twin.valid = twin.position, twin.errors, False
+        table.values[box][claim.owner] = claim
+
+    def _conflicts(self, box: Box | None, writing: bool) -> Iterator[tuple[_Table, Box, Claim]]:
+        """The claims that an access to `box`, or with None to all of it, conflicts with."""
+        for table in self._tables[not writing :] if self._tables else ():
+            for other in list(table.values) if box is None else table.meeting(box):
+                for claim in list(table.values[other].values()):
+                    yield table, other, claim
+
+    def _prune(self) -> None:
+        """Forget the claims whose work has ended well. Their owners may be long gone."""
+        kept = 0
+        for table, box, claim in self._conflicts(None, True):
+            errors = claim.errors and claim.errors.inheritance(claim.position, 0)
+            if errors or claim.position > claim.stream.progress[0]:
+                kept += 1
+            else:
+                _forget(table, box, claim)
+        self._until_pruning = _PRUNE_AFTER + kept
+
+    def earlier_claims(self, box: Box, claim: Claim) -> Iterator[Claim]:
+        """Enter a claim, and give other owners' that it must follow. Those stop being valid."""
+        if not all(box):
+            return
+        self._enter(box, claim)
+        for storage in (self, *self.aliases):
+            region = box if storage is self else None
+            for table, other_box, other in storage._conflicts(region, claim.writing):
+                if other.owner is not claim.owner:
+                    other.valid = False
+                    if claim.writing and storage is self and box_holds(box, other_box):
+                        _forget(table, other_box, other)  # whoever meets it will follow this one
+                    yield other
+
+    def add_alias(self, other: ClaimedStorage) -> None:
+        for one, two in ((self, other), (other, self)):
+            one.aliases = one.aliases or weakref.WeakSet()
+            one.aliases.add(two)
+            for _, _, claim in one._conflicts(None, True):
+                claim.valid = False
+
+    def spoilers(self, box: Box) -> list[Outcome]:
+        """The runs that have failed or still may, and that the values in `box` come from."""
+        self.taints = [taint for taint in self.taints if not taint.outcome.succeeded]
+        return [taint.outcome for taint in self.taints if taint.spoils(box)]
+
+    def taint(self, box: Box, outcome: Outcome) -> None:
+        def says_as_much(taint: _Taint) -> bool:
+            fails_too = taint.outcome is outcome or taint.outcome.failure is not None
+            return fails_too and box_holds(taint.box, box) and not taint.overwritten
+
+        if all(box) and not any(map(says_as_much, self.taints)):
+            self.taints = [*self.taints, _Taint(box, outcome)]
+            for _, _, claim in self._conflicts(box, True):
+                claim.valid = False
+
+    def overwrite(self, box: Box) -> bool:
+        """Lift the taints from a region, and say whether it had any."""
+        spoiled = [taint for taint in self.taints if taint.spoils(box)]
+        for taint in spoiled:
+            taint.overwritten.add(box)
+        self.taints = [each for each in self.taints if not each.overwritten.holds(each.box)]
+        return bool(spoiled)
+
+
+def _forget(table: _Table, box: Box, claim: Claim) -> None:
+    claim.valid = False
+    del table.values[box][claim.owner]
+    if not table.values[box]:
+        table.remove(box)
+
+
+def claimed(buffer: Buffer) -> ClaimedStorage:
+    return cast(ClaimedStorage, buffer.storage)
+
+
+def claims_on(
+    reads: Iterable[Buffer], writes: Iterable[Buffer], owner: object, stream: OrderedStream
+) -> dict[Claim, Buffer]:
+    return {
+        claimed(buffer).claim(buffer.bounds, owner, stream, writing): buffer
+        for buffers, writing in ((reads, False), (writes, True))
+        for buffer in buffers
+    }
+
+
+def order(claims: Claims, stream: OrderedStream, expect: Callable[[Check], None]) -> list[Outcome]:
+    """Make `stream` wait for the work that conflicts, and pass the errors to inherit to `expect`.
+
+    Gives the runs that taint what is read. The claims are left at the stream's next position. The
+    caller keeps the engine's lock until it has queued its work, so claims are served in order.
+    """
+    waits: dict[OrderedStream, int] = {}
+    writers: dict[ErrorSource, int] = {}
+    spoilers: list[Outcome] = []
+    for claim, buffer in claims.items():
+        if claim.valid:
+            continue
+        storage, box = claimed(buffer), buffer.bounds
+        tainted = storage.spoilers(box) if storage.taints else []
+        spoilers += [] if claim.writing else tainted
+        valid = not tainted
+        for other in storage.earlier_claims(box, claim):
+            waits[other.stream] = max(waits.get(other.stream, 0), other.position)
+            if other.writing and other.errors and other.errors.inheritance(other.position, 0):
+                writers[other.errors] = max(writers.get(other.errors, 0), other.position)
+                valid = False  # each use must inherit that error afresh
+        claim.valid = valid
+    for source, position in waits.items():
+        stream.follow(source, position)
+    for claim in claims:
+        claim.position = stream.accepted + 1
+    for errors, position in writers.items():
+        if check := errors.inheritance(position, stream.accepted + 1):
+            expect(check)
+    spoilers = list(dict.fromkeys(spoilers))
+    for outcome in spoilers:
+        expect(outcome.check(stream.accepted + 1))
+    return spoilers
+
+
+def spread_taints(
+    claims: Claims,
+    replaced: Iterable[Buffer],
+    spoilers: Sequence[Outcome],
+    own_outcome: Callable[[], Outcome] | None,
+) -> None:
+    """Move the taints of what some work reads to what it writes.
+
+    What it has `replaced` loses its old taints, but if the work could fail, and so leave the old
+    values there, it gets `own_outcome` instead. What the work updates in place gains none, so that
+    one bad request does not poison shared state.
+    """
+    for buffer in replaced:
+        storage = claimed(buffer)
+        if storage.taints and storage.overwrite(buffer.bounds) and own_outcome:
+            storage.taint(buffer.bounds, own_outcome())
+    reads = [buffer for claim, buffer in claims.items() if not claim.writing] if spoilers else []
+    for claim, buffer in claims.items() if spoilers else ():
+        if claim.writing and not any(overlap(buffer, read) for read in reads):
+            for outcome in spoilers:
+                claimed(buffer).taint(buffer.bounds, outcome)

@@ -1,0 +1,269 @@
+"""The stream under a queue: it orders work by claims, holds its memory and passes its errors on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+from runtime.concurrency.caller import Caller
+from runtime.concurrency.wakeups import checkpoint
+from runtime.model.buffer import Buffer
+from runtime.streams.claims import Claims, claims_on, order, spread_taints
+from runtime.streams.failure import Failure, clock
+from runtime.streams.host_step import HostStep
+from runtime.streams.ordered_stream import Fence, Step, StreamPool
+from runtime.streams.point import OPEN, Check, Outcome, Point
+
+_MAX_FAILURES = 16  # that one batch passes on
+
+
+class Batch(Point):
+    """The steps of one stream between two signals, which are seen to finish together."""
+
+    failures: Sequence[tuple[int, Failure]] = ()
+    """Once it has finished: its errors and those that it inherited, each with its position."""
+    host_steps: Sequence[HostStep] = ()
+    outcomes: Sequence[tuple[int, Outcome]] = ()
+    previous: Batch | None = None
+    may_fail = False
+    """Whether it, or an unfinished batch before it, has any work that could fail."""
+    held: list[object]
+
+    def seal(self) -> None:
+        if self.position == OPEN:
+            self.stream.signal()
+
+    def interrupt(self, reason: Exception) -> None:
+        for step in self.host_steps:
+            step.cancel(reason)
+
+    def finish(self) -> None:
+        if self.checks:
+            found = list(self.previous.failures) if self.previous else []
+            found = [(at, each) for at, each in found if each.reaches(self.opened_at)]
+            found += [(at, each) for at, ask, _ in self.checks for each in ask()]
+            first = {failure: at for at, failure in reversed(found)}
+            self.failures = [(first[each], each) for each in dict.fromkeys(f for _, f in found)]
+            for position, outcome in self.outcomes:
+                outcome.settle(next((each for at, each in found if at <= position), None))
+            del self.failures[_MAX_FAILURES:]
+            self.checks = self.host_steps = self.outcomes = ()
+            self.previous = None
+        del self.held
+
+    def continue_from(self, previous: Batch) -> None:
+        self.previous, self.opened_at = previous, next(clock)
+        self.expect(Check(0, tuple, previous))
+        self.may_fail = previous.may_fail and not (previous.finished and not previous.failures)
+
+    def expect(self, check: Check) -> None:
+        super().expect(check)
+        self.may_fail = True
+
+    def inheritance(self, position: int, heir_position: int) -> Check | None:
+        """The check that passes on its errors up to `position`. None if it can have none."""
+        now = next(clock)
+
+        def inherited() -> list[Failure]:
+            return [each for at, each in self.failures if at <= position and each.reaches(now)]
+
+        if inherited() if self.finished else self.may_fail:
+            return Check(heir_position, inherited, self)
+        return None
+
+    def errors(self, wait_began: int) -> list[Failure]:
+        return [failure for _, failure in self.failures if failure.reaches(wait_began)]
+
+    def raise_error(self, wait_began: int) -> None:
+        """Raise the first error that was still unspent when a wait began, and spend them all."""
+        if errors := [failure.spend() for failure in self.errors(wait_began)]:
+            raise errors[0]
+
+    def result(self, wait_began: int) -> Generator[Any, None, None]:
+        """What `await` does on a queue or an event."""
+        if self.position == OPEN:
+            self.stream.signal()
+        yield from checkpoint()
+        if not self.poll():
+            yield from self.wait().__await__()
+        if self.failures:
+            self.raise_error(wait_began)
+
+
+class Operation(NamedTuple):
+    """One driver call. It and all that it refers to are kept alive until the call has finished."""
+
+    issue: Callable[[], object]
+    claims: Claims
+    hold: object = None
+    replaced: Sequence[Buffer] = ()
+    """The regions of which no old value survives."""
+
+
+class TrackedStream:
+    """It has a stream of the pool to itself, until it is dropped and its work has finished."""
+
+    def __init__(self, streams: StreamPool, priority: int = 0) -> None:
+        self.stream = stream = streams.take(priority)
+        self.engine, self._streams, self._owner = stream.engine, streams, object()
+        self.last = Batch()
+        self.last.stream, self.last.position, self.last.finished = stream, 0, True
+
+    def __del__(self) -> None:
+        if "stream" in vars(self):
+            self._streams.give_back(self.stream)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.last.result(next(clock))
+
+    def end(self) -> Batch:
+        """The batch that ends with all the work so far."""
+        batch = self.last
+        if batch.position == OPEN:
+            self.stream.signal()
+        else:
+            self.engine.check()
+        return batch
+
+    def oldest(self) -> Batch:
+        """End the open batch, and give the first that is unfinished, or else the last."""
+        batch = self.end()
+        while (previous := batch.previous) and not previous.poll():
+            batch = previous
+        return batch
+
+    def _open(self) -> Batch:
+        """The batch that the next signal will end."""
+        return self.last if self.stream.open_batch else self._new_batch()
+
+    def _new_batch(self) -> Batch:
+        last = self.last
+        batch = self.last = Batch()
+        stream = batch.stream = self.stream
+        stream.open_batch = batch
+        batch.held = [self]
+        stream.in_flight[batch] = True
+        if not last.finished or last.failures:
+            batch.continue_from(last)
+        return batch
+
+    def claims(self, reads: Sequence[Buffer], writes: Sequence[Buffer] = ()) -> Claims:
+        return claims_on(reads, writes, self._owner, self.stream)
+
+    def submit(self, operation: Operation) -> None:
+        """Queue it after the work that conflicts with its claims."""
+        stream = self.stream
+        with stream.lock:
+            position = stream.accepted + 1
+            for claim in operation.claims:
+                if not claim.valid:
+                    break
+                claim.position = position
+            else:
+                batch = stream.open_batch or self._new_batch()
+                if position <= stream.room_until and not batch.may_fail:
+                    operation.issue()
+                    stream.accepted = position
+                    batch.held.append(operation)
+                    return
+            self._order_and_issue(operation, None)
+
+    def submit_fallible(self, operation: Operation, ask: Callable[[], Sequence[Failure]]) -> None:
+        """As `submit`. Once it has finished, `ask` says how it failed."""
+        with self.stream.lock:
+            self._order_and_issue(operation, ask)
+
+    def _order_and_issue(
+        self, operation: Operation, ask: Callable[[], Sequence[Failure]] | None
+    ) -> None:
+        spoilers = order(operation.claims, self.stream, self._expect)
+        deferred = self.stream.accept(operation.issue)
+        batch, position = self._open(), self.stream.accepted
+        batch.held.append(operation)
+        if deferred:
+            batch.expect(Check(position, partial(self._deferred_error, deferred)))
+        if ask:
+            batch.expect(Check(position, ask))
+        for claim in operation.claims:
+            claim.errors = batch
+        own_outcome = self._outcome if ask else None
+        spread_taints(operation.claims, operation.replaced, spoilers, own_outcome)
+
+    def call(self, issue: Callable[[], object], claims: Claims, hold: object = None) -> None:
+        """Submit one driver call that cannot fail."""
+        self.submit(Operation(issue, claims, hold))
+
+    def submit_host(
+        self,
+        work: Callable[[HostStep], None],
+        claims: Claims,
+        replaced: Sequence[Buffer] = (),
+        needs_results: bool = False,
+    ) -> None:
+        """Run `work` as a host step. If it `needs_results` of earlier work, it waits for that work
+        to finish, and is skipped if that has failed."""
+        engine, failures = self.engine, list[Failure]()
+
+        def run(step: HostStep) -> None:
+            if needs_results:
+                before.block()
+            if not (needs_results and before.errors(queued_at)):
+                work(step)
+
+        step = HostStep(self.stream, Caller(), run, lambda e: failures.append(engine.failure(e)))
+        with engine.lock:
+            spoilers = order(claims, self.stream, self._expect)
+            self._open()
+            before, queued_at = self.end(), next(clock)
+            step.enqueue()
+            batch, position = self._open(), self.stream.accepted
+            batch.held.append(claims)
+            batch.host_steps = [step]
+            for claim in claims:
+                claim.position, claim.errors = position, batch
+            batch.expect(Check(position, failures.copy))
+            spread_taints(claims, replaced, spoilers, self._outcome)
+            self.end()
+
+    def follow(self, other: Batch) -> None:
+        """Order later work after a batch of another stream, and inherit its errors."""
+        with self.stream.lock:
+            self.stream.follow(other.stream, other.position)
+            self._open()
+            if check := other.inheritance(other.position, self.stream.accepted + 1):
+                self._expect(check)
+
+    def follow_foreign(self, number: int | None, hold: object = None) -> None:
+        """Order later work after what another library's stream, numbered as in DLPack, has now."""
+        device, native = self.engine.device, self.stream.native
+        foreign = device.foreign_stream(number)
+
+        def issue() -> None:
+            with closing(device.event(False)) as event:
+                foreign.record(event)
+                native.wait(event)
+
+        self.call(issue, {}, hold)
+
+    def fence(self, timer: bool = False) -> tuple[Batch, Fence | None]:
+        """As `end`, with a native event there unless there is nothing to wait for."""
+        with self.stream.lock:
+            if not timer and self.last.poll():
+                return self.end(), None
+            if timer:
+                self._open()
+            return self.last, self.stream.fence(timer)
+
+    def _expect(self, check: Check) -> None:
+        self._open().expect(check)
+
+    def _deferred_error(self, step: Step) -> list[Failure]:
+        return [self.engine.failure(step.error)] if step.error else []
+
+    def _outcome(self) -> Outcome:
+        """That of the step that was just accepted."""
+        batch = self._open()
+        batch.outcomes = [*batch.outcomes, (self.stream.accepted, outcome := Outcome(batch))]
+        return outcome

@@ -1,0 +1,95 @@
+"""Building a plan's executables."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Literal, TypeAlias
+
+from runtime.lowlevel import Program, Resources
+from scheduler.execution.executable import Executable
+from scheduler.execution.instance import Instance, Variant
+from scheduler.execution.memory import InstanceMemory
+from scheduler.ir.dag import Dag, Node, successors, without
+from scheduler.passes.chain import chained_edges
+from scheduler.planning.layout import PlanLayout
+from scheduler.planning.partition import Partition, Partitioner
+
+Mode: TypeAlias = Literal["auto", "streams", "replay"]
+
+
+class ExecutableFactory:
+    """Plain executables are built when a plan compiles, and the others when first asked for."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        layout: PlanLayout,
+        mode: Mode,
+        streams: int,
+        costs: Mapping[Hashable, float],
+    ) -> None:
+        self.resources, self.layout, self._streams, self._costs = resources, layout, streams, costs
+        self.mode: Mode = "replay" if mode == "auto" else mode
+        chaining = self.mode == "replay" and layout.target.early_launch and layout.optimize
+        plain = self._dag("plain")
+        self._chained = chained_edges(plain) if chaining else {}
+        self.partitions: dict[Variant, Partition] = {"plain": self._partition("plain", plain)}
+
+    def _dag(self, variant: Variant) -> Dag:
+        """Without the nodes for the outputs that it records no event for."""
+        unmarked = {r for r in self.layout.outputs if variant != "marked" or r.on_device}
+        return without(self.layout.dag, lambda node: node.command in unmarked)
+
+    def _partition(self, variant: Variant, dag: Dag) -> Partition:
+        replay = self.mode == "replay" and variant != "timed"
+        return Partitioner(self.layout.target, replay, self._streams, self._costs).partition(dag)
+
+    def has_early_output(self) -> bool:
+        """Whether some output for the host can be ready while other work is still running."""
+        dag, outputs = self.layout.dag, set(self.layout.outputs)
+        work = [node.command not in outputs for node in dag]
+        last = {
+            i
+            for i, later in enumerate(successors(dag))
+            if work[i] and not any(work[e] for e in later)
+        }
+        for_host = {ready for ready in outputs if not ready.on_device}
+        return any(node.command in for_host and not last <= {*node.after} for node in dag)
+
+    def programs(self, variant: Variant = "plain") -> list[tuple[Program, bool]]:
+        """The kernels to load, each with whether it is one of a chain that starts early."""
+        partition, chained = self.partitions[variant], {*self._chained, *self._chained.values()}
+        return [
+            (p, key in chained) for key, p in self._programs(partition.dag, partition.replay, None)
+        ]
+
+    def _programs(
+        self, dag: Dag, replay: bool, condition: int | None
+    ) -> Iterator[tuple[Hashable, Program]]:
+        target = self.layout.target
+        for node in dag:
+            if nested := node.nested:
+                # A native loop's tests set its handle, whose value does not change their code.
+                native = nested.entry and not nested.needs_host(target, replay)
+                inner = [Node(nested.entry, nested.entry, ()), *nested.body]
+                yield from self._programs(
+                    inner, replay, 0 if native and target.driver_streams else None
+                )
+            elif command := node.command:
+                launch = command.as_launch(condition)
+                programs = [launch.program] if launch else command.helpers(target)
+                yield from ((node.key, program) for program in programs)
+
+    def build_now(self, memory: InstanceMemory, variant: Variant) -> Executable:
+        """It blocks, so call it from a worker thread."""
+        return Executable(memory, self.partitions[variant], self._chained, variant == "timed")
+
+    async def build(self, instance: Instance, variant: Variant) -> Executable:
+        offload = self.resources.engine.offload
+        if variant not in self.partitions:
+            partition = await offload(lambda: self._partition(variant, self._dag(variant))).result()
+            self.partitions.setdefault(variant, partition)
+        await self.resources.loader.load(await offload(lambda: self.programs(variant)).result())
+        building = offload(lambda: self.build_now(instance.memory, variant))
+        instance.executables[variant] = await building.result()
+        return instance.executables[variant]

@@ -1,0 +1,126 @@
+"""Keeping an executable's launches pointed at the current run's addresses and sizes.
+
+Launches are grouped by the inputs and outputs that they use. A group remembers the updates for the
+addresses and sizes that it has met, since the pool hands out the same few blocks and callers repeat
+their sizes. A run that changes nothing of a group's costs it one comparison.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from runtime.lowlevel import Launch, LaunchCommand, Sizes, Storage
+from scheduler.execution.memory import InstanceMemory, Location
+
+_REMEMBERED_UPDATES = 4096  # for each group, within the two bounds below
+_FEWEST_STATES, _MOST_STATES = 8, 256
+
+Calls: TypeAlias = dict[Any, Callable[[], None]]
+"""Prepared driver calls, in which an update replaces one entry."""
+
+_address = attrgetter("address")
+
+
+class _Site(NamedTuple):
+    """One launch whose arguments may change from run to run."""
+
+    key: Hashable
+    command: LaunchCommand
+    calls: Calls
+    entry: Hashable
+    prepare: Callable[[Launch], Callable[[], None]]
+
+
+class _Change(NamedTuple):
+    replacements: list[Callable[[], None]]
+    refusals: dict[Hashable, Exception]
+
+
+class _Group:
+    def __init__(self, locations: list[Location]) -> None:
+        self.locations = locations
+        self.sites: list[_Site] = []
+        self.state: tuple[int, ...] | None = None
+        self.counted: tuple[int, ...] | None = None
+        """Its state when updates were last counted."""
+        self.known: dict[tuple[int, ...], _Change] = {}
+
+
+class Launches:
+    """Makes the launches of one executable, and updates those that go out of date."""
+
+    def __init__(self, memory: InstanceMemory, chained: Collection[Hashable]) -> None:
+        self._memory, self._chained = memory, chained
+        self.names: list[str] = []
+        self._groups: dict[tuple[frozenset[Storage], bool], _Group] = {}
+        self._all_groups, self._updates = self._groups.values(), 0
+
+    def make(self, key: Hashable, command: LaunchCommand, sizes: Sizes | None = None) -> Launch:
+        memory = self._memory
+        return memory.resources.loader.launch(
+            command, memory.address, sizes or {}, memory.context(key), key in self._chained
+        )
+
+    def track(
+        self,
+        key: Hashable,
+        command: LaunchCommand,
+        calls: Calls,
+        entry: Hashable,
+        prepare: Callable[[Launch], Callable[[], None]],
+    ) -> None:
+        """Whenever this launch is out of date, set `calls[entry]` to `prepare` of a new one."""
+        self.names.append(command.name)
+        locations, sized = self._memory.locations, bool(command.variables)
+        movable = frozenset(b.storage for b in command.reads + command.writes) & locations.keys()
+        if movable or sized:
+            watched = [*map(locations.__getitem__, movable), *[self._memory.sizes] * sized]
+            group = self._groups.setdefault((frozenset(movable), sized), _Group(watched))
+            group.sites.append(_Site(key, command, calls, entry, prepare))
+
+    def update(self, sizes: Sizes) -> None:
+        """Raises ValueError or IndexError if a command outside every loop cannot run."""
+        for group in self._all_groups:
+            if (state := tuple(map(_address, group.locations))) != group.state:
+                change = group.known.get(state) or self._work_out(group, state, sizes)
+                for replace in change.replacements:
+                    replace()
+                group.state = state
+
+    def _work_out(self, group: _Group, state: tuple[int, ...], sizes: Sizes) -> _Change:
+        newer: dict[int, tuple[Calls, Calls]] = {}
+        refusals: dict[Hashable, Exception] = {}
+        for key, command, calls, entry, prepare in group.sites:
+            try:
+                launch = self.make(key, command, sizes)
+            except (ValueError, IndexError) as error:
+                if (loop := self._memory.layout.enclosing.get(key)) is None:
+                    raise
+                refusals.setdefault(loop, error.with_traceback(None))
+            else:
+                newer.setdefault(id(calls), (calls, {}))[1][entry] = prepare(launch)
+        room = min(max(_REMEMBERED_UPDATES // len(group.sites), _FEWEST_STATES), _MOST_STATES)
+        if len(group.known) >= room:
+            del group.known[next(iter(group.known))]
+        group.known[state] = _Change([partial(a.update, b) for a, b in newer.values()], refusals)
+        return group.known[state]
+
+    def refusals(self) -> dict[Hashable, Exception]:
+        """The loops whose bodies cannot run at these sizes, which is an error only if entered."""
+        current = [group.known[group.state] for group in self._groups.values() if group.state]
+        return {loop: error for change in current for loop, error in change.refusals.items()}
+
+    def count_updates(self) -> int:
+        """The launches replaced so far, provided that this is called after each `update`."""
+        for group in self._all_groups:
+            self._updates += len(group.sites) * (group.state != group.counted)
+            group.counted = group.state
+        return self._updates
+
+    def forget(self) -> None:
+        """Assume nothing about the launches, since a failure may have interrupted an update."""
+        for group in self._groups.values():
+            group.state = None

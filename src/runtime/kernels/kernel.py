@@ -18,6 +18,7 @@ from runtime.language.analysis.linear import Unpredictable
 from runtime.language.analysis.summary import Summary, analyse
 from runtime.language.codegen.arguments import BufferParameter
 from runtime.language.codegen.program import KernelProgram, Part, program
+from runtime.language.frontend.outside import OutsideValues
 from runtime.language.frontend.translate import Translator
 from runtime.language.frontend.tree_builder import ReducerArgument, Value
 from runtime.language.tree import Memory, Scalar
@@ -27,6 +28,8 @@ from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
 from runtime.model.hazards import overlap
 from runtime.model.size import Size, resolve
 
+_MOST_VERSIONS = 8
+
 
 class _Specialisation(NamedTuple):
     """A kernel for one set of argument types, with the positions of its buffers and reducers."""
@@ -35,6 +38,7 @@ class _Specialisation(NamedTuple):
     program: KernelProgram
     buffers: list[int]
     results: list[int]
+    outside: OutsideValues
 
 
 class Kernel:
@@ -49,7 +53,8 @@ class Kernel:
         self._translator = Translator(function, fastmath)
         code = function.__code__
         self._parameters = code.co_varnames[1 : code.co_argcount]
-        self._specialised: dict[Hashable, _Specialisation] = {}
+        self._specialised: dict[Hashable, list[_Specialisation]] = {}
+        """By argument types. There are several if a value from outside has changed."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__kernel_function__(*arguments, **keywords)
@@ -75,10 +80,13 @@ class Kernel:
             else:
                 signature.append(type(each))
         key = tuple(signature)
-        found = self._specialised.get(key)
-        if found is None:
-            found = self._specialised[key] = self._specialise(len(shape), group_size, arguments)
-        summary, launched, positions, reducers = found
+        for found in (earlier := self._specialised.get(key, [])):
+            if found.outside.unchanged():
+                break
+        else:
+            found = self._specialise(len(shape), group_size, arguments)
+            self._specialised[key] = [found, *earlier][:_MOST_VERSIONS]
+        summary, launched, positions, reducers, _ = found
 
         buffers = [arguments[position] for position in positions]
         results = [arguments[position].result for position in reducers]
@@ -152,12 +160,12 @@ class Kernel:
     def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialisation:
         values = list(itertools.starmap(self._describe, enumerate(arguments)))
         self._translator.check_arity(len(values))
-        summary = analyse(self._translator.translate(rank, size, values))
+        translated, outside = self._translator.translate(rank, size, values)
+        summary = analyse(translated)
         positions = [use.memory.position for use in summary.uses]
         launched = _program(summary, range(len(positions)), [arguments[k] for k in positions])
-        return _Specialisation(
-            summary, launched, positions, [fold.position for fold in summary.kernel.reductions]
-        )
+        results = [fold.position for fold in translated.reductions]
+        return _Specialisation(summary, launched, positions, results, outside)
 
     def _scalar(self, scalar: Scalar, argument: Any) -> Any:
         if scalar.axis is not None:

@@ -48,6 +48,8 @@ class FusionProfile(NamedTuple):
 
     free_words: int
     own_words: int
+    checked: bool
+    """Whether its items make checks as they run."""
     # These shape the host's loops over items, and keep their defaults on a GPU.
     strip: int = 0
     has_boundary: bool = False
@@ -62,8 +64,14 @@ class FusionProfile(NamedTuple):
             return None
         if self._slows(other, saves_memory) or other._slows(self, saves_memory):
             return None
-        strip, boundary = self.strip or other.strip, self.has_boundary or other.has_boundary
-        return FusionProfile(self.free_words, words, strip, boundary, self.reduces or other.reduces)
+        return FusionProfile(
+            self.free_words,
+            words,
+            self.checked or other.checked,
+            self.strip or other.strip,
+            self.has_boundary or other.has_boundary,
+            self.reduces or other.reduces,
+        )
 
     def _slows(self, other: FusionProfile, saves_memory: bool) -> bool:
         """Whether `other` would lose more than it gains.
@@ -116,10 +124,11 @@ class KernelCommand(LaunchCommand):
 
     def fusion_profile(self, target: Target) -> FusionProfile:
         program, layout = self.program, self.program.layout
-        words = MAX_WORDS - layout.common_words, layout.own_words
+        checked = program.checks_interior or self.may_fail
+        common = MAX_WORDS - layout.common_words, layout.own_words, checked
         if not launch_model(target).runs_strips:
-            return FusionProfile(*words)
-        return FusionProfile(*words, program.strip, program.has_boundary, bool(self.results))
+            return FusionProfile(*common)
+        return FusionProfile(*common, program.strip, program.has_boundary, bool(self.results))
 
     @property
     def overwrites(self) -> tuple[Buffer, ...]:  # type: ignore[override]

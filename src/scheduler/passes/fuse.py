@@ -27,6 +27,9 @@ from scheduler.ir.dag import Dag, Node, contract, frontiers, leaves, map_bodies,
 from scheduler.ir.storage import Temporary
 
 MAX_PARTS = 256
+MAX_CHECKED_PARTS = 16
+"""For a launch with run-time checks. Their branches make each part far slower to compile."""
+_CHECKED_PART_WEIGHT = 20
 _MAX_ITEM_COST = 4096  # costlier kernels gain more by running side by side than by sharing a launch
 _LARGE_COST = 10_000_000  # fusing must not make other work wait for a command this costly
 # Each distinct fused program costs a compile, which grows with its parts. These bound a plan's.
@@ -68,16 +71,24 @@ class _Group:
 
 
 class _Budget:
-    def __init__(self) -> None:
+    """Limits the time that a plan spends compiling fused programs."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._programs: set[object] = set()
+        self._kernels: set[str] = set()
         self._parts = 0
 
     def admits(self, command: KernelCommand) -> bool:
         if command.program not in self._programs:
-            parts = self._parts + len(command.names)
+            # A kernel's first use is cheap, since it would be compiled if it were not fused, too.
+            first_uses = len(set(command.names) - self._kernels)
+            weight = _CHECKED_PART_WEIGHT if command.fusion_profile(self._target).checked else 1
+            parts = self._parts + first_uses + weight * (len(command.names) - first_uses)
             if len(self._programs) == _MAX_PROGRAMS or parts > _MAX_PARTS_COMPILED:
                 return False
             self._programs.add(command.program)
+            self._kernels.update(command.names)
             self._parts = parts
         return True
 
@@ -87,7 +98,7 @@ def fuse_kernels(dag: Dag, target: Target) -> Dag:
     for _, command in leaves(dag):
         users.update({buffer.storage for buffer in command.reads + command.writes})
     writes_arrays = any(_writes_array(node.command) for node in dag if node.command)
-    return _fuse(dag, users, target, writes_arrays, _Budget())
+    return _fuse(dag, users, target, writes_arrays, _Budget(target))
 
 
 def _fuse(
@@ -233,8 +244,10 @@ def _commit(merged: _Group | None, parts: list[_Group]) -> _Group | None:
 
 def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Group | None:
     """The two as one group, or None if they cannot share a launch. Neither is changed."""
+    assert first.profile and second.profile
+    most = MAX_CHECKED_PARTS if first.profile.checked or second.profile.checked else MAX_PARTS
     if (
-        len(first.members) + len(second.members) > MAX_PARTS
+        len(first.members) + len(second.members) > most
         or first.cost + second.cost > _MAX_ITEM_COST
         or (first.may_fail and second.writes_array)
         or (second.may_fail and first.writes_array)
@@ -259,7 +272,6 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
             del uses[storage], counts[storage]
     buffers = [use.buffer for each in uses.values() for use in each]
     saves_memory = len(private) > len(first.private) + len(second.private)
-    assert first.profile and second.profile
     if not (profile := first.profile.combined(second.profile, buffers, saves_memory)):
         return None
     return _Group(

@@ -2,7 +2,8 @@
 
 import math
 import pickle
-import types
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -445,13 +446,33 @@ def test_a_file_that_changed_after_import_is_not_trusted(tmp_path, edit):
         module.scale.command(4, X)
 
 
-def test_an_attribute_is_read_once():
-    settings = types.SimpleNamespace(offset=0)
+LONG_TUPLES = [
+    "i in LONG",
+    "i not in LONG[:9000]",
+    "min(HUGE)",
+    "len(NESTED)",
+    "len((*LONG, *LONG))",
+]
 
-    @kernel
-    def shifted(i, x):
-        x[i + settings.offset] = 1
 
-    assert not shifted.command(4, X).may_fail
-    settings.offset = 9
-    assert not shifted.command(4, buffer(4, "int32")).may_fail
+@pytest.mark.parametrize("value", LONG_TUPLES)
+def test_a_long_tuple_is_refused_at_once(tmp_path, value):
+    module = load(tmp_path, f"@kernel\ndef among(i, y):\n    y[i] = {value}")
+    module.LONG, module.HUGE, module.NESTED = tuple(range(15_000)), (0,) * 10**7, ()
+    for _ in range(60):
+        module.NESTED = module.NESTED, module.NESTED
+    start = time.process_time()
+    with pytest.raises(KernelError, match=r"size limit of 20,000.*as a buffer"):
+        module.among.command(4, Y)
+    assert time.process_time() - start < 1
+
+
+def test_annotations_are_never_evaluated(tmp_path):
+    text = "@kernel\ndef scale(i: int, x: Tensor):\n    x[i] = twice(x[i])\n"
+    text += "def twice(a: Tensor, *, by: Tensor = 2) -> Tensor:\n    return a * by\n"
+    if sys.version_info < (3, 14):
+        text = text.replace("Tensor", "'Tensor'")
+    scale = load(tmp_path, text).scale
+    assert scale.command(4, X).writes == (X,)
+    with pytest.raises(TypeError, match=r"scale\(i, x\) was given"):
+        scale.command(4)

@@ -12,8 +12,8 @@ from scheduler import Graph
 from scheduler.ir.dag import walk
 from scheduler.ir.storage import Ready
 from scheduler.passes.chain import chained_edges
-from scheduler.passes.fuse import MAX_PARTS
 from scheduler.planning.layout import PlanLayout
+from scheduler.passes.fuse import MAX_CHECKED_PARTS, MAX_PARTS
 
 GPU, HOST = gpu_target(132), host_target(4)
 
@@ -94,6 +94,21 @@ def test_a_fused_kernel_is_bounded():
     g.output("y", chain(g, increment, 1000))
     sizes = [len(names) for names in launches(g)]
     assert sum(sizes) == 1000 and max(sizes) <= MAX_PARTS and len(sizes) < 10
+
+
+@pytest.mark.parametrize("target", [HOST, GPU], ids=["host", "gpu"])
+def test_kernels_with_checks_are_fused_in_short_runs_that_share_a_program(target):
+    def compiled_parts(choose):
+        g = Graph()
+        table = g.input("table", 64, "int64")
+        steps = [increment, lambda n, x, y: gather.command(n, table, x, y)]
+        g.output("y", chain(g, lambda *arguments: choose(steps)(*arguments), 256))
+        return launches(g, target), sum(map(len, set(launches(g, target))))
+
+    found, parts = compiled_parts(lambda steps: steps[1])
+    assert found == [("gather",) * MAX_CHECKED_PARTS] * (256 // MAX_CHECKED_PARTS)
+    found, parts = compiled_parts(random.Random(0).choice)
+    assert sum(map(len, found)) == 256 and parts <= 2 * MAX_CHECKED_PARTS
 
 
 def test_siblings_that_read_the_same_data_are_fused():

@@ -46,6 +46,12 @@ class Summary:
     """Whether it means the same when the extent and its buffers are all flattened."""
 
     @cached_property
+    def checks_interior(self) -> bool:
+        """Whether even the interior's items make a check."""
+        checks = {getattr(each, "check", None) for each in tree.statements(self.interior)}
+        return bool(checks - {None} - self.proof.redundant)
+
+    @cached_property
     def races(self) -> tuple[Race, ...]:
         return races(self.kernel)
 

@@ -75,6 +75,7 @@ class KernelProgram:
         self.flat = kernel.rank > 1 and all(each.flat for each in summaries)
         self.small = sum(each.size for each in summaries) <= _SMALL
         self.has_boundary = any(each.has_boundary for each in summaries)
+        self.checks_interior = any(each.checks_interior for each in summaries)
         self._classify_buffers()
         self.layout = ArgumentLayout(self.rank, buffers, self.written, self.scalars, self.results)
         if (total := self.layout.total_words) > MAX_WORDS:

@@ -13,6 +13,7 @@ import numpy as np
 
 from runtime.language import intrinsics, operations
 from runtime.language.frontend.expressions import ExpressionTranslator
+from runtime.language.frontend.source import signature
 from runtime.language.frontend.tree_builder import (
     NONE,
     Method,
@@ -86,6 +87,7 @@ def _extreme(name: str, builder: ExpressionTranslator, first: Value, *others: Va
     values = (first, *others) if others else builder.sequence(first)
     if not values:
         raise Refusal("an empty tuple has no minimum or maximum")
+    builder.count(len(values))
     return reduce(
         lambda left, right: builder.shallow(operations.extreme(name, left, right)),
         map(builder.number, values),
@@ -281,6 +283,6 @@ def arguments_for(
     function: Callable[..., object], name: str, *values: object, **keywords: object
 ) -> inspect.BoundArguments:
     try:
-        return inspect.signature(function, follow_wrapped=False).bind(*values, **keywords)
+        return signature(function).bind(*values, **keywords)
     except TypeError as error:
         raise Refusal(f"in this call of {name}: {error}") from None

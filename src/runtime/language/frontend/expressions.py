@@ -23,6 +23,7 @@ from runtime.language.frontend.tree_builder import (
 from runtime.language.operations import FALSE, TRUE, apply_operator, as_index, constant, truth
 from runtime.language.tree import Apply, Assign, Constant, Expression, If, Memory, Scalar
 from runtime.language.types import BOOL, INT, Refusal, type_of_number
+from runtime.limits import MAX_KERNEL_OPERATIONS
 from runtime.model.buffer import Buffer
 
 _SYMBOLS = {each.syntax: name for name, each in operations.OPERATORS.items()}
@@ -32,10 +33,23 @@ def unsupported(node: ast.AST) -> Refusal:
     return Refusal(f"Python's {type(node).__name__} is not part of the kernel language")
 
 
+def _check_length(values: tuple[object, ...]) -> None:
+    """Refuse a tuple with too many elements, counting those of the tuples inside it."""
+    pending, left = [values], MAX_KERNEL_OPERATIONS
+    while pending:
+        if (left := left - len(last := pending.pop())) < 0:
+            raise Refusal(
+                f"a tuple exceeds the size limit of {MAX_KERNEL_OPERATIONS:,} elements: "
+                "pass a long table as a buffer"
+            )
+        pending += [each for each in last if isinstance(each, tuple)]
+
+
 def from_python(thing: object) -> Value:
     if type_of_number(thing) or isinstance(thing, complex):
         return constant(thing)
     if isinstance(thing, tuple):
+        _check_length(thing)
         return tuple(map(from_python, thing))
     if isinstance(thing, Buffer | np.ndarray | list | dict | set):
         raise Refusal(
@@ -67,7 +81,8 @@ class ExpressionTranslator(TreeBuilder, ABC):
                 values += self.sequence(self.value(node.value))
             else:
                 values.append(self.value(node))
-        return tuple(values)
+        _check_length(result := tuple(values))
+        return result
 
     def sequence(self, value: Value) -> Values:
         if not isinstance(value, tuple):
@@ -83,7 +98,7 @@ class ExpressionTranslator(TreeBuilder, ABC):
                     return self.read(name)
                 if name in self.frame.source.locals:
                     raise Refusal(f"{name!r} is read before it is assigned")
-                return from_python(self.frame.source.outside(name))
+                return from_python(self.outside.name(self.frame.function, name))
             case ast.Tuple():
                 return self.values(node.elts)
             case ast.Attribute():
@@ -149,6 +164,7 @@ class ExpressionTranslator(TreeBuilder, ABC):
             return self.number(self.choose(result, rest, lambda: Constant(False, result.type)))
 
     def _contains(self, values: Values, wanted: Expression) -> Expression:
+        self.count(3 * len(values))  # a constant, an `==` and an `or` for each
         matches = [truth(self.operate(ast.Eq(), wanted, self.number(each))) for each in values]
         return reduce(partial(self.operate, ast.BitOr()), matches or [FALSE])
 
@@ -221,7 +237,7 @@ class ExpressionTranslator(TreeBuilder, ABC):
             case ReducerArgument() as reducer, "combine":
                 return Method(reducer, name)
             case Static(value=thing), _ if hasattr(thing, name):
-                return from_python(self.frame.source.attribute(thing, name))
+                return from_python(self.outside.attribute(thing, name))
         raise Refusal(f"in a kernel, {describe(owner)} has no attribute {name!r}")
 
     def indices(self, memory: Memory, key: Value) -> tuple[Expression, ...]:

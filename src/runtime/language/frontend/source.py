@@ -1,35 +1,31 @@
-"""Finds a Python function's syntax, and the values of the names it takes from outside."""
+"""Finds a Python function's syntax tree, and checks that it is the one that Python compiled."""
 
 from __future__ import annotations
 
 import ast
 import bisect
-import builtins
 import contextlib
 import dis
+import inspect
 import linecache
 import sys
 import tokenize
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import NamedTuple, TypeAlias
 
 from runtime.errors import KernelError
-from runtime.language.types import Refusal
 
 _Node: TypeAlias = ast.FunctionDef | ast.Lambda
 _INCIDENTAL = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 class Source:
-    """One function's syntax tree. Outside names and attributes keep the value first read."""
-
     def __init__(self, function: FunctionType) -> None:
         code = function.__code__
-        self.function = function
         self.name = function.__name__
         self.file = code.co_filename
         self.text = _text(function)
@@ -41,31 +37,19 @@ class Source:
         names = [node for node in nodes if isinstance(node, ast.Name)]
         self.assignments = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
         self.returns = sum(isinstance(node, ast.Return) for node in nodes)
-        self._outside: dict[str, object] = {}
-        self._attributes: dict[tuple[int, str], tuple[object, object]] = {}
-
-    def attribute(self, owner: object, name: str) -> object:
-        # The owner is kept, so that nothing else can take its id.
-        return self._attributes.setdefault((id(owner), name), (owner, getattr(owner, name)))[1]
-
-    def outside(self, name: str) -> object:
-        if name not in self._outside:
-            function = self.function
-            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            try:
-                if cell := dict(cells).get(name):
-                    self._outside[name] = cell.cell_contents
-                elif name in function.__globals__:
-                    self._outside[name] = function.__globals__[name]
-                else:
-                    self._outside[name] = vars(builtins)[name]
-            except (KeyError, ValueError):
-                raise Refusal(f"the name {name!r} is not defined") from None
-        return self._outside[name]
 
     def quote(self, line: int) -> str:
         text = self.text.split("\n")[line - 1].strip()
         return f'  File "{self.file}", line {line}, in {self.name}\n    {text[:200]}'
+
+
+def signature(function: Callable[..., object]) -> inspect.Signature:
+    """Without annotations. Python 3.14 would evaluate them, and they may use undefined names."""
+    if not isinstance(function, FunctionType):
+        return inspect.signature(function)
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    return inspect.signature(bare)
 
 
 def _text(function: FunctionType) -> str:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
+from typing import NamedTuple
 
 from runtime.errors import KernelError, KernelWarning
 from runtime.language import random, tree
@@ -16,7 +17,8 @@ from runtime.language.analysis.divergence import Divergence, check_group
 from runtime.language.frontend import calls
 from runtime.language.frontend.definitions import Exit, Findings, join
 from runtime.language.frontend.expressions import ExpressionTranslator, from_python, unsupported
-from runtime.language.frontend.source import Source
+from runtime.language.frontend.outside import OutsideValues
+from runtime.language.frontend.source import Source, signature
 from runtime.language.frontend.tree_builder import (
     NONE,
     RESULT,
@@ -34,33 +36,41 @@ from runtime.limits import MAX_KERNEL_NESTING, MAX_LOCAL_BYTES
 _REDUCER_BYTES = 32 * 16 + 16  # one state for each warp of the largest block, and padding
 
 
+class Translation(NamedTuple):
+    kernel: tree.Tree
+    outside: OutsideValues
+
+
 class Translator:
-    """Translates one kernel. Its helpers and constants stay as they were when first used."""
+    """Translates one kernel, for any argument types."""
 
     def __init__(self, function: FunctionType, fastmath: bool) -> None:
-        self.source = Source(function)
-        self.fastmath = fastmath
-        self._sources = {function: self.source}
+        self.function, self.fastmath = function, fastmath
+        self._sources = {id(function.__code__): (function.__code__, Source(function))}
 
     def source_of(self, function: FunctionType) -> Source:
-        if function not in self._sources:
-            self._sources[function] = Source(function)
-        return self._sources[function]
+        """Each function's file is read once, so editing it later does no harm."""
+        code = function.__code__
+        if id(code) not in self._sources:
+            self._sources[id(code)] = code, Source(function)
+        return self._sources[id(code)][1]
 
     def check_arity(self, count: int) -> None:
-        signature = inspect.signature(self.source.function, follow_wrapped=False)
+        parameters = signature(self.function)
         try:
-            signature.bind(*range(count + 1))
+            parameters.bind(*range(count + 1))
         except TypeError as error:
             raise TypeError(
-                f"kernel {self.source.name}{signature} was given an extent and "
+                f"kernel {self.function.__name__}{parameters} was given an extent and "
                 f"{count} argument(s): {error}"
             ) from None
 
-    def translate(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> tree.Tree:
-        known = Findings()
+    def translate(
+        self, rank: int, group_size: int | None, arguments: Sequence[Value]
+    ) -> Translation:
+        known, outside = Findings(), OutsideValues()
         while True:
-            attempt = _StatementTranslator(self, known, grouped=group_size is not None)
+            attempt = _StatementTranslator(self, known, outside, group_size is not None)
             try:
                 kernel = attempt.kernel(rank, group_size, arguments)
                 if attempt.found != known:
@@ -78,26 +88,29 @@ class Translator:
                 warnings.warn_explicit(
                     f"kernel {kernel.name}: {message}", KernelWarning, file, line
                 )
-            return kernel
+            return Translation(kernel, outside)
 
     def _error(self, cause: Exception, quotes: list[str]) -> KernelError:
         if isinstance(cause, RecursionError):
             cause = Refusal(f"it exceeds the nesting limit of {MAX_KERNEL_NESTING} levels")
-        return KernelError("\n".join([f"kernel {self.source.name}: {cause}", *quotes]))
+        return KernelError("\n".join([f"kernel {self.function.__name__}: {cause}", *quotes]))
 
 
 class _StatementTranslator(ExpressionTranslator):
-    def __init__(self, translator: Translator, known: Findings, grouped: bool) -> None:
-        super().__init__(known, grouped)
+    def __init__(
+        self, translator: Translator, known: Findings, outside: OutsideValues, grouped: bool
+    ) -> None:
+        super().__init__(known, outside, grouped)
         self._translator = translator
         self._leaves = map(tree.Leave, itertools.count(1))
 
     def kernel(self, rank: int, group_size: int | None, arguments: Sequence[Value]) -> tree.Tree:
-        source = self._translator.source
+        function = self._translator.function
+        source = self._translator.source_of(function)
         index: Value = tree.Index(0) if rank == 1 else tuple(map(tree.Index, range(rank)))
-        self.frames.append(Frame(source, (), source.node.lineno))
+        self.frames.append(Frame(function, source, (), source.node.lineno))
         first = WorkGroup(group_size) if group_size else index
-        if self._inline(source.function, "kernel", (first, *arguments), {}) != NONE:
+        if self._inline(function, "kernel", (first, *arguments), {}) != NONE:
             raise Refusal("a kernel returns nothing: write to a buffer or combine into a reducer")
         reductions = tuple(
             self._reduction(each) for each in arguments if isinstance(each, ReducerArgument)
@@ -149,14 +162,15 @@ class _StatementTranslator(ExpressionTranslator):
         values: Sequence[Value],
         named: dict[str, Value],
     ) -> Value:
-        if any(frame.source.function is function and frame.path for frame in self.frames):
+        if any(frame.function is function and frame.path for frame in self.frames):
             raise Refusal(f"{function.__name__} calls itself, and the recursion limit is 0: loop")
         try:
             source = self._translator.source_of(function)
         except KernelError as error:
             raise Refusal(str(error)) from None
+        self.outside.attribute(function, "__code__")  # a notebook's autoreload replaces it
         given = calls.arguments_for(function, source.name, *values, **named)
-        frame = Frame(source, (*self.frame.path, call_site), source.node.lineno)
+        frame = Frame(function, source, (*self.frame.path, call_site), source.node.lineno)
         end = next(self._leaves)
         frame.exits[RESULT] = Exit(end)
         callers, fastmath = self.frames, self.fastmath

@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from runtime.language import tree
 from runtime.language.frontend.definitions import ENTRY, Definition, Exit, Findings, Reaching, join
+from runtime.language.frontend.outside import OutsideValues
 from runtime.language.frontend.source import Source
 from runtime.language.operations import cast, common, interval
 from runtime.language.types import INT, UINT64, Refusal, Type
@@ -76,6 +77,7 @@ def describe(value: Value) -> str:
 class Frame:
     """One inlined call. `path` is its chain of call sites, which is the same in every attempt."""
 
+    function: FunctionType
     source: Source
     path: tuple[object, ...]
     line: int
@@ -90,7 +92,8 @@ class Frame:
 class TreeBuilder:
     """One attempt to translate a kernel. It is the last if it finds only what is `known`."""
 
-    def __init__(self, known: Findings, grouped: bool) -> None:
+    def __init__(self, known: Findings, outside: OutsideValues, grouped: bool) -> None:
+        self.outside = outside
         self.grouped = grouped
         self.known = known
         self.found = Findings(dict(known.carried), set(), dict(known.operands))
@@ -116,15 +119,21 @@ class TreeBuilder:
         """Count one node against the limits. An exception keeps its line, for the message."""
         frame, outer = self.frame, self.frame.line
         frame.line = line
-        self._operations += 1
+        self.count(1)
         self._depth += 1
-        if self._operations > MAX_KERNEL_OPERATIONS:
-            raise Refusal(f"it exceeds the size limit of {MAX_KERNEL_OPERATIONS:,} operations")
         if self._depth > MAX_KERNEL_NESTING:
             raise Refusal(f"it exceeds the nesting limit of {MAX_KERNEL_NESTING} levels")
         yield
         self._depth -= 1
         frame.line = outer
+
+    def count(self, operations: int) -> None:
+        self._operations += operations
+        if self._operations > MAX_KERNEL_OPERATIONS:
+            raise Refusal(
+                f"it exceeds the size limit of {MAX_KERNEL_OPERATIONS:,} operations: use a loop "
+                "over a range, and pass a long table as a buffer"
+            )
 
     def warn(self, message: str) -> None:
         self.warnings.setdefault((self.frame.source.file, self.frame.line), message)

@@ -35,16 +35,16 @@ async def on_device(runner, kernel, extent, *arguments):
 
 
 def in_python(kernel, extent, *arguments):
-    """The final values of the array arguments, and whether any item indexed out of range."""
+    """The final values of the array arguments, and the types of the errors that items raised."""
     given = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
-    failed = False
+    errors = set()
     with np.errstate(all="ignore"):
         for index in range(extent) if isinstance(extent, int) else np.ndindex(extent):
             try:
                 kernel(index, *given)
-            except IndexError:
-                failed = True
-    return [a for a in given if isinstance(a, np.ndarray)], failed
+            except (IndexError, OverflowError, UnboundLocalError, ValueError) as error:
+                errors.add(type(error))
+    return [a for a in given if isinstance(a, np.ndarray)], errors
 
 
 def assert_same(actual, expected, note=""):
@@ -55,8 +55,8 @@ def assert_same(actual, expected, note=""):
         np.testing.assert_array_equal(*signs, err_msg=note)
 
 
-async def assert_agrees(runner, kernel, extent, *arguments):
-    expected, failed = in_python(kernel, extent, *arguments)
+async def assert_agrees(runner, kernel, extent, *arguments, reference=None):
+    expected, failed = in_python(reference or kernel, extent, *arguments)
     assert not failed
     actual = await on_device(runner, kernel, extent, *arguments)
     for number, pair in enumerate(zip(actual, expected, strict=True)):

@@ -1,28 +1,61 @@
 """Random kernels against CPython. Each seed gives the same kernel on every back end."""
 
+import ast
 import contextlib
 import random
-import warnings
 
 import numpy as np
 import pytest
 from oracle import assert_agrees, assert_same, in_python, load, run
 from samples import buffer
 
-from runtime import KernelWarning
-
 DTYPES = ["bool_", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 DTYPES += ["float16", "float32", "float64"]
 ITEMS = 48
+
+
+def widened(*operands):
+    """The values that an operator really works on."""
+    operands = [np.float32(v) if isinstance(v, np.float16) else v for v in operands]
+    typed = [v for v in operands if isinstance(v, np.generic)]
+    if any(isinstance(v, np.integer) for v in typed) and all(v.itemsize < 4 for v in typed):
+        operands = [v.item() if isinstance(v, np.generic) else v for v in operands]
+    if any(type(v) is int and abs(v) >= 2**31 for v in operands):
+        raise OverflowError("the result could exceed 64 bits")
+    return operands
+
+
+class Widen(ast.NodeTransformer):
+    """Passes each operator's operands through `widened`."""
+
+    def visit(self, node):
+        match self.generic_visit(node):
+            case ast.BinOp(a, symbol, b):
+                operands, form = (a, b), ast.BinOp(ast.Name("a"), symbol, ast.Name("b"))
+            case ast.Compare(a, [symbol], [b]):
+                operands, form = (a, b), ast.Compare(ast.Name("a"), [symbol], [ast.Name("b")])
+            case ast.UnaryOp(ast.USub(), a):
+                operands, form = (a,), ast.UnaryOp(ast.USub(), ast.Name("a"))
+            case ast.Call(ast.Name("abs") as function, [a]):
+                operands, form = (a,), ast.Call(function, [ast.Name("a")], [])
+            case _:
+                return node
+        arguments = ", ".join(map(ast.unparse, operands))
+        text = f"(lambda a, b=0: {ast.unparse(form)})(*widened({arguments}))"
+        return ast.parse(text, mode="eval").body
+
+
+def widen(text):
+    return ast.unparse(Widen().visit(ast.parse(text, mode="eval")))
 
 
 def expression(rng, depth, names):
     """Text that Python can evaluate for every item, and its value for the last."""
     while True:
         text = candidate(rng, depth, names)
-        code = compile(text, "", "eval")
+        code, scope = compile(widen(text), "", "eval"), {"np": np, "widened": widened, **names}
         with np.errstate(all="ignore"), contextlib.suppress(ArithmeticError, TypeError, ValueError):
-            return text, [eval(code, {"np": np, "i": i, **names}) for i in range(ITEMS)][-1]
+            return text, [eval(code, {"i": i, **scope}) for i in range(ITEMS)][-1]
 
 
 def candidate(rng, depth, names):
@@ -59,26 +92,90 @@ def arithmetic_case(seed, directory, count=60):
     }
     arrays["bool_s"] = numbers.random(ITEMS) < 0.5
     names = {**arrays, "count": 5, "scale": 1.7}
-    lines = []
+    header = f"(i, {', '.join(names)}, floats, integers):\n"
+    source, reference = f"@kernel\ndef mix{header}", f"def reference{header}"
     for row in range(count):
         text, value = expression(rng, rng.randint(1, 3), names)
         floating = isinstance(value, float | np.floating)
-        lines.append(
-            f"    floats[{row}, i] = {text}"
-            if floating
-            else f"    integers[{row}, i] = np.int64({text})"
+        line = "    floats[{}, i] = {}\n" if floating else "    integers[{}, i] = np.int64({})\n"
+        source, reference = (
+            source + line.format(row, text),
+            reference + line.format(row, widen(text)),
         )
-    outputs = np.zeros((count, ITEMS)), np.zeros((count, ITEMS), "int64")
-    body = "\n".join(lines)
-    source = f"@kernel\ndef mix(i, {', '.join(names)}, floats, integers):\n{body}\n"
-    return load(directory, source).mix, [*names.values(), *outputs]
+    module = load(directory, source + reference)
+    module.widened = widened
+    return module, [*names.values(), np.zeros((count, ITEMS)), np.zeros((count, ITEMS), "int64")]
 
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_random_arithmetic(runner, tmp_path, seed):
-    mix, arguments = arithmetic_case(seed, tmp_path)
-    with warnings.catch_warnings(action="ignore", category=KernelWarning):
-        await assert_agrees(runner, mix, ITEMS, *arguments)
+    module, arguments = arithmetic_case(seed, tmp_path)
+    await assert_agrees(runner, module.mix, ITEMS, *arguments, reference=module.reference)
+
+
+def fallible_kernel(seed, directory):
+    """Statements on Python ints, of which some raise an error for some items or arguments."""
+    rng = random.Random(seed)
+
+    def number(depth=2):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(["i", "i", "r", "int(data[i])", "len(data)", "3", *assigned])
+        a, b = number(depth - 1), number(depth - 1)
+        forms = [f"({a} + {b})", f"({a} - {b})", f"({a} * 9)", f"min({a}, {b})", f"max({a}, 0)"]
+        forms += [f"({a} % 200)", f"({a} & 127)", f"abs({a})", f"({a} if {b} > 2 else {b})"]
+        return rng.choice([*forms, f"(4096 >> {a})", f"int(({a} + i) * 0.5)"])
+
+    def block(depth):
+        for _ in range(rng.randint(1, 3)):
+            kind, name = rng.random(), rng.choice("uv")
+            if depth and kind < 0.35:
+                loop = f"for {name} in range(0, {number(1)} % 4, {rng.choice(['1', '(r + 1)'])}):"
+                head = rng.choice([loop, f"if {number(1)} < {number(1)}:"])
+                assigned.extend([name] * (head == loop))
+                yield from (head, *(f"    {line}" for line in block(depth - 1)))
+            elif kind < 0.6:
+                yield f"{name} = {number()} % 1000"
+                assigned.append(name)
+            else:
+                yield f"{rng.choice(['small', 'signed', 'wide'])}[i] = {number()} + i % 2"
+
+    assigned = []
+    lines = "".join(f"    {line}\n" for line in [*block(2), "wide[i] += 1"])
+    return load(
+        directory, f"@kernel\ndef fallible(i, r, data, small, signed, wide):\n{lines}"
+    ).fallible
+
+
+def fallible_cases(seed):
+    rng = np.random.default_rng(seed)
+    for count, r in ((5, 2), (40, 0), (40, -1), (300, 9)):
+        outputs = [np.zeros(count, dtype) for dtype in ("uint8", "int16", "int64")]
+        yield count, r, rng.integers(-2, 12, count).astype("int8"), *outputs
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_random_errors(runner, tmp_path, seed):
+    fallible = fallible_kernel(seed, tmp_path)
+    for count, r, *arrays in fallible_cases(seed):
+        expected, errors = in_python(fallible, count, r, *arrays)
+        given = [await runner.array(each) for each in arrays]
+        with pytest.raises(tuple(errors)) if errors else contextlib.nullcontext():
+            await run(runner, fallible.command(count, r, *given))
+        for array, values in zip(given, expected, strict=True):
+            assert_same(await array.numpy(), values, f"{count=} {r=}")
+
+
+def test_a_kernel_whose_checks_are_proved_never_raises(tmp_path):
+    proven = 0
+    for seed in range(150):
+        fallible = fallible_kernel(seed, tmp_path)
+        for count, r, *arrays in fallible_cases(seed):
+            _, errors = in_python(fallible, count, r, *arrays)
+            with contextlib.suppress(OverflowError):
+                command = fallible.command(count, r, *[buffer(count, a.dtype) for a in arrays])
+                assert command.may_fail or not errors, (seed, count, r)
+                proven += not command.may_fail
+    assert proven > 200
 
 
 class Indexing:

@@ -22,7 +22,7 @@ from runtime.language.frontend.outside import OutsideValues
 from runtime.language.frontend.translate import Translator
 from runtime.language.frontend.tree_builder import ReducerArgument, Value
 from runtime.language.tree import Memory, Scalar
-from runtime.language.types import INT, INT64, UINT64, type_of, type_of_number
+from runtime.language.types import FLOAT16, FLOAT32, INT, INT64, UINT64, type_of, type_of_number
 from runtime.limits import MAX_ELEMENTS
 from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
 from runtime.model.hazards import overlap
@@ -39,6 +39,8 @@ class _Specialisation(NamedTuple):
     buffers: list[int]
     results: list[int]
     outside: OutsideValues
+    rounded: list[tuple[int, float]]
+    """The scalars that become narrower floats, by number, with the least size that overflows."""
 
 
 class Kernel:
@@ -86,11 +88,15 @@ class Kernel:
         else:
             found = self._specialise(len(shape), group_size, arguments)
             self._specialised[key] = [found, *earlier][:_MOST_VERSIONS]
-        summary, launched, positions, reducers, _ = found
+        summary, launched, positions, reducers, _, rounded = found
 
         buffers = [arguments[position] for position in positions]
         results = [arguments[position].result for position in reducers]
         scalars = [self._scalar(each, arguments[each.position]) for each in summary.scalars]
+        for number, overflow in rounded:
+            value = scalars[number]
+            if overflow <= abs(value.max if isinstance(value, Size) else value) < math.inf:
+                raise self._too_large(summary.scalars[number], value, overflow)
         if summary.races or summary.narrowings:
             self._check(summary, shape, scalars)
         for position in reducers:
@@ -130,6 +136,14 @@ class Kernel:
                     "values and does not fit: widen those with int()"
                 )
 
+    def _too_large(self, scalar: Scalar, value: object, overflow: float) -> ValueError:
+        name = "a length of " * (scalar.axis is not None) + repr(self._label(scalar.position))
+        type = FLOAT16 if overflow == FLOAT16.overflow else FLOAT32
+        return ValueError(
+            f"kernel {self.name}: {name} is {value}, which would be infinite in {type}: "
+            "use a wider dtype, or pass math.inf"
+        )
+
     def _label(self, position: int) -> str:
         names = self._parameters
         return names[position] if position < len(names) else f"argument {position + 1}"
@@ -160,12 +174,14 @@ class Kernel:
     def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialisation:
         values = list(itertools.starmap(self._describe, enumerate(arguments)))
         self._translator.check_arity(len(values))
-        translated, outside = self._translator.translate(rank, size, values)
+        translated, outside, floats = self._translator.translate(rank, size, values)
         summary = analyse(translated)
         positions = [use.memory.position for use in summary.uses]
         launched = _program(summary, range(len(positions)), [arguments[k] for k in positions])
         results = [fold.position for fold in translated.reductions]
-        return _Specialisation(summary, launched, positions, results, outside)
+        numbers = {scalar: number for number, scalar in enumerate(summary.scalars)}
+        rounded = [(numbers[each], type.overflow) for each, type in floats if each in numbers]
+        return _Specialisation(summary, launched, positions, results, outside, rounded)
 
     def _scalar(self, scalar: Scalar, argument: Any) -> Any:
         if scalar.axis is not None:

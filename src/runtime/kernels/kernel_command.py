@@ -187,7 +187,9 @@ class KernelCommand(LaunchCommand):
         items = math.prod(extent)
         if not items and self.if_empty:
             raise ValueError(self.if_empty)
-        if program.flat and _packed(layouts, tuple(extent)):
+        if program.requirements is not True and not holds(program.requirements, tuple(values), ()):
+            box, unchecked = [0] * (2 * len(extent)), False
+        elif program.flat and _packed(layouts, tuple(extent)):
             # As one long row, the items vectorise and unroll however short the last axis is.
             extent = [1] * (len(extent) - 1) + [items]
             row, steps = tuple(extent), (1,) * len(extent)
@@ -221,11 +223,8 @@ class KernelCommand(LaunchCommand):
         return Bound((blocks, 1, 1), (threads, 1, 1), words)
 
     def error(self, code: int) -> Exception:
-        kernel, check = self.program.failed_check(code)
-        return IndexError(
-            f"kernel {kernel} indexed {check.buffer!r} out of range "
-            f'(file "{check.file}", line {check.line})'
-        )
+        kernel, (error, problem, file, line) = self.program.failed_check(code)
+        return error(f'kernel {kernel} {problem} (file "{file}", line {line})')
 
 
 def first_element(buffer: Buffer, address: Callable[[Storage], int], sizes: Sizes) -> int:

@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from runtime.kernels.axis_reduction import AxisReduction
 from runtime.kernels.kernel import Kernel, check_writable
 from runtime.kernels.kernel_command import KernelCommand
-from runtime.kernels.reducers import Reducer
+from runtime.kernels.reducers import Reducer, finite_scalar
 from runtime.language.frontend.calls import narrows
-from runtime.language.operations import interval
+from runtime.language.intervals import interval
+from runtime.language.intrinsics import store_checked
 from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, type_of, type_of_number
 from runtime.model.buffer import Buffer, Storage
@@ -26,11 +27,11 @@ class _Kernels:
 
     @Kernel
     def copy(index: Any, source: Any, target: Any) -> None:
-        target[index] = source[index] if source.ndim else source
+        store_checked(target, index, source[index] if source.ndim else source)
 
     @Kernel
     def fill(index: Any, value: Any, target: Any) -> None:
-        target[index] = value
+        store_checked(target, index, value)
 
     @Kernel
     def reduce(index: Any, source: Any, result: Any) -> None:
@@ -58,7 +59,10 @@ def _check_cast(name: str, source: Buffer, target: Buffer) -> None:
 
 
 def copy(source: Buffer, target: Buffer) -> KernelCommand:
-    """Copy between buffers of one shape, or from a 0-d buffer, converting within a dtype's kind."""
+    """Copy between buffers of one shape, or from a 0-d buffer, converting within a dtype's kind.
+
+    A value beyond the range of the target's dtype is an error when the command is awaited.
+    """
     _check_buffers("copy", source, target)
     if source.ndim and source.shape != target.shape:
         raise ValueError(f"copy needs equal shapes, not {source!r} and {target!r}")
@@ -95,8 +99,7 @@ def _element(value: Any, dtype: np.dtype[Any]) -> Any:
             raise TypeError(f"fill cannot convert {value!r} to {dtype}")
         if int(number) not in type_of(dtype).values:
             raise OverflowError(f"fill: {value!r} does not fit in {dtype}")
-    with np.errstate(over="ignore"):
-        return dtype.type(number)
+    return finite_scalar("fill", number, dtype)
 
 
 def reduce(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from types import FunctionType
@@ -29,7 +30,9 @@ class Reducer:
         if not isinstance(result, Buffer):
             raise TypeError(f"{name} takes the buffer for its result, not {type(result).__name__}")
         _numeric(name, result.dtype)
-        if not isinstance(self.rule, str) and result.dtype.kind != "f":
+        if not isinstance(self.rule, str) and result.dtype.kind == "f":
+            finite_scalar(f"the identity of {name}", self.rule[1], result.dtype)
+        elif not isinstance(self.rule, str):
             identity: Any = self.rule[1]
             whole = math.isfinite(identity) and identity == int(identity)
             if not whole or int(identity) not in type_of(result.dtype).values:
@@ -46,6 +49,17 @@ class Reducer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.result!r})"
+
+
+def finite_scalar(what: str, number: Any, dtype: np.dtype[Any]) -> Any:
+    """`number` as a scalar of `dtype`. It is a ValueError if a finite part becomes infinite."""
+    with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+        scalar = dtype.type(number if dtype.kind in "biuc" else float(number))
+        given, made = complex(number), complex(scalar)
+        parts = (given.real, made.real), (given.imag, made.imag)
+        if all(math.isfinite(after) or not math.isfinite(before) for before, after in parts):
+            return scalar
+    raise ValueError(f"{what}: {number!r} is too large for {dtype}: use a wider dtype, or math.inf")
 
 
 def _numeric(name: str, given: DTypeLike) -> np.dtype[Any]:

@@ -1,4 +1,4 @@
-"""Functions that kernels may call. Each also runs in plain Python, with the same meaning."""
+"""Functions that kernels may call. Each also runs in plain Python."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import numpy as np
 
 def _update(change: np.ufunc, buffer: Any, index: Any, value: Any) -> Any:
     old = buffer[index]
+    if change is not np.add and buffer.dtype.kind in "iu":
+        value = buffer.dtype.type(int(value))  # a sum may wrap, but a minimum or maximum may not
     with np.errstate(over="ignore"):
         buffer[index] = change(old, np.asarray(value).astype(buffer.dtype))
     return old
@@ -27,6 +29,11 @@ def atomic_min(buffer: Any, index: Any, value: Any) -> Any:
 def atomic_max(buffer: Any, index: Any, value: Any) -> Any:
     """Raise `buffer[index]` to `value` if that is more, and return what it held before."""
     return _update(np.maximum, buffer, index, value)
+
+
+def store_checked(buffer: Any, index: Any, value: Any) -> None:
+    """For `copy` and `fill`. In a kernel, any value beyond the dtype's range is an error."""
+    buffer[index] = value
 
 
 def steer(handle: Any, value: Any) -> None:

@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime.language.tree import Apply, Constant, Expression, Index, Scalar, Variable
+from runtime.language.intervals import interval, within
+from runtime.language.tree import Apply, Constant, Expression, Interval
 from runtime.language.types import (
     BOOL,
     FLOAT,
+    FLOAT16,
+    FLOAT32,
     INT,
     INT64,
     NUMPY_BOOL,
     UINT64,
+    WIDENED_BOOL,
+    WIDENED_INT,
     Refusal,
     Type,
     computable,
@@ -26,7 +31,6 @@ from runtime.language.types import (
     type_of,
     type_of_number,
 )
-from runtime.limits import MAX_ELEMENTS
 
 
 class Operator(NamedTuple):
@@ -78,12 +82,9 @@ UFUNCS = frozenset({
     "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
     "square",
 })  # fmt: skip
-_MONOTONIC = {name: OPERATORS[name].function for name in ("add", "subtract", "multiply")}
-_MONOTONIC |= {"pick_lesser": min, "pick_greater": max}
+_LIBRARY = {*TRANSCENDENTAL, "power", "fmod"}
 _WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
 
-Interval = tuple[int, int]
-"""An integer's least and greatest values."""
 TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
 
 
@@ -105,12 +106,8 @@ def cast(value: Expression, type: Type) -> Expression:
     computable(*({source, type} if source != type else ()))
     if isinstance(value, Constant):
         number = value.value
-        if (
-            source.weak
-            and type.integral
-            and math.inf > abs(number)
-            and int(number) not in type.values
-        ):
+        exact = source.weak and not source.widened
+        if exact and type.integral and math.inf > abs(number) and int(number) not in type.values:
             raise Refusal(f"the constant {number} does not fit in {type.dtype}")
         if not type.integral or (math.inf > abs(number) and int(number) in type.values):
             try:
@@ -118,7 +115,29 @@ def cast(value: Expression, type: Type) -> Expression:
                     return Constant(type.dtype.type(number).item(), type)
             except OverflowError:
                 raise Refusal(f"a constant is too large for {type.dtype}") from None
+    if source == FLOAT and type in (FLOAT16, FLOAT32) and (single := _in_float32(value)):
+        return cast(single, type)
     return value if source == type else Apply("cast", (value,), type)
+
+
+def _in_float32(value: Expression) -> Expression | None:
+    """For a cast to float32: a `math` function of float32 values, computed in float32."""
+    match value:
+        case Apply("widen", (narrow,)):
+            return narrow
+        case Apply(name, operands) if name in ("fabs", "copysign") or (
+            (name in _LIBRARY or name.startswith("math_"))
+            and any(isinstance(each, Apply) for each in operands)
+            and all(map(_is_float32, operands))
+        ):
+            return Apply(name, tuple(cast(each, FLOAT32) for each in operands), FLOAT32)
+    return None
+
+
+def _is_float32(value: Expression) -> bool:
+    if isinstance(value, Constant):
+        return abs(value.value) < FLOAT32.overflow and float(np.float32(value.value)) == value.value
+    return isinstance(value, Apply) and value.operation == "widen"
 
 
 def truth(value: Expression) -> Expression:
@@ -141,15 +160,26 @@ def select(condition: Expression, first: Expression, second: Expression) -> Expr
 
 
 def common(values: Collection[tuple[Type, Interval]]) -> Type:
-    """One type for several values: their promotion, or `INT` if a Python int may not fit that."""
+    """One type for several values: their promotion, unless a Python number may not fit that."""
     type = reduce(promote, sorted({each for each, _ in values}, key=_by_kind))
-    lossy = type.integral and any(each == INT and not within(span, type) for each, span in values)
-    return INT if lossy and type.size < 8 else type
+    python = [(each, span) for each, span in values if each.weak and each.kind != "b"]
+    if type == FLOAT16 and python:
+        type = FLOAT32
+    if type == FLOAT32 and any(_beyond_float32(*each) for each in python):
+        return FLOAT
+    if type.integral and type.size < 8 and not all(within(span, type) for _, span in python):
+        return reduce(promote, [each for each, _ in python])
+    return type
 
 
-def _by_kind(type: Type) -> tuple[bool, str, int]:
+def _beyond_float32(type: Type, span: Interval) -> bool:
+    limit = FLOAT32.overflow if type.kind == "f" else (1 << 24) + 1
+    return any(limit <= abs(end) < math.inf for end in span)
+
+
+def _by_kind(type: Type) -> tuple[bool, str, int, bool]:
     """Promotion is not associative, so it needs an order. Floats come first, as in NumPy."""
-    return type.weak, type.kind, type.size
+    return type.weak, type.kind, type.size, type.widened
 
 
 def extreme(name: str, first: Expression, second: Expression) -> Expression:
@@ -158,6 +188,10 @@ def extreme(name: str, first: Expression, second: Expression) -> Expression:
     computable(type)
     if isinstance(first, Constant) and isinstance(second, Constant):
         return pick(first, second, key=lambda each: each.value)
+    if type.kind == "f":
+        # NumPy rounds an int to compare it with a float32, so only a float's size matters.
+        pair = first, second
+        type = common([(e.type, interval(e) if e.type.kind == "f" else (0, 0)) for e in pair])
     compared = type
     if type.integral and not (within(interval(first), type) and within(interval(second), type)):
         # A Python int may not fit the other type, so compare first and narrow afterwards.
@@ -166,7 +200,8 @@ def extreme(name: str, first: Expression, second: Expression) -> Expression:
             first, second = (at_least(each, 0) for each in (first, second))
         elif type.size < 8 or low < 0:
             first, second = (at_most(each, INT64.values[-1]) for each in (first, second))
-            compared, type = INT, type if within((low, high), type) else INT
+            compared = WIDENED_INT if first.type.widened or second.type.widened else INT
+            type = type if within((low, high), type) else compared
     picked = Apply(f"pick_{name}", (cast(first, compared), cast(second, compared)), compared)
     return cast(picked, type)
 
@@ -211,29 +246,44 @@ def _fold(name: str, operands: tuple[Expression, ...]) -> Constant | None:
         return None  # the run-time operation has a value for it, or a better message
 
 
-def apply_operator(name: str, *operands: Expression) -> Expression:
+def _widened(operands: tuple[Expression, ...]) -> tuple[Expression, ...]:
+    """float16 as float32, and 8- and 16-bit integers as Python ints unless beside a wider dtype."""
+    operands = tuple(cast(each, FLOAT32) if each.type == FLOAT16 else each for each in operands)
+    types = [each.type for each in operands]
+    narrow = any(each.integral and each.size < 4 for each in types)
+    if not narrow or not all(each.weak or each.size < 4 for each in types):
+        return operands
+    wide = {"b": WIDENED_BOOL, "i": WIDENED_INT, "u": WIDENED_INT}
+    return tuple(each if each.type.weak else cast(each, wide[each.type.kind]) for each in operands)
+
+
+def apply_operator(name: str, *given: Expression) -> Expression:
     """A Python operator. On Python's own numbers it gives one too; otherwise it is the ufunc."""
+    computable(*(each.type for each in given))
+    operands = _widened(given)
+    if name == "invert" and operands[0].type == WIDENED_BOOL:  # as for NumPy's bool
+        return cast(negation(*operands), WIDENED_BOOL)
+    widened = any(each.type.widened for each in operands)
     if folded := _fold(name, operands):
-        return folded
+        mark = widened and folded.type in (BOOL, INT)
+        return Constant(folded.value, promote(folded.type, WIDENED_BOOL)) if mark else folded
     if not all(each.type.weak for each in operands):
         return ufunc(name, *operands)
     type = reduce(promote, [each.type for each in operands])
-    last = operands[-1]
-    if name == "divide" or (name == "power" and isinstance(last, Constant) and last.value < 0):
+    if name == "divide" or (name == "power" and interval(operands[-1])[1] < 0):
         type = FLOAT
-    elif type == BOOL and not name.startswith("bitwise"):
-        type = INT
+    elif type.kind == "b" and not name.startswith("bitwise"):
+        type = promote(type, INT)
     _resolve(name, (Type(type.kind, type.size),) * len(operands))
-    if name in COMPARISONS and type == INT:
-        return _compare_integers(name, operands[0], last, BOOL)
-    return _build(
-        name, [cast(each, type) for each in operands], BOOL if name in COMPARISONS else type
-    )
+    result = (WIDENED_BOOL if widened else BOOL) if name in COMPARISONS else type
+    if name in COMPARISONS and type.integral:
+        return _compare_integers(name, given[0], given[1], result)
+    return _build(name, [cast(each, type) for each in operands], result)
 
 
 def _resolve(name: str, types: tuple[Type, ...]) -> list[Type]:
     computable(*types)
-    dtypes = [each.python if each.weak and each != BOOL else each.dtype for each in types]
+    dtypes = [each.python if each.weak and each.kind != "b" else each.dtype for each in types]
     try:
         return list(map(type_of, getattr(np, name).resolve_dtypes((*dtypes, None))))
     except TypeError:
@@ -252,12 +302,19 @@ def ufunc(name: str, *operands: Expression) -> Expression:
 
 
 def float_function(name: str, *operands: Expression) -> Expression:
-    """A function from `math`, computed in its operands' float type, or else in Python's."""
+    """A function from `math`, which computes in Python's float whatever it is given."""
     computable(*(each.type for each in operands))
-    floats = [each.type for each in operands if each.type.kind == "f"]
-    type = reduce(promote, floats, FLOAT)
-    result = BOOL if name in PREDICATES else type
-    return _build(name, [cast(each, type) for each in operands], result)
+    first = operands[0]
+    if first.type.kind == "f" and name in PREDICATES | ROUNDINGS:  # exact in any float type
+        return _build(name, [first], BOOL if name in PREDICATES else first.type)
+    # "widen" is a cast that `_in_float32` may undo.
+    floats = [
+        Apply("widen", (each,), FLOAT)
+        if each.type in (FLOAT16, FLOAT32) and not isinstance(each, Constant)
+        else cast(each, FLOAT)
+        for each in operands
+    ]
+    return _build(name, floats, BOOL if name in PREDICATES else FLOAT)
 
 
 def _build(name: str, operands: list[Expression], result: Type) -> Expression:
@@ -285,53 +342,6 @@ def contracted(value: Expression) -> Expression:
                     terms[1 - place] = Apply("negative", (terms[1 - place],), value.type)
                 return Apply("multiply_add", (terms[0], terms[2], terms[1]), value.type)
     return value
-
-
-def within(span: Interval, type: Type) -> bool:
-    return all(end in type.values for end in span)
-
-
-def may_overflow(value: Expression) -> bool:
-    """Whether a sum, difference or product of integers can leave its type."""
-    return not within(_unwrapped(value), value.type)
-
-
-def interval(value: Expression) -> Interval:
-    """The least and greatest values of an integer or a boolean. Other types get (0, 0)."""
-    if value.type.kind not in "biu":
-        return 0, 0
-    span, whole = _unwrapped(value), value.type.values
-    exact = isinstance(value, Constant) or within(span, value.type)
-    return span if exact else (whole[0], whole[-1])
-
-
-def _unwrapped(value: Expression) -> Interval:
-    """The interval that it would have if integers did not overflow."""
-    whole = value.type.values[0], value.type.values[-1]
-    match value:
-        case Constant():
-            return int(value.value), int(value.value)
-        case Variable():
-            return value.interval or whole
-        case Index() | Scalar(axis=int()):
-            return 0, MAX_ELEMENTS
-    if not isinstance(value, Apply) or any(each.type.kind == "f" for each in value.operands):
-        return whole
-    name, spans = value.operation, list(map(interval, value.operands))
-    if name == "cast":
-        return spans[0]
-    if name == "select":
-        return min(spans[1] + spans[2]), max(spans[1] + spans[2])
-    if name == "bitwise_and" and spans[1][0] >= 0:
-        return 0, spans[1][1]
-    if name == "remainder" and spans[1][0] > 0:
-        return 0, spans[1][1] - 1
-    shrinks = name in ("floor_divide", "right_shift") and spans[1][0] > 0
-    if shrinks or name in _MONOTONIC:
-        operate = _MONOTONIC.get(name) or OPERATORS[name].function
-        corners = [operate(left, right) for left in spans[0] for right in spans[1]]
-        return min(corners), max(corners)
-    return whole
 
 
 def as_index(value: Expression) -> Expression:

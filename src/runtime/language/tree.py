@@ -12,6 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 from runtime.language.types import INT, Type
 
+Interval: TypeAlias = tuple[float, float]
+"""The least and greatest values of a number."""
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -23,8 +26,8 @@ class Constant:
 class Variable:
     name: str
     type: Type
-    interval: tuple[int, int] | None = field(default=None, compare=False, repr=False)
-    """An integer's least and greatest values at this read, if they are known."""
+    interval: Interval | None = field(default=None, compare=False, repr=False)
+    """Its values at this read, if more is known than its type."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,14 @@ class Access:
     @property
     def atomic(self) -> bool:
         return self.action not in ("load", "store")
+
+
+@dataclass(frozen=True)
+class Require:
+    """Fails the item, as an index out of range does, unless the condition is true."""
+
+    condition: Expression
+    check: int
 
 
 @dataclass(frozen=True)
@@ -178,7 +189,7 @@ class Leave:
 
 AnyLoop: TypeAlias = For | ForItems | While
 Statement: TypeAlias = (
-    Assign | Access | Combine | Steer | Barrier | If | AnyLoop | Jump | Labelled | Leave
+    Assign | Access | Require | Combine | Steer | Barrier | If | AnyLoop | Jump | Labelled | Leave
 )
 Block: TypeAlias = tuple[Statement, ...]
 
@@ -213,9 +224,10 @@ class Reduction:
 
 
 class Check(NamedTuple):
-    """A bounds check, with what its error message names."""
+    """A run-time check: an `Access`'s bounds check, or a `Require`. This is what it raises."""
 
-    buffer: str
+    error: type[Exception]
+    problem: str
     file: str
     line: int
 
@@ -250,7 +262,7 @@ def statements(block: Block) -> Iterator[Statement]:
 def operands(statement: Statement) -> tuple[Expression, ...]:
     """What the statement itself evaluates."""
     match statement:
-        case Assign(value=value) | If(condition=value):
+        case Assign(value=value) | If(condition=value) | Require(condition=value):
             return (value,)
         case Access(indices=indices, value=stored):
             return indices if stored is None else (*indices, stored)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,10 @@ class Refusal(Exception):
     """Code outside the subset. The translator adds the source line and raises `KernelError`."""
 
 
+class TooLarge(Refusal):
+    """A finite constant that would become infinite. Its `KernelError` is a `ValueError` too."""
+
+
 @dataclass(frozen=True)
 class Type:
     """A dtype's kind and size. Python's numbers are `weak`: they adopt another operand's dtype."""
@@ -20,6 +25,8 @@ class Type:
     kind: str
     size: int
     weak: bool = False
+    widened: bool = False
+    """Whether it is a Python int or bool computed from 8- or 16-bit values. A store wraps it."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -28,6 +35,15 @@ class Type:
     @property
     def integral(self) -> bool:
         return self.kind in "iu"
+
+    @property
+    def signed_64(self) -> bool:
+        return self.kind == "i" and self.size == 8
+
+    @property
+    def overflow(self) -> float:
+        """The least size that rounds to infinity in a float type."""
+        return {2: 65520.0, 4: 2.0**128 - 2.0**103}.get(self.size, math.inf)
 
     @property
     def copy_only(self) -> bool:
@@ -53,6 +69,7 @@ class Type:
 
 
 BOOL, INT, FLOAT = Type("b", 1, True), Type("i", 8, True), Type("f", 8, True)
+WIDENED_BOOL, WIDENED_INT = Type("b", 1, True, True), Type("i", 8, True, True)
 NUMPY_BOOL, INT64, UINT64 = Type("b", 1), Type("i", 8), Type("u", 8)
 FLOAT16, FLOAT32, FLOAT64 = Type("f", 2), Type("f", 4), Type("f", 8)
 
@@ -87,7 +104,8 @@ def promote(first: Type, second: Type) -> Type:
         return first
     computable(first, second)
     if first.weak and second.weak:
-        return max(first, second, key=(BOOL, INT, FLOAT).index)
+        wider = max(first, second, key=lambda each: "bif".index(each.kind))
+        return replace(wider, widened=wider.kind != "f" and (first.widened or second.widened))
     operands = [each.python() if each.weak else each.dtype for each in (first, second)]
     return type_of(np.result_type(*operands))
 

@@ -13,7 +13,6 @@ from samples import Gcd, axpy, blur, buffer, histogram
 from runtime import (
     ArgMin,
     KernelError,
-    KernelWarning,
     Min,
     Size,
     Sum,
@@ -194,10 +193,10 @@ def test_a_python_int_must_fit_the_type_that_it_meets():
         if m < 256:
             y[i] = x[i] // m
 
-    arguments = buffer(4, "uint8"), 254, 1000, Y
+    arguments = buffer(4, "uint32"), 2**32 - 2, 1 << 40, Y
     assert bins.command(4, *arguments).writes == (Y,)
-    for n, m, value in ((255, 1, 256), (Size(300), 1, 301), (1, -1, -1)):
-        with pytest.raises(OverflowError, match=f"bins.*int {value},.*uint8"):
+    for n, m, value in ((2**32 - 1, 1, 2**32), (Size(2**32), 1, 2**32 + 1), (1, -1, -1)):
+        with pytest.raises(OverflowError, match=f"bins.*int {value},.*uint32"):
             bins.command(4, arguments[0], n, m, Y)
 
 
@@ -340,7 +339,7 @@ REFUSED = {
     "x[i] = min(x[i], 1, key=abs)": "unexpected keyword",
     "x[i] = 9 ** 9 ** 9": "too large",
     "x[i] = i + 2 ** 63": "does not fit in int64",
-    "k[i] = k[i] & 256": "256 does not fit in uint8",
+    "k[i] = 256": "256 does not fit in uint8",
     "atomic_add(k, i, 1)": "32- or 64-bit",
     "total.combine(x[i])": "float32 cannot be reduced into int64",
     "total += 1": r"total.combine\(value\)",
@@ -400,41 +399,6 @@ def test_too_many_arguments(tmp_path):
     )
     with pytest.raises(KernelError, match="limit of 500"):
         module.wide.command(4, *[buffer(4) for _ in names])
-
-
-def test_narrow_arithmetic_warns_at_its_line():
-    @kernel
-    def average(i, x, y):
-        y[i] = (x[i] + x[i - 1]) // 2
-
-    @kernel
-    def widened(i, x, y):
-        y[i] = (int(x[i]) + int(x[i - 1])) // 2
-        y[i] = (255 - x[i]) // 2 + (x[i] & 15) * 8
-        y[i] = abs(np.int16(x[i]) - np.int16(y[i]) * 2)
-
-    arguments = buffer(4, "uint8"), buffer(4, "uint8")
-    with pytest.warns(KernelWarning, match="uint8 arithmetic wraps") as caught:
-        average.command(4, *arguments)
-    assert (caught[0].filename, caught[0].lineno) == (__file__, line_of(average) + 2)
-    assert not widened.command(4, *arguments).may_fail
-
-
-def test_a_python_int_that_uint64_may_not_hold_warns():
-    @kernel
-    def merge(i, x, y):
-        value = i - 2
-        if x[i]:
-            value = x[i]
-        y[i] = value
-
-    with pytest.warns(KernelWarning, match="may be negative") as caught:
-        merge.command(4, buffer(4, "uint64"), Y)
-    assert caught[0].lineno == line_of(merge) + 2
-
-
-def line_of(function):
-    return function.__wrapped__.__code__.co_firstlineno
 
 
 @pytest.mark.parametrize("edit", ["a + b", "b - a", "a - a", "-a - b"])

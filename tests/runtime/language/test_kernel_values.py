@@ -67,7 +67,7 @@ def bitwise(i, x, out):
 def rounding(i, x, out):
     arithmetic(i, x, out)
     a, b = x[i, 0], x[i, 1]
-    put(out, i, 20, a / b, a * 0.1 + b, np.sqrt(a), np.copysign(a, b))
+    put(out, i, 20, a / b, np.add(np.multiply(a, 0.1), b), np.sqrt(a), np.copysign(a, b))
     put(out, i, 24, np.floor(a), np.ceil(a), np.trunc(a), np.rint(a))
     put(out, i, 28, np.isnan(a), math.isinf(a), np.isfinite(a), np.signbit(b) and b == b)
 
@@ -136,7 +136,7 @@ def reassigned(i, small, words, huge, single, bound, out):
         square = j * j
     put(out, i, 0, widened_square(words[i]), (v + 1e-9) - v, small[p], s)
     best, total, late, k = -1, 0, small[i], 0
-    early = late << 4
+    early = np.left_shift(late, 4)
     while k < i % 5:
         k += 1
         if small[k] < 60:
@@ -149,7 +149,7 @@ def reassigned(i, small, words, huge, single, bound, out):
             total = np.float64(total) / 3
             break
     put(out, i, 4, before, square, best, total > 0)
-    put(out, i, 8, early, late, small[i] if i % 2 else -i, np.clip(small[i], 0, bound) << 1)
+    put(out, i, 8, early, late, small[i] if i % 2 else -i, np.square(np.clip(small[i], 0, bound)))
     put(out, i, 12, max(small[i], bound), min(huge[i], i - 9), max(huge[i], i - 9), j)
     put(
         out, i, 16, min(np.uint32(k), i - 9), np.clip(v, 0, None), np.clip(i * 9, None, small[i]), 0
@@ -177,16 +177,14 @@ async def test_a_variable_takes_each_values_type_and_tuples_unroll(runner):
 @kernel
 def departures(i, x, k, out):
     zero, wide = k[0] * 0 + i, 1 << 62
-    put(out, i, 0, i // int(zero), i % int(zero), k[0] ** k[1], (wide + i) * 4)
+    put(out, i, 0, i // int(zero), i % int(zero), k[0] << k[1], (wide + i) * 4)
     put(out, i, 4, np.int32(x[0]), np.int32(x[1]), np.int64(x[2]), np.uint8(x[3]))
     put(
         out, i, 8, np.uint64(x[1]) >> 1, np.uint32(x[3]), 1 / i > 1e308, math.isnan(math.sqrt(x[3]))
     )
-    for _ in range(0, 5, i):
-        out[i, 0] = 99
 
 
-async def test_arithmetic_never_raises(runner):
+async def test_division_by_zero_nan_and_casts_have_one_result_everywhere(runner):
     x, k = np.array([np.nan, 1e30, -np.inf, -2.5]), np.array([3, -1])
     *_, out = await on_device(runner, departures, 1, x, k, np.ones((1, 12), "int64"))
     assert out[0].tolist() == [0] * 5 + [2**31 - 1, -(2**63), 254, 2**63 - 1, 2**32 - 2, 1, 1]

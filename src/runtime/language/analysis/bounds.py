@@ -1,6 +1,6 @@
-"""Proves indices in range, and counts an item's operations.
+"""Proves that run-time checks pass, and counts an item's operations.
 
-Each bounds check becomes a precondition on the launch's arguments, by eliminating the index, the
+Each check becomes a precondition on the launch's arguments, by eliminating the index, the
 loop counters and the other varying symbols one at a time (Fourier-Motzkin elimination).
 """
 
@@ -28,7 +28,7 @@ from runtime.language.analysis.linear import (
     any_of,
 )
 from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
-from runtime.language.types import INT, INT64, Type
+from runtime.language.types import INT, Type
 
 # Limits on the search, so that translating stays quick. Beyond them an index keeps its check.
 _STEPS_PER_PROOF, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
@@ -55,9 +55,11 @@ class Narrowing(NamedTuple):
 
 class Proof(NamedTuple):
     cannot_fail: Precondition
-    """If it holds, no index is out of range."""
+    """If it holds, no check fails."""
     redundant: frozenset[int]
-    """The checks whose indices are in range and not negative in every launch."""
+    """The checks that pass in every launch, with no negative index to wrap."""
+    requirements: dict[int, Precondition]
+    """By check, what lets a `Require` be left out."""
     unchecked_valid: Precondition
     """If it holds, every item may run `unchecked`."""
     unchecked: tree.Block
@@ -72,10 +74,19 @@ def prove(kernel: tree.Tree) -> Proof:
     unchecked, _ = prover.block(kernel.body, PathState())
     cannot_fail = all_of(*prover.cannot_fail, *prover.scalar_limits)
     unchecked_valid = all_of(*prover.unchecked_valid, *prover.scalar_limits)
+    requirements = {k: all_of(p, *prover.scalar_limits) for k, p in prover.requirements.items()}
     # A redundant check is dropped for every launch, so its proof cannot assume small scalars.
     redundant = frozenset(() if prover.scalar_limits else prover.redundant)
     cost = prover.cost if prover.bounded else None
-    return Proof(cannot_fail, redundant, unchecked_valid, unchecked, cost, tuple(prover.narrowings))
+    return Proof(
+        cannot_fail,
+        redundant,
+        requirements,
+        unchecked_valid,
+        unchecked,
+        cost,
+        tuple(prover.narrowings),
+    )
 
 
 def costly(operation: str) -> bool:
@@ -108,6 +119,7 @@ class _Prover(IntegerFlow):
         self.unchecked_valid: list[Precondition] = []
         self.redundant: set[int] = set()
         self.cost: Cost = Counter({(): 1})
+        self.requirements: dict[int, Precondition] = {}
         self.bounded = True
         self.narrowings: dict[Narrowing, None] = {}
         self._relied: set[Linear] = set()
@@ -163,14 +175,31 @@ class _Prover(IntegerFlow):
         below_end = precondition(lambda index, size: size - 1 - index)
         self.cannot_fail += below_end, precondition(lambda index, size: size + index)
         direct = all_of(below_end, precondition(lambda index, _: index))
+        drop = access.check and self._drops(access.check, direct, forms)
+        return replace(access, check=None) if drop else access
+
+    def require(self, require: tree.Require, path: PathState) -> tree.Block:
+        kept = super().require(require, path)
+        # The condition holds if something that follows from its failing is false.
+        facts = self._facts(require.condition, False, path)
+        ways = [all_of(e.given, self._precondition(e.form * -1 - 1, path.facts)) for e in facts]
+        proof = any_of(not kept, *ways)
+        self.cannot_fail.append(proof)
+        if not self._drops(require.check, proof, [fact.form for fact in facts]):
+            return kept
+        self.requirements[require.check] = proof
+        return ()
+
+    def _drops(self, check: int, proof: Precondition, forms: list[Linear]) -> bool:
+        """Leave a check out of `unchecked`, and return True, if its proof is likely to hold."""
         # A table indexed by uint8 data often has fewer than 256 entries. That check stays, since
         # a precondition that fails would bring back all the others too.
-        if direct is False or not access.check or (direct is not True and self.from_data(*forms)):
-            return access
-        if direct is True:
-            self.redundant.add(access.check)
-        self.unchecked_valid.append(direct)
-        return replace(access, check=None)
+        if proof is False or (proof is not True and self.from_data(*forms)):
+            return False
+        if proof is True:
+            self.redundant.add(check)
+        self.unchecked_valid.append(proof)
+        return True
 
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear:
         values = [value for value, _ in choices]
@@ -209,9 +238,7 @@ class _Prover(IntegerFlow):
                     known = [fact.form for fact in path.facts if fact.given is True]
                     guards = tuple(form for form in known if not form.varying)
                     self.narrowings[Narrowing(value, type, guards)] = None
-        return Evaluated(
-            apply, self._form(apply, forms, path) if apply.type in (INT, INT64) else None
-        )
+        return Evaluated(apply, self._form(apply, forms, path) if apply.type.signed_64 else None)
 
     def _form(self, apply: tree.Apply, forms: list[Linear | None], path: PathState) -> Linear:
         match apply.operation, forms:

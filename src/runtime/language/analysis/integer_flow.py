@@ -20,7 +20,7 @@ from runtime.language.analysis.linear import (
     Precondition,
     Varying,
 )
-from runtime.language.types import INT, INT64, UINT64, Type
+from runtime.language.types import INT, UINT64, Type
 from runtime.limits import MAX_RANK
 
 EXTENT = -1
@@ -71,6 +71,11 @@ class IntegerFlow(ABC):
         self, access: tree.Access, indices: list[Linear | None], path: PathState
     ) -> tree.Access:
         return access
+
+    def require(self, require: tree.Require, path: PathState) -> tree.Block:
+        condition = self.value(require.condition, path).expression
+        passes = isinstance(condition, tree.Constant) and condition.value
+        return () if passes else (replace(require, condition=condition),)
 
     @abstractmethod
     def operation(
@@ -148,7 +153,7 @@ class IntegerFlow(ABC):
             operands.append(operand)
             forms.append(form)
         apply = replace(expression, operands=tuple(operands))
-        if apply.type in (INT, INT64) and forms and None not in forms:
+        if apply.type.signed_64 and forms and None not in forms:
             form = self._linear(apply.operation, *filter(None, forms))
             if form and apply.operation == "cast":
                 return Evaluated(apply, form)
@@ -206,6 +211,9 @@ class IntegerFlow(ABC):
                 if access.target:
                     self._set(path, access.target, None)
                 return (access,), path
+            case tree.Require():
+                # It adds no fact, since an item that has failed runs on.
+                return self.require(statement, path), path
             case tree.Combine():
                 operands = tuple(self.value(each, path).expression for each in statement.operands)
                 return (replace(statement, operands=operands),), path

@@ -7,24 +7,27 @@ hold. The rest are the boundary, and run the kernel as written, so a poor guess 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from runtime.language.analysis.integer_flow import Evaluated, IntegerFlow, PathState
 from runtime.language.analysis.linear import Linear, Varying
 from runtime.language.operations import COMPARISONS, cast, constant
-from runtime.language.tree import Access, Apply, Block, Scalar
-from runtime.language.types import INT, INT64
+from runtime.language.tree import Access, Apply, Block, Require, Scalar
 from runtime.limits import MAX_RANK
 
 _MAX_BOUNDARY = 16  # an index compared with a constant up to this is testing for the low edge
 
 
-def interior(body: Block, axis: int | None = None) -> tuple[Block, frozenset[Linear]]:
+def interior(
+    body: Block, proved: Collection[int], axis: int | None = None
+) -> tuple[Block, frozenset[Linear]]:
     """The simplified body, and its assumptions: forms in at most one axis that are not negative.
 
+    It leaves out each `Require` that is `proved`.
     With an `axis`, it assumes nothing about the other axes.
     """
-    walker = _Simplifier(axis)
+    walker = _Simplifier(proved, axis)
     simplified, _ = walker.block(body, PathState())
     return simplified, frozenset(walker.limits | walker.scalar_limits)
 
@@ -34,9 +37,9 @@ def _axes(form: Linear) -> list[Varying]:
 
 
 class _Simplifier(IntegerFlow):
-    def __init__(self, axis: int | None) -> None:
+    def __init__(self, proved: Collection[int], axis: int | None) -> None:
         super().__init__()
-        self._axis = axis
+        self._proved, self._axis = proved, axis
         self.limits: set[Linear] = set()
 
     def _assume(self, *forms: Linear) -> bool:
@@ -64,6 +67,9 @@ class _Simplifier(IntegerFlow):
         in_range = len(forms) == len(indices) and self._assume(*forms, *room)
         return replace(access, check=None) if in_range else access
 
+    def require(self, require: Require, path: PathState) -> Block:
+        return () if require.check in self._proved else super().require(require, path)
+
     def operation(self, apply: Apply, forms: list[Linear | None], path: PathState) -> Evaluated:
         name, operands = apply.operation, apply.operands
         truth: bool | None = None
@@ -82,9 +88,7 @@ class _Simplifier(IntegerFlow):
                 varying, fixed = (right, left) if place else (left, right)
                 if name in COMPARISONS:
                     truth = self._edge_test(name, left, right, varying, fixed)
-                elif apply.type in (INT, INT64) and self._has_no_effect(
-                    name, place, varying, fixed
-                ):
+                elif apply.type.signed_64 and self._has_no_effect(name, place, varying, fixed):
                     return Evaluated(operands[place], varying)
         if truth is None:
             return Evaluated(apply, None)

@@ -16,7 +16,7 @@ from runtime.language.analysis.bounds import costly, weight
 from runtime.language.analysis.integer_flow import Evaluated, IntegerFlow, PathState
 from runtime.language.analysis.linear import Computed, Linear, Varying
 from runtime.language.operations import cast
-from runtime.language.types import FLOAT32, INT, INT64
+from runtime.language.types import FLOAT32, INT
 
 WIDE_STRIP = 32
 NARROW_STRIP = 8
@@ -109,7 +109,7 @@ class _Planner(IntegerFlow):
     ) -> Evaluated:
         """Give a symbol to a result that is the same for every item of the strip."""
         same = [f for f in forms if f and not f.weight(self._lane) and not self.from_data(f)]
-        if apply.type not in (INT, INT64) or not forms or len(same) < len(forms):
+        if not apply.type.signed_64 or not forms or len(same) < len(forms):
             return Evaluated(apply, None)
         form = self.fresh(data=False)
         self._derived[form.varying[0]] = apply, same
@@ -194,7 +194,7 @@ class _Planner(IntegerFlow):
         known = [
             tree.Assign(variable, value)
             for variable in tree.mentioned(block)
-            if variable.type in (INT, INT64)
+            if variable.type.signed_64
             and variable not in self._shared.values()
             and (form := self._form(variable, block[0]))
             and (value := self._expression(form))

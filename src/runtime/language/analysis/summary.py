@@ -36,7 +36,7 @@ class Summary:
     scalars: tuple[tree.Scalar, ...]
     interior: tree.Block
     limits: frozenset[Linear]
-    """An item may run `interior` in place of the tree's body if none of these is negative."""
+    """An item may run `interior` if none of these is negative, and `proof.requirements` hold."""
     proof: Proof
     has_boundary: bool
     """Whether `interior` is any different from `proof.unchecked`."""
@@ -72,7 +72,7 @@ class Summary:
     @cached_property
     def boundary_lockstep(self) -> Lockstep:
         """The steps for a strip that is in the interior's columns, but in a boundary row."""
-        block, limits = interior(self.proof.unchecked, self.kernel.rank - 1)
+        block, limits = interior(self.proof.unchecked, (), self.kernel.rank - 1)
         return lockstep(block if limits <= self.limits else self.proof.unchecked, self.kernel.rank)
 
 
@@ -103,8 +103,13 @@ def analyse(kernel: tree.Tree) -> Summary:
         )
         for memory, found in sorted(by_memory.items(), key=lambda pair: pair[0].position)
     )
-    simplified, limits = (kernel.body, frozenset()) if kernel.group_size else interior(kernel.body)
     proof = prove(kernel)
+    simplified, limits = kernel.body, frozenset[Linear]()
+    if not kernel.group_size:
+        simplified, limits = interior(kernel.body, proof.requirements)
+    work = [
+        e for e in everything if not (isinstance(e, tree.Require) and e.check in proof.requirements)
+    ]
     loops = sum(isinstance(each, tree.For | tree.While) for each in everything)
     return Summary(
         key=hashlib.sha256(ascii(kernel).encode()).hexdigest(),
@@ -115,7 +120,7 @@ def analyse(kernel: tree.Tree) -> Summary:
         limits=limits,
         proof=proof,
         has_boundary=simplified != proof.unchecked,
-        size=sum(map(weight, everything)) + loops * _SIZE_OF_A_LOOP,
+        size=sum(map(weight, work)) + loops * _SIZE_OF_A_LOOP,
         flat=not any(isinstance(each, tree.Index) for each in leaves)
         and all(use.pointwise or not use.memory.ndim for use in uses),
     )

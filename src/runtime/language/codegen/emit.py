@@ -15,6 +15,7 @@ from runtime.language.operations import COMPARISONS, OPERATORS
 from runtime.language.types import FLOAT16, FLOAT32, FLOAT64, INT64, Type
 
 _SPELLINGS = {
+    "widen": "f64({})",
     "not": "!{}",
     "select": "({} ? {} : {})",
     "order": "order({}, {})",
@@ -169,6 +170,9 @@ class _BlockWriter:
                 return [f"{statement.target.name} = {expression(statement.value)};"]
             case tree.Access():
                 return [self._access(statement)]
+            case tree.Require(condition=condition, check=check):
+                line = f"require(failure, first_check + {check}, {expression(condition)});"
+                return [] if check in self.redundant else [line]
             case tree.Combine(position=position):
                 reducer, state = self.reducers[position], f"state_r{position}"
                 lifted = f"{reducer}::lift({', '.join(map(expression, statement.operands))})"
@@ -187,7 +191,8 @@ class _BlockWriter:
                 lines = [f"u32& failure = group.failure({k});", *self._block(statement.body)]
                 return braced(f"for ({k} = 0; {k} < group.active_count; ++{k})", lines)
             case tree.While():
-                return braced(f"while ({self._no_failure(statement)})", self._block(statement.body))
+                lines = ["keep_loop();", *self._block(statement.body)]
+                return braced(f"while ({self._no_failure(statement)})", lines)
             case tree.Jump():
                 return [f"{statement.keyword};"]
             case tree.Labelled():

@@ -132,6 +132,12 @@ class KernelProgram:
         return all_of(*[numbered(s.proof.unchecked_valid, n) for s, n in self._numberings])
 
     @cached_property
+    def requirements(self) -> Precondition:
+        """Unless it holds, no item is in the interior."""
+        pairs = [(all_of(*s.proof.requirements.values()), n) for s, n in self._numberings]
+        return all_of(*[numbered(*pair) for pair in pairs])
+
+    @cached_property
     def _limits(self) -> list[_Limit]:
         tightest: dict[object, Linear] = {}
         for summary, number in self._numberings:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from runtime.language import intrinsics, operations
+from runtime.language.frontend import checks
 from runtime.language.frontend.expressions import ExpressionTranslator
 from runtime.language.frontend.source import signature
 from runtime.language.frontend.tree_builder import (
@@ -23,8 +24,19 @@ from runtime.language.frontend.tree_builder import (
     WorkGroup,
     describe,
 )
+from runtime.language.intervals import interval, within
 from runtime.language.operations import apply_operator, as_index, cast, constant, float_function
-from runtime.language.tree import ARG_RULES, Apply, Barrier, Combine, Expression, Memory, Steer
+from runtime.language.tree import (
+    ARG_RULES,
+    Apply,
+    Barrier,
+    Combine,
+    Expression,
+    If,
+    Interval,
+    Memory,
+    Steer,
+)
 from runtime.language.types import (
     BOOL,
     FLOAT,
@@ -51,36 +63,61 @@ def _float(builder: ExpressionTranslator, value: Value) -> Value:
     return cast(builder.number(value), FLOAT)
 
 
-def _index(value: Expression) -> Value:
-    if not value.type.integral and value.type != BOOL:
+def _index(builder: ExpressionTranslator, value: Expression) -> Value:
+    if not value.type.integral and not (value.type.weak and value.type.kind == "b"):
         raise Refusal(f"expected an integer, not a {value.type}")
     return cast(value, INT)
 
 
-def _round(name: str, number: Expression) -> Value:
-    return cast(float_function(name, number) if number.type.kind == "f" else number, INT)
+def _int(builder: ExpressionTranslator, number: Expression) -> Value:
+    builder.require_fit(number, INT)
+    return cast(number, INT)
 
 
-def _numpy_round(number: Expression) -> Value:
+def _round(name: str, builder: ExpressionTranslator, number: Expression) -> Value:
+    return _int(builder, float_function(name, number) if number.type.kind == "f" else number)
+
+
+def _math(name: str, builder: ExpressionTranslator, *numbers: Expression) -> Expression:
+    # A large operand is saved first. Saving the call instead would fix it in float64.
+    return float_function(name, *(builder.shallow(each, room=8) for each in numbers))
+
+
+def _operator(name: str, builder: ExpressionTranslator, *numbers: Expression) -> Value:
+    return builder.apply(name, *numbers)
+
+
+def _ufunc(name: str, builder: ExpressionTranslator, *numbers: Expression) -> Expression:
+    result = operations.ufunc(name, *numbers)
+    if result.type.integral:
+        builder.check_operands(name, numbers, result)
+    return result
+
+
+def _cast(type: Type, builder: ExpressionTranslator, number: Expression) -> Value:
+    return cast(number, type)
+
+
+def _numpy_round(builder: ExpressionTranslator, number: Expression) -> Value:
     return number if number.type.integral else operations.ufunc("rint", number)
 
 
 def _of_numbers(arity: int, function: Callable[..., Value], *first: object) -> _Handler:
-    """The handler of a call that is `function(*first, *numbers)`."""
+    """The handler of a call that is `function(*first, builder, *numbers)`."""
 
     def handle(builder: ExpressionTranslator, *values: Value) -> Value:
         if len(values) != arity:
             raise Refusal(f"in a kernel this function takes {arity} argument(s), not {len(values)}")
-        return function(*first, *map(builder.number, values))
+        return function(*first, builder, *map(builder.number, values))
 
     return handle
 
 
 def _log(builder: ExpressionTranslator, value: Value, base: Value | None = None) -> Value:
-    logarithm = float_function("log", builder.number(value))
+    logarithm = _math("log", builder, builder.number(value))
     if base is None:
         return logarithm
-    return apply_operator("divide", logarithm, float_function("log", builder.number(base)))
+    return apply_operator("divide", logarithm, _math("log", builder, builder.number(base)))
 
 
 def _extreme(name: str, builder: ExpressionTranslator, first: Value, *others: Value) -> Value:
@@ -102,8 +139,8 @@ def _length(builder: ExpressionTranslator, value: Value) -> Value:
     return constant(len(value))
 
 
-def _divmod(left: Expression, right: Expression) -> Value:
-    return tuple(apply_operator(name, left, right) for name in ("floor_divide", "remainder"))
+def _divmod(builder: ExpressionTranslator, left: Expression, right: Expression) -> Value:
+    return tuple(builder.apply(name, left, right) for name in ("floor_divide", "remainder"))
 
 
 def _strong(value: Expression) -> Expression:
@@ -123,14 +160,30 @@ def _clip(
     ):
         if given != NONE:
             bound = builder.number(given)
-            if bound.type == INT and type.integral:
+            if bound.type.weak and bound.type.integral and type.integral:
                 bound = limit(bound, type.values[end])
-            result = operations.ufunc(name, result, bound)
+            result = _ufunc(name, builder, result, bound)
     return result
 
 
-def _where(condition: Expression, first: Expression, second: Expression) -> Value:
-    return _strong(operations.select(condition, first, second))
+def _where(builder: ExpressionTranslator, condition: Expression, *arms: Expression) -> Value:
+    result = operations.select(condition, *arms)
+    for arm, taken in zip(arms, (operations.truth, operations.negation), strict=True):
+        if arm.type.weak and (
+            needed := builder.collect(partial(builder.require_fit, arm, result.type))[0]
+        ):
+            builder.emit(If(taken(condition), needed, ()))
+    return _strong(result)
+
+
+def _store_checked(
+    builder: ExpressionTranslator, buffer: Memory, index: Value, value: Value
+) -> Value:
+    number, type = builder.number(value), buffer.type
+    if type.kind in "iuf" and number.type != type:
+        builder.require((checks.fits if type.integral else checks.stays_finite)(number, type))
+    builder.access("store", buffer, builder.indices(buffer, index), number)
+    return NONE
 
 
 def _atomic(
@@ -144,6 +197,8 @@ def _atomic(
         raise Refusal(f"{action} needs 32- or 64-bit elements, and {buffer.name!r} holds {type}")
     if not same_kind(number.type, type):
         raise Refusal(f"{action} cannot put a {number.type} in {type} without an explicit cast")
+    if action != "atomic_add" or type.kind == "f":  # a sum of integers may wrap
+        builder.require_fit(number, type)
     return builder.access(action, buffer, indices, number)
 
 
@@ -162,19 +217,24 @@ def operand_type(builder: ExpressionTranslator, reducer: ReducerArgument) -> Typ
     return reducer.result
 
 
-def _check_holds(reducer: ReducerArgument, value: Expression) -> None:
-    # A Python int is mostly an index or a count, for which 32 bits are a fair choice.
-    trusted = value.type.weak and reducer.result.size >= 4
-    if not trusted and narrows(reducer.rule, operations.interval(value), reducer.result):
+def _check_holds(
+    builder: ExpressionTranslator, reducer: ReducerArgument, value: Expression
+) -> None:
+    narrower = narrows(reducer.rule, interval(value), reducer.result)
+    if reducer.result.kind == "f":
+        builder.require_fit(value, operand_type(builder, reducer))
+    elif narrower and value.type.weak:
+        builder.require(checks.fits(value, reducer.result))
+    elif narrower:
         raise Refusal(
             f"{reducer.result} cannot hold every {value.type} that is combined into it: "
             "give the reducer a wider result, or cast"
         )
 
 
-def narrows(rule: object, span: operations.Interval, target: Type) -> bool:
+def narrows(rule: object, span: Interval, target: Type) -> bool:
     """Whether casting integers to `target` could change the result. Sums wrap in any case."""
-    return target.integral and rule not in ("Sum", "Prod") and not operations.within(span, target)
+    return target.integral and rule not in ("Sum", "Prod") and not within(span, target)
 
 
 def _combine(
@@ -186,7 +246,7 @@ def _combine(
     number = builder.number(value)
     computable(number.type)
     if reducer.rule in ARG_RULES:
-        given, kind = builder.found.operands, (number.type, operations.interval(number))
+        given, kind = builder.found.operands, (number.type, interval(number))
         given[reducer.position] = given.get(reducer.position, frozenset()) | {kind}
         operands = [builder.merged(number, operand_type(builder, reducer))]
         if index is None and builder.grouped:
@@ -194,14 +254,14 @@ def _combine(
         place = Apply("item", (), INT) if index is None else builder.number(index)
         operands.append(as_index(place))
         if index is not None:
-            _check_holds(reducer, place)
+            _check_holds(builder, reducer, place)
     elif index is not None:
         raise Refusal("only ArgMin and ArgMax take an index")
     elif not same_kind(number.type, reducer.result):
         raise Refusal(f"a {number.type} cannot be reduced into {reducer.result} without a cast")
     else:
         operands = [cast(number, operand_type(builder, reducer))]
-        _check_holds(reducer, number)
+        _check_holds(builder, reducer, number)
     builder.emit(Combine(reducer.position, tuple(operands)))
     return NONE
 
@@ -235,12 +295,12 @@ _METHODS: dict[str, _Handler] = {
     "local": _local,
 }
 _HANDLERS: dict[object, _Handler] = {
-    bool: _of_numbers(1, operations.truth),
-    int: _of_numbers(1, partial(cast, type=INT)),
+    bool: _of_numbers(1, _cast, BOOL),
+    int: _of_numbers(1, _int),
     float: _float,
     operator.index: _of_numbers(1, _index),
-    abs: _of_numbers(1, apply_operator, "absolute"),
-    pow: _of_numbers(2, apply_operator, "power"),
+    abs: _of_numbers(1, _operator, "absolute"),
+    pow: _of_numbers(2, _operator, "power"),
     divmod: _of_numbers(2, _divmod),
     min: partial(_extreme, "lesser"),
     max: partial(_extreme, "greater"),
@@ -250,24 +310,25 @@ _HANDLERS: dict[object, _Handler] = {
     np.round: _of_numbers(1, _numpy_round),
     np.clip: _clip,
     np.where: _of_numbers(3, _where),
+    intrinsics.store_checked: _store_checked,
     intrinsics.steer: _steer,
 }
 for _name in ("atomic_add", "atomic_min", "atomic_max"):
     _HANDLERS[getattr(intrinsics, _name)] = partial(_atomic, _name)
 for _name in operations.UFUNCS:
-    _HANDLERS[getattr(np, _name)] = _of_numbers(getattr(np, _name).nin, operations.ufunc, _name)
+    _HANDLERS[getattr(np, _name)] = _of_numbers(getattr(np, _name).nin, _ufunc, _name)
 for _name in ("floor", "ceil", "trunc"):
     _HANDLERS[getattr(math, _name)] = _of_numbers(1, _round, _name)
 for _name in ("erf", "erfc", "gamma", "lgamma"):
-    _HANDLERS[getattr(math, _name)] = _of_numbers(1, float_function, f"math_{_name}")
+    _HANDLERS[getattr(math, _name)] = _of_numbers(1, _math, f"math_{_name}")
 for _name in (
     *(operations.TRANSCENDENTAL - {"log"}),
     *("isnan", "isinf", "isfinite", "fabs", "fmod", "copysign", "power", "radians", "degrees"),
 ):
     _function = getattr(math, _name.replace("arc", "a").replace("power", "pow"))
-    _HANDLERS[_function] = _of_numbers(getattr(np, _name).nin, float_function, _name)
+    _HANDLERS[_function] = _of_numbers(getattr(np, _name).nin, _math, _name)
 for _dtype in map(np.dtype, "?bhilqBHILQefd"):
-    _HANDLERS[_dtype.type] = _of_numbers(1, partial(cast, type=type_of(_dtype)))
+    _HANDLERS[_dtype.type] = _of_numbers(1, _cast, type_of(_dtype))
 
 
 def handler(callee: Value) -> _Handler | None:

@@ -10,9 +10,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from runtime.language.operations import Interval
-from runtime.language.tree import Jump, Leave
-from runtime.language.types import Type
+from runtime.language.tree import Interval, Jump, Leave
+from runtime.language.types import BOOL, Type
 
 
 class Definition(NamedTuple):
@@ -29,6 +28,14 @@ Reaching: TypeAlias = dict[Hashable, frozenset[Definition]]
 """The definitions of each local at one point. Empty in unreachable code; never changed in place."""
 ENTRY: Reaching = {None: frozenset()}
 """At the start of a function, which is reachable but has defined nothing."""
+
+
+UNASSIGNED = frozenset([Definition(None, 0, BOOL, (0, 0), False)])
+"""What `Reaching` has for `unassigned(name)` wherever that local may not have been assigned."""
+
+
+def unassigned(name: str) -> Hashable:
+    return None, name
 
 
 def join(*paths: Reaching) -> Reaching:
@@ -55,5 +62,7 @@ class Findings:
     """For each loop, the definitions that reach its next iteration. They only grow."""
     merges: set[tuple[Definition, Type]] = field(default_factory=set)
     """The other types in which assignments are read."""
+    flagged: set[Hashable] = field(default_factory=set)
+    """The locals that may be read before they are assigned. A flag records whether they are."""
     operands: dict[int, frozenset[tuple[Type, Interval]]] = field(default_factory=dict)
     """The types that each `ArgMin` or `ArgMax` is given to compare, by argument position."""

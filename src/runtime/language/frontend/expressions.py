@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 
 from runtime.language import operations
+from runtime.language.frontend import checks
 from runtime.language.frontend.tree_builder import (
     Method,
     ReducerArgument,
@@ -20,6 +22,7 @@ from runtime.language.frontend.tree_builder import (
     WorkGroup,
     describe,
 )
+from runtime.language.intervals import hull, interval
 from runtime.language.operations import FALSE, TRUE, apply_operator, as_index, constant, truth
 from runtime.language.tree import Apply, Assign, Constant, Expression, If, Memory, Scalar
 from runtime.language.types import BOOL, INT, Refusal, type_of_number
@@ -131,12 +134,22 @@ class ExpressionTranslator(TreeBuilder, ABC):
     def operate(self, symbol: ast.AST, *operands: Expression) -> Expression:
         if type(symbol) not in _SYMBOLS:
             raise unsupported(symbol)
-        result = apply_operator(_SYMBOLS[type(symbol)], *operands)
-        narrow = result.type.integral and result.type.size < 4
-        grows = isinstance(symbol, ast.Add | ast.Sub | ast.Mult)
-        if narrow and grows and operations.may_overflow(result):
-            self.warn(f"{result.type} arithmetic wraps on overflow: widen an operand with int()")
+        result = self.apply(_SYMBOLS[type(symbol)], *operands)
         return self.shallow(operations.contracted(result) if self.fastmath else result)
+
+    def apply(self, name: str, *operands: Expression) -> Expression:
+        """A Python operator, with the checks that it needs."""
+        result = apply_operator(name, *operands)
+        if name in operations.COMPARISONS:
+            self.compared.update(each for each in operands if isinstance(each, Scalar))
+        self.check_operands(name, operands, result)
+        return result
+
+    def check_operands(self, name: str, operands: Sequence[Expression], result: Expression) -> None:
+        for each in operands:
+            if each.type.weak:
+                self.require_fit(each, result.type)
+        self.require(checks.of_operation(name, operands, result.type))
 
     def _chain(self, node: ast.BinOp) -> Expression:
         """Translate `a + b + c + ...` in a loop, so that it does not count as nesting."""
@@ -199,17 +212,21 @@ class ExpressionTranslator(TreeBuilder, ABC):
             if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
                 return tuple(map(merge, first, second))
             pair = self.number(first), self.number(second)
-            type = operations.common([(each.type, operations.interval(each)) for each in pair])
-            values = [self.merged(each, type) for each in pair]
-            if not before and not otherwise:
+            type = operations.common([(each.type, interval(each)) for each in pair])
+            values = []
+            for block, each in zip(blocks, pair, strict=True):
+                added, value = self.collect(partial(self.merged, each, type))
+                block += added
+                values.append(value)
+            if not any(blocks):
                 return operations.select(condition, *values)
             result = self.temporary(type)
             for block, value in zip(blocks, values, strict=True):
                 block.append(Assign(result, value))
-            return result
+            return replace(result, interval=hull(*map(interval, values)))
 
         result = merge(first, second)
-        if before or otherwise:
+        if any(blocks):
             self.emit(If(condition, tuple(blocks[0]), tuple(blocks[1])))
         return result
 
@@ -248,6 +265,13 @@ class ExpressionTranslator(TreeBuilder, ABC):
                 f"so it takes that many indices, not {len(parts)}"
             )
         return tuple(as_index(self.number(part)) for part in parts)
+
+    def store(self, memory: Memory, indices: tuple[Expression, ...], value: Expression) -> None:
+        """As in NumPy, a NumPy scalar wraps into an unsigned element, and other values must fit."""
+        type = memory.type
+        if not type.integral or (not value.type.widened and (value.type.weak or type.kind == "i")):
+            self.require_fit(value, type)
+        self.access("store", memory, indices, value)
 
     def integer(self, value: Value, role: str) -> int:
         if not isinstance(value, Constant) or not value.type.integral:

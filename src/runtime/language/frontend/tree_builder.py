@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TypeAlias, TypeVar
 
 from runtime.language import tree
-from runtime.language.frontend.definitions import ENTRY, Definition, Exit, Findings, Reaching, join
+from runtime.language.frontend import checks
+from runtime.language.frontend.definitions import (
+    ENTRY,
+    UNASSIGNED,
+    Definition,
+    Exit,
+    Findings,
+    Reaching,
+    join,
+    unassigned,
+)
 from runtime.language.frontend.outside import OutsideValues
 from runtime.language.frontend.source import Source
-from runtime.language.operations import cast, common, interval
-from runtime.language.types import INT, UINT64, Refusal, Type
+from runtime.language.intervals import interval
+from runtime.language.operations import FALSE, TRUE, cast, common
+from runtime.language.types import BOOL, UINT64, Refusal, TooLarge, Type
 from runtime.limits import MAX_KERNEL_NESTING, MAX_KERNEL_OPERATIONS
 
 _Result = TypeVar("_Result")
@@ -96,7 +108,7 @@ class TreeBuilder:
         self.outside = outside
         self.grouped = grouped
         self.known = known
-        self.found = Findings(dict(known.carried), set(), dict(known.operands))
+        self.found = Findings(dict(known.carried), set(), set(), dict(known.operands))
         self._merges: dict[Definition, list[Type]] = {}
         for definition, type in known.merges:
             self._merges.setdefault(definition, []).append(type)
@@ -104,7 +116,10 @@ class TreeBuilder:
         self.block: list[tree.Statement] = []
         self.checks: list[tree.Check] = []
         self.locals: list[tree.Memory] = []
-        self.warnings: dict[tuple[str, int], str] = {}
+        self.rounded: dict[tuple[tree.Scalar, Type], None] = {}
+        """The scalar arguments that become floats in which they could overflow."""
+        self.compared: set[tree.Scalar] = set()
+        """Those that the kernel compares. It may use them only when they are small enough."""
         self.places: dict[int, tuple[Source, int]] = {}
         """The function and line of each statement, by its id."""
         self._names: dict[object, str] = {}
@@ -135,12 +150,30 @@ class TreeBuilder:
                 "over a range, and pass a long table as a buffer"
             )
 
-    def warn(self, message: str) -> None:
-        self.warnings.setdefault((self.frame.source.file, self.frame.line), message)
-
     def emit(self, statement: tree.Statement) -> None:
         self.block.append(statement)
-        self.places.setdefault(id(statement), (self.frame.source, self.frame.line))
+        self.places[id(statement)] = self.frame.source, self.frame.line
+
+    def _check(self, error: type[Exception], problem: str) -> int:
+        self.checks.append(tree.Check(error, problem, self.frame.source.file, self.frame.line))
+        return len(self.checks)
+
+    def require(self, requirements: Iterable[checks.Requirement]) -> None:
+        for condition, error, problem in requirements:
+            if condition != TRUE:
+                self.emit(tree.Require(condition, self._check(error, problem)))
+
+    def require_fit(self, value: tree.Expression, type: Type) -> None:
+        """Before an implicit conversion. Between 64-bit integers it wraps, and is not checked."""
+        if value.type == type or value.type.copy_only:
+            return
+        if type.integral and (type.size < 8 or value.type.kind == "f"):
+            self.require(checks.fits(value, type))
+        elif type.kind == "f" and checks.may_overflow(value, type):
+            if isinstance(value, tree.Scalar):
+                self.rounded[value, type] = None
+            elif isinstance(value, tree.Constant) and abs(value.value) < math.inf:
+                raise TooLarge(f"the constant {value.value} is too large for {type}")
 
     def collect(self, make: Callable[[], _Result]) -> tuple[tree.Block, _Result]:
         """Call `make`, and return the statements that it emits instead of appending them."""
@@ -164,22 +197,24 @@ class TreeBuilder:
             return value
         variable = self.temporary(value.type)
         self.emit(tree.Assign(variable, cast(value, value.type)))
-        return variable
+        return replace(variable, interval=interval(value))
 
-    def shallow(self, value: tree.Expression) -> tree.Expression:
-        large = (
-            isinstance(value, tree.Apply)
-            and len(list(tree.expressions(value))) > _LARGEST_EXPRESSION
-        )
+    def shallow(self, value: tree.Expression, room: int = 0) -> tree.Expression:
+        """The value, saved if it is too large to leave `room` for more nodes around it."""
+        large = len(list(tree.expressions(value))) + room > _LARGEST_EXPRESSION
         return self.saved(value) if large else value
 
     def merged(self, value: tree.Expression, type: Type) -> tree.Expression:
         """Cast one of several values to their `common` type. Python makes no such cast."""
-        if value.type == INT and type == UINT64 and interval(value)[0] < 0:
-            advice = "convert one of them, with int() or np.uint64()"
+        if value.type.weak and value.type.integral and type == UINT64 and interval(value)[0] < 0:
             if isinstance(value, tree.Constant):
-                raise Refusal(f"{value.value} merges with uint64 values, and is not one: {advice}")
-            self.warn(f"a Python int that may be negative merges with uint64 values: {advice}")
+                raise Refusal(
+                    f"{value.value} merges with uint64 values, and is not one: "
+                    "convert one of them, with int() or np.uint64()"
+                )
+            self.require(checks.fits(value, type))
+        elif type.kind == "f":
+            self.require_fit(value, type)
         return cast(value, type)
 
     def jump(self, keyword: str) -> None:
@@ -191,7 +226,20 @@ class TreeBuilder:
     def _variable(self, local: Hashable, name: str, type: Type) -> tree.Variable:
         return tree.Variable(self._name((local, type), name), type)
 
+    def _flag(self, name: str) -> tree.Variable:
+        return self._variable((self.frame.path, unassigned(name)), name, BOOL)
+
+    def declare(self, name: str) -> None:
+        """Start a function's local as not assigned."""
+        self.frame.reaching = self.frame.reaching | {unassigned(name): UNASSIGNED}
+        if (self.frame.path, name) in self.known.flagged:
+            self.emit(tree.Assign(self._flag(name), FALSE))
+
     def read(self, name: str) -> Value:
+        if self.frame.reaching.get(unassigned(name)):
+            self.found.flagged.add((self.frame.path, name))
+            problem = f"read the variable {name!r} before assigning to it"
+            self.require([checks.Requirement(self._flag(name), UnboundLocalError, problem)])
         return self._read((self.frame.path, name), name, self.frame.names[name])
 
     def _read(self, local: Hashable, name: str, value: Value) -> Value:
@@ -216,6 +264,10 @@ class TreeBuilder:
         """Assign to a local. If it is assigned only `once`, a simple value needs no variable."""
         names, once = self.frame.names, once and not self.frame.unrolling
         names[name] = self._bound((self.frame.path, name), name, value, names.get(name), once)
+        if self.frame.reaching.get(unassigned(name)):
+            self.frame.reaching = self.frame.reaching | {unassigned(name): frozenset()}
+            if (self.frame.path, name) in self.known.flagged:
+                self.emit(tree.Assign(self._flag(name), TRUE))
 
     def _define(
         self, local: Hashable, name: str, value: tree.Expression, from_buffer: bool
@@ -229,7 +281,7 @@ class TreeBuilder:
             if isinstance(value, tree.Constant)
             else replace(variable, interval=definition.interval)
         )
-        for type in sorted(self._merges.get(definition, ()), key=str):
+        for type in sorted(self._merges.get(definition, ()), key=repr):
             self.emit(tree.Assign(self._variable(local, name, type), self.merged(held, type)))
         return variable
 
@@ -275,10 +327,8 @@ class TreeBuilder:
         value: tree.Expression | None = None,
     ) -> tree.Variable:
         """Emit an access. Returns the variable that a load or an atomic leaves the old value in."""
-        check = None
-        if indices:
-            self.checks.append(tree.Check(memory.name, self.frame.source.file, self.frame.line))
-            check = len(self.checks)
+        problem = f"indexed {memory.name!r} out of range"
+        check = self._check(IndexError, problem) if indices else None
         old = self.temporary(memory.type, memory.name)
         stored = None if value is None else cast(value, memory.type)
         self.emit(

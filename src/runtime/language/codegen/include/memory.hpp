@@ -61,10 +61,17 @@ template <class V, class... Indices> AB_INLINE Place at(const V& view, Indices..
   return locate<false>(view, indices...);
 }
 
+AB_INLINE void require(u32& failure, u32 check, bool passes) {
+  failure = (failure != 0) | passes ? failure : check;
+}
+
+// C++ may assume that a loop without effects ends, and delete it. This counts as an effect.
+AB_INLINE void keep_loop() { asm volatile(""); }
+
 template <class V, class... Indices>
 AB_INLINE Place checked(u32& failure, u32 check, const V& view, Indices... indices) {
   Place place = locate<true>(view, indices...);
-  failure = (failure != 0) | place.inside ? failure : check;
+  require(failure, check, place.inside);
   return place;
 }
 

@@ -1,0 +1,87 @@
+"""The run-time checks that make a kernel raise an error where Python would.
+
+Each function gives the requirements that the operands' intervals leave in doubt.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from runtime.language import tree
+from runtime.language.intervals import interval
+from runtime.language.operations import TRUE, apply_operator, constant, negation, select, truth
+from runtime.language.types import INT, Type
+
+
+class Requirement(NamedTuple):
+    condition: tree.Expression
+    error: type[Exception]
+    problem: str
+    """What the kernel did if the condition is false. It follows "kernel <name>" in the message."""
+
+
+def _compare(name: str, value: tree.Expression, bound: float) -> tree.Expression:
+    return truth(apply_operator(name, value, constant(bound)))
+
+
+def fits(value: tree.Expression, type: Type) -> Iterator[Requirement]:
+    """That converting a number to an integer `type` loses only its fraction. NaN may become 0."""
+    low, high = interval(value)
+    first, last = type.values[0], type.values[-1]
+    conditions = []
+    if value.type.kind == "f":
+        if low <= first - 1:  # below -2^24, `first - 1` is not a float32
+            name, bound = ("less_equal", first - 1) if first > -(1 << 24) else ("less", first)
+            conditions.append(negation(_compare(name, value, float(bound))))
+        if high >= last + 1:
+            conditions.append(negation(_compare("greater_equal", value, float(last + 1))))
+    else:
+        conditions += [_compare("greater_equal", value, first)] if low < first else []
+        conditions += [_compare("less_equal", value, last)] if high > last else []
+    wanted = "a 64-bit int" if type.weak else type
+    problem = f"converted a value to {wanted} that does not fit: clamp it, or use a wider type"
+    return (Requirement(each, OverflowError, problem) for each in conditions)
+
+
+def stays_finite(value: tree.Expression, type: Type) -> Iterator[Requirement]:
+    """That converting a number to a float `type` does not make a finite value infinite."""
+    if may_overflow(value, type):
+        size = apply_operator("absolute", value)
+        fine = select(
+            _compare("greater_equal", size, type.overflow), _compare("equal", size, math.inf), TRUE
+        )
+        yield Requirement(fine, ValueError, f"was given a value that is too large for {type}")
+
+
+def may_overflow(value: tree.Expression, type: Type) -> bool:
+    """Whether a finite value of it could become infinite in a float `type`."""
+    if value.type.kind == "f" and value.type.size <= type.size:
+        return False
+    return max(map(abs, interval(value))) >= type.overflow
+
+
+def of_operation(
+    name: str, operands: Sequence[tree.Expression], result: Type
+) -> Iterator[Requirement]:
+    last = operands[-1]
+    if not result.integral or interval(last)[0] >= 0:
+        return
+    if name == "power":
+        condition = _compare("greater_equal", last, 0)
+        if result.weak:  # 1 and -1 have whole powers
+            unit = _compare("equal", apply_operator("absolute", operands[0]), 1)
+            condition = select(condition, TRUE, unit)
+        problem = "raised an integer to a negative power: make the base a float, as in 10.0 ** n"
+        yield Requirement(condition, ValueError, problem)
+    elif name in ("left_shift", "right_shift") and result == INT:
+        yield Requirement(
+            _compare("greater_equal", last, 0), ValueError, "shifted by a negative count"
+        )
+
+
+def of_range(step: tree.Expression) -> Iterator[Requirement]:
+    low, high = interval(step)
+    if low <= 0 <= high:
+        yield Requirement(_compare("not_equal", step, 0), ValueError, "gave range a step of zero")

@@ -1,0 +1,102 @@
+"""The least and greatest values of an expression, from its types and constants alone.
+
+They choose the type in which values merge, and show that a conversion needs no check.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from runtime.language.tree import Apply, Constant, Expression, Index, Interval, Scalar, Variable
+from runtime.language.types import Type
+from runtime.limits import MAX_ELEMENTS
+
+# For these, the extremes are at the corners of the operands' intervals.
+_MONOTONIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    **dict.fromkeys(("pick_lesser", "minimum"), min),
+    **dict.fromkeys(("pick_greater", "maximum"), max),
+}
+
+
+def within(span: Interval, type: Type) -> bool:
+    low, high = _whole(type)
+    return low <= span[0] and span[1] <= high
+
+
+def hull(*spans: Interval) -> Interval:
+    return min(low for low, _ in spans), max(high for _, high in spans)
+
+
+def interval(value: Expression) -> Interval:
+    """A float's may be infinite, and says nothing of whether it is NaN."""
+    if value.type.copy_only:
+        return 0, 0
+    if isinstance(value, Constant):
+        return _whole(value.type) if value.value != value.value else (value.value, value.value)
+    span = _ignoring_overflow(value) or _whole(value.type)
+    if value.type.kind == "f" and max(map(abs, span)) < math.inf:
+        return span if max(map(abs, span)) < value.type.overflow else _whole(value.type)
+    return span if within(span, value.type) else _whole(value.type)
+
+
+def _whole(type: Type) -> Interval:
+    return (-math.inf, math.inf) if type.kind == "f" else (type.values[0], type.values[-1])
+
+
+def _ignoring_overflow(value: Expression) -> Interval | None:
+    match value:
+        case Variable():
+            return value.interval
+        case Index() | Scalar(axis=int()) | Apply("item"):
+            return 0, MAX_ELEMENTS
+        case Apply(name, operands) if operands and value.type.kind != "b":
+            spans = list(map(interval, operands))
+            if name == "select":
+                return hull(*spans[1:])
+            if len(spans) == 1:
+                return _of_one(name, spans[0], operands[0].type, value.type)
+            if len(spans) == 2:
+                return _of_two(name, spans[0], spans[1], value.type)
+    return None
+
+
+def _of_one(name: str, span: Interval, source: Type, result: Type) -> Interval | None:
+    low, high = span
+    if name in ("cast", "widen") and (source.kind != "f" or result.kind == "f"):
+        return span
+    if name == "negative":
+        return -high, -low
+    if name in ("absolute", "fabs"):
+        return max(low, -high, 0), max(-low, high)
+    if max(-low, high) == math.inf:
+        return None
+    if name == "cast":  # NaN becomes 0
+        return min(math.trunc(low), 0), max(math.trunc(high), 0)
+    if name in ("floor", "ceil", "trunc", "rint"):
+        return math.floor(low), math.ceil(high)
+    return (0, max(low * low, high * high)) if name == "square" else None
+
+
+def _of_two(name: str, left: Interval, right: Interval, result: Type) -> Interval | None:
+    function = _MONOTONIC.get(name)
+    if name == "divide" and right[0] > 0:
+        function = operator.truediv
+    elif result.integral:
+        if name == "bitwise_and" and (masks := [high for low, high in (left, right) if low >= 0]):
+            return 0, min(masks)
+        if name in ("bitwise_or", "bitwise_xor") and min(left[0], right[0]) >= 0:
+            return 0, (1 << int(max(left[1], right[1])).bit_length()) - 1
+        if name == "remainder" and right[0] > 0:
+            return 0, right[1] - 1
+        if name == "floor_divide" and right[0] > 0:
+            function = operator.floordiv
+        elif name in ("left_shift", "right_shift") and right[0] >= 0 and right[1] < 64:
+            function = operator.lshift if name == "left_shift" else operator.rshift
+    corners = [function(a, b) for a in left for b in right] if function else [math.nan]
+    return None if any(each != each for each in corners) else (min(corners), max(corners))

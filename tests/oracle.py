@@ -6,6 +6,8 @@ import textwrap
 
 import numpy as np
 
+from runtime.language.tree import accesses
+
 _modules = itertools.count()
 _IMPORTS = "import math\nimport numpy as np\nfrom runtime import *\n"
 
@@ -45,6 +47,12 @@ def in_python(kernel, extent, *arguments):
             except (IndexError, OverflowError, UnboundLocalError, ValueError) as error:
                 errors.add(type(error))
     return [a for a in given if isinstance(a, np.ndarray)], errors
+
+
+def atomic_buffers(command):
+    """The names of the buffers that a command's generated code updates atomically."""
+    kernels = [part.summary.kernel for part in command.program.parts]
+    return {e.memory.name for each in kernels for e in accesses(each.body) if e.atomic}
 
 
 def assert_same(actual, expected, note=""):

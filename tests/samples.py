@@ -69,12 +69,12 @@ def statistics(i, x, k, total, exact, product, low, high, first, last, divisor, 
 
 
 @kernel(fastmath=True)
-def functions(i, x, y, h, k, u, flags):
+def functions(i, x, y, h, k, n, u, flags):
     a, b = x[i], y[i]
     x[i] = a * a + math.exp(a) + math.log(a) + math.tanh(a) + np.arctan2(a, a) + a // 3 + a**a
     y[i] = math.erf(b) + math.lgamma(b) + math.sin(b) + np.cbrt(b) + b % 2 + np.rint(b) - 1e-320
     h[i] = np.sqrt(h[i]) * h[i] + np.float16(b) + np.float16(uniform(1, i) + normal(2, i, 3))
-    k[i] = k[i] // k[-1 - i] + (k[i] << k[0]) + k[i] ** k[1] + int(a) + np.sign(k[i])
+    k[i] = k[i] // n[-1 - i] + (k[i] << n[0]) + k[i] ** n[1] + int(a) + np.sign(k[i])
     u[i] = np.uint64(b) % u[i] + (u[i] >> 3) + np.uint64(u[i] < k[i])
     flags[i] = (math.isnan(a) or np.signbit(b)) and not flags[i]
 
@@ -87,6 +87,16 @@ def atomics(i, i32, u32, i64, u64, f32, f64):
     atomic_max(u64, 2, atomic_min(u64, 1, atomic_add(u64, 0, i)))
     atomic_max(f32, 2, atomic_min(f32, 1, atomic_add(f32, 0, i)))
     atomic_max(f64, 2, atomic_min(f64, 1, atomic_add(f64, 0, i)))
+
+
+@kernel
+def shared_updates(i, places, flags, pixels, halves, words, doubles):
+    k = places[i]
+    flags[k] = not flags[k]
+    pixels[k] += 1
+    halves[k] = max(halves[k], i)
+    words[k] -= 1
+    doubles[k] *= 10 ** int(places[i])
 
 
 @kernel
@@ -128,8 +138,13 @@ def _commands():
         axpy.command(n, 2.0, x, y),
         blur.command((30, 40), buffer((30, 40)), buffer((40, 30)).T),
         statistics.command(n, x, buffer(n, "int16"), *reducers),
-        functions.command(n, *[buffer(n, dtype) for dtype in ("f4", "f8", "f2", "i4", "u8", "?")]),
+        functions.command(
+            n, *[buffer(n, dtype) for dtype in ("f4", "f8", "f2", "i4", "i4", "u8", "?")]
+        ),
         atomics.command(n, *[buffer(3, dtype) for dtype in ("i4", "u4", "i8", "u8", "f4", "f8")]),
+        shared_updates.command(
+            n, *[buffer(n, dtype) for dtype in ("i4", "?", "u1", "f2", "u4", "f8")]
+        ),
         histogram.command(WorkGroups(n, 256), buffer(n, "u1"), buffer(256, "i4"), reducers[0]),
         settle.command(WorkGroups(n, 1024), buffer(1, "i4"), x),
         loop_test.command((), np.uint64(1), buffer((), "?"), buffer((), "i8")),

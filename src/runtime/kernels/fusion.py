@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence, Set
 
-from runtime.kernels.kernel import parameter_for
 from runtime.kernels.kernel_command import KernelCommand
+from runtime.kernels.specialisation import parameter_for
 from runtime.language.codegen.arguments import BufferParameter
 from runtime.language.codegen.program import Part, program
 from runtime.model.buffer import Buffer, Storage

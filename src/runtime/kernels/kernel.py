@@ -5,42 +5,35 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import numpy as np
 
-from runtime.errors import KernelError
 from runtime.kernels.kernel_command import KernelCommand, WorkGroups
 from runtime.kernels.reducers import Reducer
+from runtime.kernels.specialisation import Specialisation, program_for
 from runtime.language.analysis.linear import Unpredictable
-from runtime.language.analysis.summary import Summary, analyse
-from runtime.language.codegen.arguments import BufferParameter
-from runtime.language.codegen.program import KernelProgram, Part, program
-from runtime.language.frontend.outside import OutsideValues
+from runtime.language.analysis.summary import Summary
+from runtime.language.codegen.program import KernelProgram
 from runtime.language.frontend.translate import Translator
 from runtime.language.frontend.tree_builder import ReducerArgument, Value
 from runtime.language.tree import Memory, Scalar
-from runtime.language.types import FLOAT16, FLOAT32, INT, INT64, UINT64, type_of, type_of_number
+from runtime.language.types import (
+    INT,
+    INT64,
+    UINT64,
+    Type,
+    type_of,
+    type_of_number,
+)
 from runtime.limits import MAX_ELEMENTS
 from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
 from runtime.model.hazards import overlap
 from runtime.model.size import Size, resolve
 
-_MOST_VERSIONS = 8
-
-
-class _Specialisation(NamedTuple):
-    """A kernel for one set of argument types, with the positions of its buffers and reducers."""
-
-    summary: Summary
-    program: KernelProgram
-    buffers: list[int]
-    results: list[int]
-    outside: OutsideValues
-    rounded: list[tuple[int, float]]
-    """The scalars that become narrower floats, by number, with the least size that overflows."""
+_REMEMBERED = 8  # sets of outside values, for each set of argument types
 
 
 class Kernel:
@@ -55,7 +48,7 @@ class Kernel:
         self._translator = Translator(function, fastmath)
         code = function.__code__
         self._parameters = code.co_varnames[1 : code.co_argcount]
-        self._specialised: dict[Hashable, list[_Specialisation]] = {}
+        self._specialised: dict[Hashable, list[Specialisation]] = {}
         """By argument types. There are several if a value from outside has changed."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -83,22 +76,22 @@ class Kernel:
                 signature.append(type(each))
         key = tuple(signature)
         for found in (earlier := self._specialised.get(key, [])):
-            if found.outside.unchanged():
+            if found.is_current():
                 break
         else:
             found = self._specialise(len(shape), group_size, arguments)
-            self._specialised[key] = [found, *earlier][:_MOST_VERSIONS]
-        summary, launched, positions, reducers, _, rounded = found
+            self._specialised[key] = [found, *earlier][:_REMEMBERED]
+        summary, launched, positions, reducers, rounded = found.for_launch(shape, arguments)
 
         buffers = [arguments[position] for position in positions]
         results = [arguments[position].result for position in reducers]
         scalars = [self._scalar(each, arguments[each.position]) for each in summary.scalars]
-        for number, overflow in rounded:
+        for number, narrow, overflow in rounded:
             value = scalars[number]
             if overflow <= abs(value.max if isinstance(value, Size) else value) < math.inf:
-                raise self._too_large(summary.scalars[number], value, overflow)
-        if summary.races or summary.narrowings:
-            self._check(summary, shape, scalars)
+                raise self._too_large(summary.scalars[number], value, narrow)
+        if summary.narrowings:
+            self._check_ints(summary, scalars)
         for position in reducers:
             arguments[position].check_extent(shape)
         if len({buffer.storage for buffer in buffers + results}) < len(buffers) + len(results):
@@ -116,14 +109,8 @@ class Kernel:
         except TypeError as error:
             raise TypeError(f"{problem}: {error}") from None
 
-    def _check(self, summary: Summary, shape: Shape, scalars: list[Any]) -> None:
-        """Refuse a race at this extent, or a scalar that overflows. Sizes count as their maxima."""
-        for name, axes in summary.races:
-            if math.prod(resolve(shape[axis]) for axis in axes) > 1:
-                raise KernelError(
-                    f"kernel {self.name}: several items load and store one element of {name!r}, "
-                    "which is a race: use a reducer such as Sum, or atomic_add"
-                )
+    def _check_ints(self, summary: Summary, scalars: list[Any]) -> None:
+        """Refuse a Python int that does not fit the dtype it meets. Sizes count as their maxima."""
         values = [resolve(each) if isinstance(each, Size) else each for each in scalars]
         for form, type, guards in summary.narrowings:
             try:
@@ -136,9 +123,8 @@ class Kernel:
                     "values and does not fit: widen those with int()"
                 )
 
-    def _too_large(self, scalar: Scalar, value: object, overflow: float) -> ValueError:
+    def _too_large(self, scalar: Scalar, value: object, type: Type) -> ValueError:
         name = "a length of " * (scalar.axis is not None) + repr(self._label(scalar.position))
-        type = FLOAT16 if overflow == FLOAT16.overflow else FLOAT32
         return ValueError(
             f"kernel {self.name}: {name} is {value}, which would be infinite in {type}: "
             "use a wider dtype, or pass math.inf"
@@ -171,17 +157,10 @@ class Kernel:
             f"not {type(argument).__name__}"
         )
 
-    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> _Specialisation:
+    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> Specialisation:
         values = list(itertools.starmap(self._describe, enumerate(arguments)))
         self._translator.check_arity(len(values))
-        translated, outside, floats = self._translator.translate(rank, size, values)
-        summary = analyse(translated)
-        positions = [use.memory.position for use in summary.uses]
-        launched = _program(summary, range(len(positions)), [arguments[k] for k in positions])
-        results = [fold.position for fold in translated.reductions]
-        numbers = {scalar: number for number, scalar in enumerate(summary.scalars)}
-        rounded = [(numbers[each], type.overflow) for each, type in floats if each in numbers]
-        return _Specialisation(summary, launched, positions, results, outside, rounded)
+        return Specialisation(self._translator.translate(rank, size, values), arguments)
 
     def _scalar(self, scalar: Scalar, argument: Any) -> Any:
         if scalar.axis is not None:
@@ -204,9 +183,8 @@ class Kernel:
         numbers = list(range(len(buffers)))
         for (one, first), (two, second) in itertools.combinations(enumerate(buffers + results), 2):
             uses = [summary.uses[number] for number in (one, two) if number < len(buffers)]
-            if (len(uses) == 2 and not any(use.writes for use in uses)) or not overlap(
-                first, second
-            ):
+            only_read = len(uses) == 2 and not any(use.writes for use in uses)
+            if only_read or not overlap(first, second):
                 continue
             private = len(uses) == 2 and (alone or all(use.pointwise for use in uses))
             if not (private and first.same_view(second)):
@@ -218,17 +196,7 @@ class Kernel:
             numbers = [numbers[one] if number == numbers[two] else number for number in numbers]
         kept = sorted(set(numbers))
         buffers = [buffers[number] for number in kept]
-        return _program(summary, map(kept.index, numbers), buffers), buffers
-
-
-def _program(summary: Summary, numbers: Iterable[int], buffers: list[Buffer]) -> KernelProgram:
-    return program((Part(summary, tuple(numbers)),), tuple(map(parameter_for, buffers)))
-
-
-def parameter_for(buffer: Buffer, private: bool = False) -> BufferParameter:
-    return BufferParameter(
-        type_of(buffer.dtype), buffer.ndim, private or buffer.unit_stride, private
-    )
+        return program_for(summary, map(kept.index, numbers), buffers), buffers
 
 
 def check_writable(name: str, buffers: Sequence[Buffer]) -> None:

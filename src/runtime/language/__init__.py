@@ -4,6 +4,6 @@
     analysis/   the tree -> a `Summary` of what it touches, and faster forms of it
     codegen/    summaries -> a C++ program and the layout of its arguments
 
-All three build on `types`, `tree` and `operations`. Kernels may call `intrinsics` and `random`.
+They build on `types`, `tree`, `intervals` and `operations`. Kernels call `intrinsics` and `random`.
 This folder may import `model`, `backends.interface`, `errors` and `limits`. It uses no device.
 """

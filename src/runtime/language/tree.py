@@ -94,6 +94,8 @@ class Access:
     check: int | None
     value: Expression | None = None
     target: Variable | None = None
+    expected: Expression | None = None
+    """An "atomic_replace" stores only if the element holds this. `target` gets whether it did."""
 
     @property
     def atomic(self) -> bool:
@@ -248,15 +250,20 @@ def stem(name: str) -> str:
     return re.sub("[^a-z0-9]+", "_", name.lower()).lstrip("_0123456789")[:32].rstrip("_") or "v"
 
 
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    """The blocks directly inside it."""
+    if isinstance(statement, If):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | ForItems | While | Labelled) else ()
+
+
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     pending = list(reversed(block))
     while pending:
         yield (statement := pending.pop())
-        if isinstance(statement, If):
-            pending += reversed(statement.otherwise)
-        if isinstance(statement, If | AnyLoop | Labelled):
-            pending += reversed(statement.body)
+        for inner in reversed(blocks(statement)):
+            pending += reversed(inner)
 
 
 def operands(statement: Statement) -> tuple[Expression, ...]:
@@ -264,8 +271,8 @@ def operands(statement: Statement) -> tuple[Expression, ...]:
     match statement:
         case Assign(value=value) | If(condition=value) | Require(condition=value):
             return (value,)
-        case Access(indices=indices, value=stored):
-            return indices if stored is None else (*indices, stored)
+        case Access():
+            return *statement.indices, *filter(None, (statement.value, statement.expected))
         case Combine() | Steer():
             return statement.operands
         case For():

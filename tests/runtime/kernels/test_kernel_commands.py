@@ -200,29 +200,19 @@ def test_a_python_int_must_fit_the_type_that_it_meets():
             bins.command(4, arguments[0], n, m, Y)
 
 
-UPDATES = {
-    "one += x[index]": r"'one' is a 0-d buffer.*Sum\(one\).*one\[\(\)\]",
-    "bump(one)": "'value' is a 0-d buffer",
-    "one[()] += x[index]": "element of 'one'.*Sum.*atomic_add",
-    "y[len(y) - 1] = max(y[len(y) - 1], x[index])": "element of 'y'",
-    "for k in range(4): y[k] += x[index]": "element of 'y'",
-    "y[index[0]] += x[index]": "element of 'y'",
-    "one = one * 2; one += 1; x[index] += one": None,
-    "if index[1] == 0: y[index[0]] += 1": None,
-    "for k in range(index[1], 1): y[index[0]] += 1": None,
-    "if index[0] or index[1]: return\n    y[0] += 1": None,
-}
-
-
-@pytest.mark.parametrize(("line", "message"), UPDATES.items(), ids=range(len(UPDATES)))
-def test_updates_that_would_be_lost_are_refused(tmp_path, line, message):
-    text = f"@kernel\ndef update(index, x, y, one):\n    {line}\ndef bump(value): value += 1\n"
-    command, arguments = load(tmp_path, text).update.command, (buffer((4, 4)), Y, ONE)
-    if message is None or "element" in message:
-        assert command((1, 1) if message else (4, 4), *arguments).writes
-    if message:
-        with pytest.raises(KernelError, match=message):
-            command((4, 4), *arguments)
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("one += x[i]", r"'one' is a 0-d buffer.*Sum\(one\).*one\[\(\)\]"),
+        ("bump(one)", "'value' is a 0-d buffer"),
+    ],
+)
+def test_an_update_that_would_not_reach_a_0d_buffer_is_refused(tmp_path, line, message):
+    text = f"@kernel\ndef update(i, x, one):\n    {line}\ndef bump(value): value += 1\n"
+    with pytest.raises(KernelError, match=message):
+        load(tmp_path, text).update.command(4, X, ONE)
+    rebound = load(tmp_path, text.replace(line, "one = one * 2; one += 1; x[i] += one"))
+    assert rebound.update.command(4, X, ONE).writes == (X,)
 
 
 def test_overlapping_arguments():

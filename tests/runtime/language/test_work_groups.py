@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same, load, on_device, run
+from oracle import assert_same, atomic_buffers, load, on_device, run
 from samples import buffer, histogram
 
 from runtime import KernelError, Sum, WorkGroups, atomic_add, kernel
@@ -68,6 +68,54 @@ async def test_what_a_group_knows(runner):
 
 
 @kernel
+def tally_and_sort(group, keys, counts, ordered, sums):
+    bins, tile = group.local(8, np.int32), group.local(group.size, keys.dtype)
+    partial = group.local(group.size, np.int64)
+    for i in group:
+        bins[keys[i] % 8] += 1
+        tile[i % group.size] = partial[i % group.size] = keys[i]
+    group.barrier()
+    for k in range(group.rank_in_group, 8, group.size if group.is_device else 1):
+        counts[k] += bins[k]
+    run = 2
+    while run <= group.size:
+        gap = run // 2
+        while gap:
+            for i in group:
+                own = i % group.size
+                other = own ^ gap
+                if other > own and (tile[own] > tile[other]) == (own & run == 0):
+                    tile[own], tile[other] = tile[other], tile[own]
+            group.barrier()
+            gap //= 2
+        run *= 2
+    for half in (16, 8, 4, 2, 1):
+        for i in group:
+            if i % group.size < half:
+                partial[i % group.size] += partial[i % group.size + half]
+        group.barrier()
+    for i in group:
+        ordered[i] = tile[i % group.size]
+    if group.rank_in_group == 0:
+        sums[group.rank] += partial[0]
+
+
+async def test_plain_updates_in_a_group_are_atomic_where_they_must_be(runner):
+    keys = np.random.default_rng(1).integers(0, 999, 32 * 50)
+    arrays = keys, np.zeros(8, "int64"), keys, np.zeros(50, "int64")
+    _, counts, ordered, sums = await on_device(
+        runner, tally_and_sort, WorkGroups(1600, 32), *arrays
+    )
+    assert_same(counts, np.bincount(keys % 8))
+    assert_same(ordered, np.sort(keys.reshape(50, 32)).ravel())
+    assert_same(sums, keys.reshape(50, 32).sum(1))
+    command = tally_and_sort.command(
+        WorkGroups(1600, 32), *[buffer(a.shape, a.dtype) for a in arrays]
+    )
+    assert atomic_buffers(command) == {"bins", "counts"}
+
+
+@kernel
 def relay(group, keys, table, out):
     waiting = group.local(1, np.int32)
     for _ in group:
@@ -127,6 +175,12 @@ REFUSED = {
     "if group.rank_in_group < 3: group.barrier()": "not every thread",
     "if not group.active_count: return\ngroup.barrier()": "not every thread",
     "for k in range(9):\n  group.barrier()\n  if k > group.rank_in_group: break": "not every",
+    "atomic_add(x, group.rank, 1)": "once for each thread",
+    "x[group.rank] += 1": "once for each thread",
+    "t = group.local(32, 'f4')\nfor i in group: t[i % 32] = 1; x[i] = t[0]": "put group.barrier",
+    "for i in group: x[i] = 1\ngroup.barrier()\nfor i in group: x[i] = x[63 - i]": "another writes",
+    "t = group.local(32, 'f4')\nfor k in range(2):\n  for i in group: t[i % 32] = k\n"
+    "  group.barrier()\n  for i in group: x[i] += t[31 - i % 32]": "put group.barrier",
     "for i in group: break": "cannot end early",
     "for i in group: return": "cannot end early",
     "for i in group:\n  for j in group: pass": "cannot be nested",

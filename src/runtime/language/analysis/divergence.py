@@ -16,14 +16,17 @@ _VARIES = "varies"  # it differs between the threads of a group on a GPU
 _ITEM = "item"  # it is computed from one item's value
 _STALE = "stale"  # it is an item's value from before a barrier
 _CARRIED = "carried"  # it comes from the previous item, which only the host's loop has
-_Marks = frozenset[str | int]
-"""The marks above, and the ids of the loops over items that computed the value."""
+_DEVICE = "device"  # it depends on `group.is_device`
+_Marks = frozenset[object]
+"""Those above, the ids of the loops over items that computed it, and the elements it came from."""
 _SOURCES: dict[str, _Marks] = {
     "rank_in_group": frozenset([_VARIES]),
+    "is_device": frozenset([_DEVICE]),
     "active_count": frozenset([_VARIES]),
     "active_item": frozenset([_VARIES, _ITEM]),
 }
 _NONE: _Marks = frozenset()
+_IDEMPOTENT = ("Min", "Max", *tree.ARG_RULES)
 
 
 class Divergence(Exception):
@@ -43,15 +46,17 @@ class _State:
         return _State(other.marks | both, self.left_early | other.left_early)
 
 
-def check_group(body: tree.Block) -> set[int]:
+def check_group(kernel: tree.Tree) -> set[int]:
     """Raise `Divergence`, or return the ids of the loops that all threads iterate equally."""
-    checker = _Checker()
-    checker.block(body, _State(), _NONE)
+    checker = _Checker({e.position for e in kernel.reductions if e.rule not in _IDEMPOTENT})
+    checker.block(kernel.body, _State(), _NONE)
     return {loop for loop, uniform in checker.uniform.items() if uniform}
 
 
 class _Checker:
-    def __init__(self) -> None:
+    def __init__(self, totals: set[int]) -> None:
+        """`totals` are the positions of the reducers for which a repeated value counts again."""
+        self._totals = totals
         self.uniform: dict[int, bool] = {}
         self._items: tree.ForItems | None = None
         self._open: list[tree.Statement] = []
@@ -70,7 +75,15 @@ class _Checker:
         if isinstance(statement, tree.Combine) or getattr(statement, "action", "load") != "load":
             if self._items and _CARRIED in marks:
                 raise Divergence(statement, "this depends on a value left by the previous item")
+            if not marks & {_VARIES, _DEVICE} and self._accumulates(statement, marks):
+                raise Divergence(
+                    statement,
+                    "a GPU would do this once for each thread of a group, and the host only once: "
+                    "put it under `if group.rank_in_group == 0`, or in a loop over the group",
+                )
             marks |= {_VARIES}
+        elif isinstance(statement, tree.Access):
+            marks |= {(statement.memory, statement.indices)}
         if isinstance(statement, tree.ForItems):
             marks |= {_VARIES, _ITEM, id(statement)}
         if variable := tree.target(statement):
@@ -90,6 +103,12 @@ class _Checker:
             case tree.For() | tree.ForItems() | tree.While() | tree.Labelled():
                 return self._nest(statement, state, marks)
         return state
+
+    def _accumulates(self, statement: tree.Statement, marks: _Marks) -> bool:
+        if isinstance(statement, tree.Access):
+            updates = statement.action == "store" and (statement.memory, statement.indices) in marks
+            return updates or statement.action == "atomic_add"
+        return isinstance(statement, tree.Combine) and statement.position in self._totals
 
     def _read(self, statement: tree.Statement, state: _State) -> _Marks:
         marks = _NONE
@@ -111,9 +130,8 @@ class _Checker:
         for outer in reversed(self._open):
             if isinstance(outer, tree.ForItems) and jump != tree.CONTINUE:
                 raise Divergence(jump, "a loop over a group's items cannot end early: use continue")
-            if isinstance(jump, tree.Jump) or (
-                isinstance(outer, tree.Labelled) and outer.label == jump.label
-            ):
+            labelled = isinstance(outer, tree.Labelled) and jump == tree.Leave(outer.label)
+            if labelled or isinstance(jump, tree.Jump):
                 break
         if _VARIES in control:
             state.left_early |= {id(outer)}
@@ -127,7 +145,8 @@ class _Checker:
             self._items = nest
         self._open.append(nest)
         while True:
-            after = self.block(nest.body, state, control) | self._jumps.pop(id(nest), _State())
+            after = self.block(nest.body, state, control)
+            after |= (jumped := self._jumps.pop(id(nest), _State()))
             if isinstance(nest, tree.ForItems):
                 own = {name: old for name, old in after.marks.items() if id(nest) in old}
                 after.marks.update({name: old | {_CARRIED} for name, old in own.items()})
@@ -138,4 +157,5 @@ class _Checker:
         self.uniform[id(nest)] = _VARIES not in control and not after.left_early
         self._open.pop()
         self._items = items
-        return _State(after.marks, after.left_early - {id(nest)})
+        marks = jumped.marks if isinstance(nest, tree.While) else after.marks  # it ends by a jump
+        return _State(marks, after.left_early - {id(nest)})

@@ -12,7 +12,6 @@ from runtime.language.analysis.bounds import Narrowing, Proof, prove, weight
 from runtime.language.analysis.interior import interior
 from runtime.language.analysis.linear import Linear
 from runtime.language.analysis.lockstep import Lockstep, lockstep
-from runtime.language.analysis.races import Race, races
 
 
 class Use(NamedTuple):
@@ -50,10 +49,6 @@ class Summary:
         """Whether even the interior's items make a check."""
         checks = {getattr(each, "check", None) for each in tree.statements(self.interior)}
         return bool(checks - {None} - self.proof.redundant)
-
-    @cached_property
-    def races(self) -> tuple[Race, ...]:
-        return races(self.kernel)
 
     @cached_property
     def narrowings(self) -> list[Narrowing]:

@@ -208,9 +208,13 @@ class _BlockWriter:
         place += f"{arguments})"
         old = access.target and access.target.name
         if access.value is None:
-            return f"{old} = load({memory}, {place});"
+            return f"{old} = {access.action}({memory}, {place});"
         value = expression(access.value)
-        if old:
+        if access.expected:
+            effect = (
+                f"{old} = atomic_replace({memory}, place, {expression(access.expected)}, {value})"
+            )
+        elif old:
             local = "true" if access.memory.local else "false"
             effect = f"{old} = {access.action}<{local}>({memory}.data + i64(place.offset), {value})"
         else:
@@ -261,7 +265,7 @@ class KernelWriter:
         written = {e.position: reducer(e, f"{name}r{e.position}") for e in kernel.reductions}
         self.reducers = {position: type for position, (type, _) in written.items()}
         self._definitions = [line for _, lines in written.values() for line in lines]
-        uniform = check_group(kernel.body) if kernel.group_size else set()
+        uniform = check_group(kernel) if kernel.group_size else set()
         self._writer = _BlockWriter(self.reducers, summary.proof.redundant, uniform)
 
     def function_name(self, variant: str, strip: bool = False) -> str:

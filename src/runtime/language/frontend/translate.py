@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from runtime.errors import KernelError
 from runtime.language import random, tree
-from runtime.language.analysis.divergence import Divergence, check_group
 from runtime.language.frontend import calls
 from runtime.language.frontend.definitions import Exit, Findings
 from runtime.language.frontend.expressions import from_python
@@ -43,6 +42,13 @@ class Translation(NamedTuple):
     outside: OutsideValues
     rounded: list[tuple[tree.Scalar, Type]]
     """The scalar arguments that must not be too large for the float type beside each."""
+    places: dict[int, tuple[Source, int]]
+
+    def error(self, cause: Exception, *statements: tree.Statement) -> KernelError:
+        """A refusal that shows the lines of these statements."""
+        places = [self.places[id(each)] for each in statements if id(each) in self.places]
+        quotes = dict.fromkeys(source.quote(line) for source, line in places)
+        return _error(self.kernel.name, cause, list(quotes))
 
 
 class Translator:
@@ -81,22 +87,18 @@ class Translator:
                     known = attempt.found
                     continue
                 attempt.check_reducers(kernel)
-                if group_size:
-                    check_group(kernel.body)
-            except Divergence as error:
-                source, line = attempt.places[id(error.statement)]
-                raise self._error(error, [source.quote(line)]) from None
             except (Refusal, RecursionError) as error:
                 quotes = [frame.source.quote(frame.line) for frame in attempt.frames]
-                raise self._error(error, quotes) from None
+                raise _error(self.function.__name__, error, quotes) from None
             rounded = [each for each in attempt.rounded if each[0] not in attempt.compared]
-            return Translation(kernel, outside, rounded)
+            return Translation(kernel, outside, rounded, attempt.places)
 
-    def _error(self, cause: Exception, quotes: list[str]) -> KernelError:
-        if isinstance(cause, RecursionError):
-            cause = Refusal(f"it exceeds the nesting limit of {MAX_KERNEL_NESTING} levels")
-        error = _TooLargeError if isinstance(cause, TooLarge) else KernelError
-        return error("\n".join([f"kernel {self.function.__name__}: {cause}", *quotes]))
+
+def _error(name: str, cause: Exception, quotes: list[str]) -> KernelError:
+    if isinstance(cause, RecursionError):
+        cause = Refusal(f"it exceeds the nesting limit of {MAX_KERNEL_NESTING} levels")
+    error = _TooLargeError if isinstance(cause, TooLarge) else KernelError
+    return error("\n".join([f"kernel {name}: {cause}", *quotes]))
 
 
 class _Attempt(StatementTranslator):

@@ -13,13 +13,17 @@ template <int Size> AB_INLINE bool any_failure(const Group<Size>& group) {
   return __syncthreads_or(group.failure(0) != 0);
 }
 
+// A compare-and-swap takes at least 32 bits, so a narrower element is changed within its word.
 template <class T, class Change> AB_INLINE T atomic_change(T* place, Change change) {
-  using Bits = Wrapping<T>;
-  Bits old = *reinterpret_cast<volatile Bits*>(place);
+  using Word = Wrapping<T>;
+  const u32 skipped = sizeof(T) < 4 ? reinterpret_cast<u64>(place) % 4 : 0, shift = 8 * skipped;
+  Word* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(place) - skipped);
+  Word old = *const_cast<volatile Word*>(word);
   for (;;) {
-    Bits expected = old, next = bits_as<Bits>(change(bits_as<T>(old)));
-    if (next != expected) old = atomicCAS(reinterpret_cast<Bits*>(place), expected, next);
-    if (old == expected) return bits_as<T>(old);
+    const Bits<T> own = Bits<T>(old >> shift), changed = bits_as<Bits<T>>(change(bits_as<T>(own)));
+    const Word expected = old;
+    if (changed != own) old = atomicCAS(word, expected, expected ^ Word(own ^ changed) << shift);
+    if (old == expected) return bits_as<T>(own);
   }
 }
 

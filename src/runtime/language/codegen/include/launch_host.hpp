@@ -23,7 +23,7 @@ template <class T, class Change> AB_INLINE T atomic_change(T* place, Change chan
   __atomic_load(place, &old, __ATOMIC_RELAXED);
   for (;;) {
     T next = change(old);
-    if (bits_as<Wrapping<T>>(next) == bits_as<Wrapping<T>>(old)) return old;
+    if (same_bits(next, old)) return old;
     if (__atomic_compare_exchange(place, &old, &next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
       return old;
   }

@@ -81,6 +81,25 @@ template <class V> AB_INLINE auto load(const V& view, Place place) {
   return place.inside ? decode(view.data[i64(place.offset)]) : Value{};
 }
 
+// Reads memory itself, never a copy in a register or in a multiprocessor's cache.
+template <class V> AB_INLINE auto atomic_load(const V& view, Place place) {
+  const volatile auto* element = view.data + i64(place.offset);
+  return place.inside ? decode(*element) : decltype(decode(*view.data)){};
+}
+
+// Replaces `*place` by `change(*place)` in one step, and returns the old value. See launch_*.hpp.
+template <class T, class Change> AB_INLINE T atomic_change(T* place, Change change);
+
+// Stores `value` if the element still holds `expected`, and returns whether it did.
+template <class V, class T>
+AB_INLINE bool atomic_replace(const V& view, Place place, T expected, T value) {
+  auto unchanged = [=](auto old) { return same_bits(decode(old), expected); };
+  return unchanged(atomic_change(view.data + i64(place.offset), [=](auto old) {
+    if (unchanged(old)) put(&old, value);
+    return old;
+  }));
+}
+
 template <class V, class T> AB_INLINE void store(const V& view, Place place, T value) {
   put(view.data + i64(place.offset), value);
 }

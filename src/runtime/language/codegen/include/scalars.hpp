@@ -40,6 +40,15 @@ template <class To, class From> AB_INLINE To bits_as(From value) {
   return both.to;
 }
 
+// The unsigned integer of the same size as T.
+template <class T>
+using Bits = typename Either<sizeof(T) == 1, u8,
+                             typename Either<sizeof(T) == 2, u16, Wrapping<T>>::Type>::Type;
+
+template <class T> AB_INLINE bool same_bits(T a, T b) {
+  return bits_as<Bits<T>>(a) == bits_as<Bits<T>>(b);
+}
+
 template <class T> AB_INLINE T highest() {
   if constexpr (is_float<T>) return T(bits_as<f32>(0x7f800000u));
   else return T(~0ull >> (64 - 8 * sizeof(T) + is_signed<T>));

@@ -63,6 +63,13 @@ def assert_same(actual, expected, note=""):
         np.testing.assert_array_equal(*signs, err_msg=note)
 
 
+def assert_within(actual, exact, ulps):
+    rounded = exact.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    assert np.max(abs(actual[finite] - exact[finite]) / abs(np.spacing(rounded[finite]))) <= ulps
+
+
 async def assert_agrees(runner, kernel, extent, *arguments, reference=None):
     expected, failed = in_python(reference or kernel, extent, *arguments)
     assert not failed

@@ -211,14 +211,14 @@ class KernelCommand(LaunchCommand):
         if model.runs_strips and program.gains_by_strips(values):
             flags |= USE_STRIPS
 
-        views = [
-            (address(buffer.storage) + offset * parameter.type.size, shape, strides)
-            for buffer, parameter, (offset, shape, strides) in zip(
-                self.buffers, program.buffers, layouts, strict=True
-            )
-            if not parameter.private
-        ]
-        results = [first_element(each, address, sizes) for each in self.results]
+        views, results = [], []
+        for number, (type, _, unit_stride, private) in enumerate(program.buffers):
+            if not private:
+                offset, shape, strides = layouts[number]
+                start = address(self.buffers[number].storage) + offset * type.size
+                views.append((start, shape, strides, unit_stride))
+        for buffer in self.results:
+            results.append(first_element(buffer, address, sizes))
         words = program.layout.pack(space_words(extent, box, grain, flags), views, scalars, results)
         return Bound((blocks, 1, 1), (threads, 1, 1), words)
 

@@ -72,6 +72,8 @@ TRANSCENDENTAL = frozenset({
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
     "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh",
 })  # fmt: skip
+VECTORISED = frozenset({"exp", "log", "tanh"})
+"""Of a float32, these need no library call on the host. See functions.hpp."""
 ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint"})
 PREDICATES = frozenset({"isnan", "isinf", "isfinite", "signbit"})
 _SCALINGS = {"radians": math.pi / 180, "degrees": 180 / math.pi}
@@ -125,6 +127,8 @@ def _in_float32(value: Expression) -> Expression | None:
     match value:
         case Apply("widen", (narrow,)):
             return narrow
+        case Apply(name, (narrow,)) if name.startswith("wide_"):
+            return Apply(name.removeprefix("wide_"), (cast(narrow, FLOAT32),), FLOAT32)
         case Apply(name, operands) if name in ("fabs", "copysign") or (
             (name in _LIBRARY or name.startswith("math_"))
             and any(isinstance(each, Apply) for each in operands)
@@ -307,6 +311,8 @@ def float_function(name: str, *operands: Expression) -> Expression:
     first = operands[0]
     if first.type.kind == "f" and name in PREDICATES | ROUNDINGS:  # exact in any float type
         return _build(name, [first], BOOL if name in PREDICATES else first.type)
+    if name in VECTORISED and first.type in (FLOAT16, FLOAT32):
+        return Apply(f"wide_{name}", (first,), FLOAT)
     # "widen" is a cast that `_in_float32` may undo.
     floats = [
         Apply("widen", (each,), FLOAT)

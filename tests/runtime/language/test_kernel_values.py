@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from oracle import assert_agrees, assert_same, load, on_device, run
+from oracle import assert_agrees, assert_same, assert_within, load, on_device, run
 from scipy import special, stats
 
 from runtime import (
@@ -236,14 +236,7 @@ def library_table(i, single, double, first, second):
 
 @kernel
 def common_functions(i, x, exp, log, tanh):
-    exp[i], log[i], tanh[i] = math.exp(x[i]), math.log(x[i]), math.tanh(x[i])
-
-
-def assert_within(actual, exact, ulps):
-    rounded = exact.astype(actual.dtype)
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-    assert np.max(abs(actual[finite] - exact[finite]) / abs(np.spacing(rounded[finite]))) <= ulps
+    exp[i], log[i], tanh[i] = np.exp(x[i]), np.log(x[i]), np.tanh(x[i])
 
 
 async def test_functions_are_within_their_tolerance(runner):

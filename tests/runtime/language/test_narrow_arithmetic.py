@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from oracle import assert_agrees, assert_same, in_python, on_device, run
+from oracle import assert_agrees, assert_same, assert_within, in_python, on_device, run
 from samples import buffer
 
 from runtime import ArgMax, Min, kernel
@@ -126,6 +126,22 @@ async def test_math_and_merges_keep_the_range_and_precision_of_python_numbers(ru
     assert_same(actual[:, 2:], expected[:, 2:])
 
 
+@kernel
+def wide_functions(i, x, exp, log, tanh):
+    exp[i], log[i], tanh[i] = math.exp(x[i]), math.log(x[i]), math.tanh(x[i])
+
+
+async def test_exp_log_and_tanh_of_a_float32_are_as_precise_as_pythons(runner):
+    x = np.arange(0, 1 << 32, 65521, dtype="uint64").astype("uint32").view("float32")
+    x = np.concatenate(
+        [x, np.float32([np.inf, -np.inf, -0.0]), np.linspace(-750, 712, 9999, dtype="f4")]
+    )
+    _, *results = await on_device(runner, wide_functions, len(x), x, *[np.zeros(len(x))] * 3)
+    with np.errstate(all="ignore"):
+        for actual, function in zip(results, (np.exp, np.log, np.tanh), strict=True):
+            assert_within(actual, function(x.astype("float64")), 4)
+
+
 @pytest.mark.parametrize(("dtype", "widens"), [("float32", False), ("float64", True)])
 def test_math_is_computed_in_float32_where_its_result_is_rounded_to_that(dtype, widens):
     @kernel
@@ -134,4 +150,4 @@ def test_math_is_computed_in_float32_where_its_result_is_rounded_to_that(dtype, 
         y[i] += math.hypot(x[i], 2) * x[i]
 
     source = scaled.command(4, buffer(4), buffer(4, dtype)).program.source(host_target(1))
-    assert ("np_exp(f64(" in source) == widens and "np_hypot(f64(" not in source
+    assert ("wide_exp(x_" in source) == widens and "np_hypot(f64(" not in source

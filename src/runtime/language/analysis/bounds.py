@@ -90,7 +90,7 @@ def prove(kernel: tree.Tree) -> Proof:
 
 
 def costly(operation: str) -> bool:
-    return operation in _COSTLY or operation.startswith("math_")
+    return operation in _COSTLY or operation.startswith(("math_", "wide_"))
 
 
 def weight(statement: tree.Statement) -> int:

@@ -15,7 +15,7 @@ from runtime.language import tree
 from runtime.language.analysis.bounds import costly, weight
 from runtime.language.analysis.integer_flow import Evaluated, IntegerFlow, PathState
 from runtime.language.analysis.linear import Computed, Linear, Varying
-from runtime.language.operations import cast
+from runtime.language.operations import VECTORISED, cast
 from runtime.language.types import FLOAT32, INT
 
 WIDE_STRIP = 32
@@ -24,7 +24,6 @@ NARROW_STRIP = 8
 MIN_STEP_SIZE = 16
 """The operations that a step needs to be worth a separate loop over the strip."""
 _UNROLLED = 8  # compilers unroll a loop of up to this many iterations by themselves
-_INLINED = ("exp", "log", "tanh")  # in float32 these need no library call; see functions.hpp
 _DEEPEST = 3  # the nesting of a recomputed expression, whose size can grow exponentially
 _MOST_STATEMENTS = 500  # the planner keeps a `PathState` for each
 
@@ -71,10 +70,15 @@ def vectorises(block: tree.Block) -> bool:
 
 def _calls_library(statement: tree.Statement) -> bool:
     return any(
-        costly(each.operation) and not (each.type == FLOAT32 and each.operation in _INLINED)
+        costly(each.operation) and not _is_inlined(each)
         for each in tree.evaluated((statement,))
         if isinstance(each, tree.Apply)
     )
+
+
+def _is_inlined(call: tree.Apply) -> bool:
+    single = call.type == FLOAT32 and call.operation in VECTORISED
+    return single or call.operation.startswith("wide_")
 
 
 def _accumulates_floats(loop: tree.For) -> bool:

@@ -1,6 +1,6 @@
 """A launch's arguments, which are all 8-byte words, and the entry point that receives them.
 
-`ArgumentLayout._arrange` alone says which word goes where. It is given descriptions of the words to
+`_arrange` alone says which word goes where. It is given descriptions of the words to
 declare the entry point's parameters, and their values to pack a launch.
 """
 
@@ -23,8 +23,8 @@ WORDS_PER_REDUCER = 8
 ALL_UNCHECKED, THREAD_PER_ITEM, USE_STRIPS = 1, 2, 4
 """The flags of an `IndexSpace`, which memory.hpp describes."""
 
-_View = tuple[Any, Sequence[Any], Sequence[Any]]
-"""A buffer's address, shape and strides."""
+_View = tuple[Any, Sequence[Any], Sequence[Any], bool]
+"""A buffer's address, shape and strides, and whether its last stride is known to be 1."""
 
 
 class Word(NamedTuple):
@@ -56,14 +56,20 @@ def space_words(extent: Sequence[int], box: Sequence[int], grain: int, flags: in
     return [*grid_words(extent), *box, grain, flags]
 
 
-def _view_words(view: _View, unit_stride: bool) -> list[Any]:
-    address, shape, strides = view
-    return [address, *shape, *(strides[:-1] if unit_stride else strides)]
+def _arrange(
+    space: list[Any], views: Sequence[_View], scalars: list[Any], results: list[Any]
+) -> list[Any]:
+    words = space.copy()
+    for address, shape, strides, unit_stride in views:
+        words.append(address)
+        words += shape
+        words += strides[:-1] if unit_stride else strides
+    return words + scalars + results
 
 
 @cache
 def most_buffer_words(ndim: int) -> int:
-    return len(_view_words((0, [0] * ndim, [0] * ndim), unit_stride=False))
+    return len(_arrange([], [(0, [0] * ndim, [0] * ndim, False)], [], []))
 
 
 def _scalar_words(name: str, type: Type) -> list[Word]:
@@ -85,19 +91,18 @@ class ArgumentLayout:
         scalars: Sequence[Type],
         results: Sequence[Type],
     ) -> None:
-        self._unit_strides = [each.unit_stride for each in buffers if not each.private]
-        views = []
+        views: list[_View] = []
         for number, (type, ndim, unit_stride, private) in enumerate(buffers):
             if not private:
                 element = "const " * (number not in written) + stored_type(type)
                 member = f"View<{element}, {ndim}, {str(unit_stride).lower()}> buffer{number}"
                 axes = [Word(member)] * ndim
-                views.append((Word(member, f"{element}*"), axes, axes))
+                views.append((Word(member, f"{element}*"), axes, axes, unit_stride))
         space = [Word("") for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
         numbers = [w for k, type in enumerate(scalars) for w in _scalar_words(f"scalar{k}", type)]
         pointers = [f"{stored_type(type)}*" for type in results]
         outputs = [Word(f"{type} result{k}", type) for k, type in enumerate(pointers)]
-        self.words: list[Word] = self._arrange(space, views, numbers, outputs)
+        self.words: list[Word] = _arrange(space, views, numbers, outputs)
         self._struct = struct.Struct("<" + "".join(word.format for word in self.words))
         self.common_words = len(space) + CONTEXT.size // 8
         """The words that fused kernels have in common."""
@@ -106,19 +111,11 @@ class ArgumentLayout:
         buffer_words = len(self.words) - len(space) - len(numbers) - len(outputs)
         self.total_words = self.common_words + self.own_words + buffer_words
 
-    def _arrange(
-        self, space: list[Any], views: Sequence[_View], scalars: list[Any], results: list[Any]
-    ) -> list[Any]:
-        words = space.copy()
-        for view, unit_stride in zip(views, self._unit_strides, strict=True):
-            words += _view_words(view, unit_stride)
-        return words + scalars + results
-
     def pack(
         self, space: list[int], views: Sequence[_View], scalars: list[Any], results: list[int]
     ) -> bytes:
         """`views` are of the buffers that are not private, and `results` are addresses."""
-        return self._struct.pack(*self._arrange(space, views, scalars, results))
+        return self._struct.pack(*_arrange(space, views, scalars, results))
 
 
 @cache

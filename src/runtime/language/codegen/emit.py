@@ -96,7 +96,8 @@ def _operation(node: tree.Apply, operands: list[str]) -> str:
     native = name in COMPARISONS or (name in OPERATORS and node.type.kind == "f")
     if native and (symbol := OPERATORS[name].symbol):
         return f"({operands[0]} {symbol} {operands[1]})"
-    return f"{name if name.startswith('math_') else f'np_{name}'}({', '.join(operands)})"
+    prefix = "" if name.startswith(("math_", "wide_")) else "np_"
+    return f"{prefix}{name}({', '.join(operands)})"
 
 
 def _memory(memory: tree.Memory) -> str:

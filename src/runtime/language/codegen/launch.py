@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from runtime.backends.interface import Dim3, Target
@@ -164,7 +165,12 @@ LaunchModel = ThreadBlocks | HostChunks
 
 
 def launch_model(target: Target) -> LaunchModel:
-    return ThreadBlocks(target.processors) if target.thread_blocks else HostChunks()
+    return _model(target.thread_blocks, target.processors)
+
+
+@cache
+def _model(thread_blocks: bool, processors: int) -> LaunchModel:
+    return ThreadBlocks(processors) if thread_blocks else HostChunks()
 
 
 def _parameters(types: Sequence[str]) -> str:

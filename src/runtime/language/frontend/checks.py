@@ -49,9 +49,8 @@ def stays_finite(value: tree.Expression, type: Type) -> Iterator[Requirement]:
     """That converting a number to a float `type` does not make a finite value infinite."""
     if may_overflow(value, type):
         size = apply_operator("absolute", value)
-        fine = select(
-            _compare("greater_equal", size, type.overflow), _compare("equal", size, math.inf), TRUE
-        )
+        small = negation(_compare("greater_equal", size, type.overflow))
+        fine = apply_operator("bitwise_or", small, _compare("equal", size, math.inf))
         yield Requirement(fine, ValueError, f"was given a value that is too large for {type}")
 
 

@@ -70,51 +70,79 @@ template <class T> AB_INLINE T np_exp(T x) { return library_exp(x); }
 template <class T> AB_INLINE T np_log(T x) { return library_log(x); }
 template <class T> AB_INLINE T np_tanh(T x) { return library_tanh(x); }
 
-#if !AB_ON_DEVICE
+// The `wide_` functions are `math`'s of a float32: their results have a double's precision.
+#if AB_ON_DEVICE
+AB_INLINE f64 wide_exp(f32 x) { return library_exp(f64(x)); }
+AB_INLINE f64 wide_log(f32 x) { return library_log(f64(x)); }
+AB_INLINE f64 wide_tanh(f32 x) { return library_tanh(f64(x)); }
+#else
 // A call into the library would keep a loop scalar. These have no branch and no table, so they
 // vectorise, and give the same bits when they do not.
 
-constexpr f32 LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
+// ln 2 in two parts, of which the first can be multiplied by any exponent exactly.
+template <class T> constexpr T LN2_HIGH = sizeof(T) == 4 ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+template <class T> constexpr T LN2_LOW = sizeof(T) == 4 ? 0x1.7f7d1cp-20 : 0x1.a39ef35793c76p-33;
 
-AB_INLINE f32 two_to_the(i32 n) { return bits_as<f32>(u32(n + 127) << 23); }
+template <class T> AB_INLINE T two_to_the(i32 n) {
+  return bits_as<T>(sizeof(T) == 4 ? Bits<T>(u32(n + 127) << 23) : Bits<T>(u64(n + 1023) << 52));
+}
+
+constexpr f64 factorial(int n) { return n ? n * factorial(n - 1) : 1; }
+
+// 1/First! + r/(First + 1)! + ... up to the term with Last!.
+template <int First, int Last, class T> AB_INLINE T exp_series(T r) {
+  constexpr T coefficient = 1 / factorial(First);
+  if constexpr (First == Last) return coefficient;
+  else return multiply_add(r, exp_series<First + 1, Last>(r), coefficient);
+}
+
+// 2/First + 2z/(First + 2) + ... up to the term with Last.
+template <int First, int Last, class T> AB_INLINE T log_series(T z) {
+  if constexpr (First == Last) return T(2) / First;
+  else return multiply_add(z, log_series<First + 2, Last>(z), T(2) / First);
+}
 
 // Writes e^x as 2^first * (1 + second).
-AB_INLINE Pair<i32, f32> split_exp(f32 x) {
-  constexpr f32 ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  f32 shifted = multiply_add(x, 0x1.715476p0f, ROUNDER), n = shifted - ROUNDER;
-  f32 r = multiply_add(n, -LN2_LOW, multiply_add(n, -LN2_HIGH, x));
-  f32 series = multiply_add(r, 1.f / 5040, 1.f / 720);
-  series = multiply_add(r, series, 1.f / 120);
-  series = multiply_add(r, series, 1.f / 24);
-  series = multiply_add(r, series, 1.f / 6);
-  series = multiply_add(r, series, 0.5f);
-  return {i16(bits_as<u32>(shifted)), multiply_add(r * r, series, r)};
+template <class T> AB_INLINE Pair<i32, T> split_exp(T x) {
+  // Adding this leaves the nearest integer in the low bits.
+  constexpr T ROUNDER = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
+  T shifted = multiply_add(x, T(0x1.71547652b82fep0), ROUNDER), n = shifted - ROUNDER;
+  T r = multiply_add(n, -LN2_LOW<T>, multiply_add(n, -LN2_HIGH<T>, x));
+  T series = exp_series<2, sizeof(T) == 4 ? 7 : 13>(r);
+  return {i16(bits_as<Bits<T>>(shifted)), multiply_add(r * r, series, r)};
 }
 
-AB_INLINE f32 np_exp(f32 x) {
-  Pair<i32, f32> parts = split_exp(greater(lesser(x, 89.f), -104.f));
+template <class T> AB_INLINE T inline_exp(f32 x, f32 low, f32 high) {
+  Pair<i32, T> parts = split_exp(T(greater(lesser(x, high), low)));
   i32 half = parts.first >> 1;  // two factors reach the subnormals and infinity
-  return (1 + parts.second) * two_to_the(half) * two_to_the(parts.first - half);
+  return (1 + parts.second) * two_to_the<T>(half) * two_to_the<T>(parts.first - half);
 }
 
-AB_INLINE f32 np_tanh(f32 x) {
-  Pair<i32, f32> parts = split_exp(2 * lesser(np_fabs(x), 10.f));
-  f32 scale = two_to_the(parts.first), excess = multiply_add(scale, parts.second, scale - 1);
-  return np_copysign(excess / (excess + 2), x);
+template <class T> AB_INLINE T inline_tanh(f32 x, f32 saturated) {
+  Pair<i32, T> parts = split_exp(T(2 * lesser(np_fabs(x), saturated)));
+  T scale = two_to_the<T>(parts.first), excess = multiply_add(scale, parts.second, scale - 1);
+  return np_copysign(excess / (excess + 2), T(x));
 }
 
-AB_INLINE f32 np_log(f32 x) {
+template <class T> AB_INLINE T inline_log(f32 x) {
   constexpr u32 ROOT_HALF = 0x3f3504f3;
   bool tiny = x < 0x1p-126f;
   u32 bits = bits_as<u32>(x * (tiny ? 0x1p23f : 1.f)) - ROOT_HALF;
-  f32 n = f32(i32(bits) >> 23) - (tiny ? 23.f : 0.f);
+  T n = f32(i32(bits) >> 23) - (tiny ? 23.f : 0.f);
   // log(1 + f) = 2 atanh(s), and 2s = f - fs keeps the leading term exact.
-  f32 f = bits_as<f32>((bits & 0x7fffff) + ROOT_HALF) - 1, s = f / (2 + f), z = s * s;
-  f32 series = multiply_add(z, multiply_add(z, multiply_add(z, 2.f / 9, 2.f / 7), 0.4f), 2.f / 3);
-  f32 rest = multiply_add(s, multiply_add(z, series, -f), n * LN2_LOW) + f;
+  T f = bits_as<f32>((bits & 0x7fffff) + ROOT_HALF) - 1, s = f / (2 + f), z = s * s;
+  T series = log_series<3, sizeof(T) == 4 ? 9 : 21>(z);
+  T rest = multiply_add(s, multiply_add(z, series, -f), n * LN2_LOW<T>) + f;
   f32 special = x == 0 ? lowest<f32>() : x < 0 ? bits_as<f32>(0x7fc00000u) : x;
-  return (x > 0) & (x < highest<f32>()) ? multiply_add(n, LN2_HIGH, rest) : special;
+  return (x > 0) & (x < highest<f32>()) ? multiply_add(n, LN2_HIGH<T>, rest) : T(special);
 }
+
+AB_INLINE f32 np_exp(f32 x) { return inline_exp<f32>(x, -104, 89); }
+AB_INLINE f32 np_log(f32 x) { return inline_log<f32>(x); }
+AB_INLINE f32 np_tanh(f32 x) { return inline_tanh<f32>(x, 10); }
+AB_INLINE f64 wide_exp(f32 x) { return inline_exp<f64>(x, -746, 710); }
+AB_INLINE f64 wide_log(f32 x) { return inline_log<f64>(x); }
+AB_INLINE f64 wide_tanh(f32 x) { return inline_tanh<f64>(x, 20); }
 #endif
 
 }  // namespace anabranch

@@ -61,8 +61,9 @@ template <class V, class... Indices> AB_INLINE Place at(const V& view, Indices..
   return locate<false>(view, indices...);
 }
 
+// With a mask, since GCC turns a run of conditionals into branches that it cannot vectorise.
 AB_INLINE void require(u32& failure, u32 check, bool passes) {
-  failure = (failure != 0) | passes ? failure : check;
+  failure |= check & -u32((failure == 0) & !passes);
 }
 
 // C++ may assume that a loop without effects ends, and delete it. This counts as an effect.
@@ -71,7 +72,7 @@ AB_INLINE void keep_loop() { asm volatile(""); }
 template <class V, class... Indices>
 AB_INLINE Place checked(u32& failure, u32 check, const V& view, Indices... indices) {
   Place place = locate<true>(view, indices...);
-  require(failure, check, place.inside);
+  failure = (failure != 0) | place.inside ? failure : check;
   return place;
 }
 

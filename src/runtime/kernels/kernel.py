@@ -54,6 +54,10 @@ class Kernel:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__kernel_function__(*arguments, **keywords)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A specialisation refers to this process's globals, so a copy makes its own."""
+        return vars(self) | {"_specialised": {}}
+
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 

@@ -40,8 +40,10 @@ def interval(value: Expression) -> Interval:
     if isinstance(value, Constant):
         return _whole(value.type) if value.value != value.value else (value.value, value.value)
     span = _ignoring_overflow(value) or _whole(value.type)
-    if value.type.kind == "f" and max(map(abs, span)) < math.inf:
-        return span if max(map(abs, span)) < value.type.overflow else _whole(value.type)
+    if value.type.kind == "f":
+        span = float(span[0]), float(span[1])
+        overflows = value.type.overflow <= max(map(abs, span)) < math.inf
+        return _whole(value.type) if overflows else span
     return span if within(span, value.type) else _whole(value.type)
 
 

@@ -72,6 +72,16 @@ async def test_a_reducer_sees_a_change(runner):
     assert (await out.numpy()).tolist() == [[24 % 7, 12 % 7, 12 % 7], [24 % 5, 12 % 5, 12 % 5]]
 
 
+def test_a_kernel_that_has_been_used_can_be_sent_to_another_process(tmp_path):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    module = load(tmp_path, MODULE)
+    module.unpicklable = (each for each in "")
+    program = module.apply.command(1, buffer(2)).program
+    (tmp_path / "kernels.py").unlink()
+    copied = cloudpickle.loads(cloudpickle.dumps(module.apply))
+    assert copied.command(1, buffer(2)).program is program
+
+
 def test_equal_values_are_not_translated_again():
     class Settings:
         reads = 0

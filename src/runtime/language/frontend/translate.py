@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from runtime.errors import KernelError
@@ -56,14 +56,14 @@ class Translator:
 
     def __init__(self, function: FunctionType, fastmath: bool) -> None:
         self.function, self.fastmath = function, fastmath
-        self._sources = {id(function.__code__): (function.__code__, Source(function))}
+        self._sources: dict[CodeType, Source] = {}
+        self.source_of(function)
 
     def source_of(self, function: FunctionType) -> Source:
         """Each function's file is read once, so editing it later does no harm."""
-        code = function.__code__
-        if id(code) not in self._sources:
-            self._sources[id(code)] = code, Source(function)
-        return self._sources[id(code)][1]
+        if function.__code__ not in self._sources:
+            self._sources[function.__code__] = Source(function)
+        return self._sources[function.__code__]
 
     def check_arity(self, count: int) -> None:
         parameters = signature(self.function)

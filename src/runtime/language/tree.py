@@ -96,6 +96,8 @@ class Access:
     target: Variable | None = None
     expected: Expression | None = None
     """An "atomic_replace" stores only if the element holds this. `target` gets whether it did."""
+    call: str | None = field(default=None, compare=False, repr=False)
+    """The source text of its subscript, if that calls a function."""
 
     @property
     def atomic(self) -> bool:

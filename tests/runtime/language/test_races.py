@@ -179,6 +179,7 @@ SUMMED = [
     "a[0] += atomic_add(m, (0, 0), 1)",
     "old = a[0]; new = old + p[i]; a[0] = new; m[i, 0] = new",
     "a[find(p, i)] += 1",
+    "a[2 * p[i] + 1] = a[1 + p[i] * 2] + 1",
     "a[i[0]] += m[i]",
     "a[i[0] * 5 + i[1]] += 1",
 ]
@@ -191,6 +192,7 @@ RETRIED = [
     "old = a[p[i]]; a[p[i]] = i; m[i, 0] = old",
 ]
 UNSAFE = [
+    "a[find(p, i)] = a[find(p, i)] + 1",
     "if p[i] > a[0]: a[0] = p[i]; a[1] = i; return",
     "m[i, 0] = a[p[i]]; a[p[i]] = i",
     "m[i, int(a[p[i]])] = 1; a[p[i]] += 1",

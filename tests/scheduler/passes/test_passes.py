@@ -12,8 +12,8 @@ from scheduler import Graph
 from scheduler.ir.dag import walk
 from scheduler.ir.storage import Ready
 from scheduler.passes.chain import chained_edges
-from scheduler.planning.layout import PlanLayout
 from scheduler.passes.fuse import MAX_CHECKED_PARTS, MAX_PARTS
+from scheduler.planning.layout import PlanLayout
 
 GPU, HOST = gpu_target(132), host_target(4)
 

@@ -266,12 +266,18 @@ class ExpressionTranslator(TreeBuilder, ABC):
             )
         return tuple(as_index(self.number(part)) for part in parts)
 
-    def store(self, memory: Memory, indices: tuple[Expression, ...], value: Expression) -> None:
+    def store(
+        self,
+        memory: Memory,
+        indices: tuple[Expression, ...],
+        value: Expression,
+        subscript: ast.expr,
+    ) -> None:
         """As in NumPy, a NumPy scalar wraps into an unsigned element, and other values must fit."""
         type = memory.type
         if not type.integral or (not value.type.widened and (value.type.weak or type.kind == "i")):
             self.require_fit(value, type)
-        self.access("store", memory, indices, value)
+        self.access("store", memory, indices, value, subscript)
 
     def integer(self, value: Value, role: str) -> int:
         if not isinstance(value, Constant) or not value.type.integral:
@@ -292,7 +298,7 @@ class ExpressionTranslator(TreeBuilder, ABC):
     def _subscript(self, owner: Value, node: ast.Subscript) -> Value:
         key = node.slice
         if isinstance(owner, Memory):
-            return self.access("load", owner, self.indices(owner, self.value(key)))
+            return self.access("load", owner, self.indices(owner, self.value(key)), subscript=key)
         if not isinstance(owner, tuple):
             raise Refusal(f"only buffers and tuples can be indexed, not {describe(owner)}")
         role = "a bound of a slice"

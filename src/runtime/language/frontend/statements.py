@@ -171,7 +171,9 @@ class StatementTranslator(ExpressionTranslator):
                     self._assign(each, part)
             case ast.Subscript():
                 number, memory = self.number(value), self._memory(target.value)
-                self.store(memory, self.indices(memory, self.value(target.slice)), number)
+                self.store(
+                    memory, self.indices(memory, self.value(target.slice)), number, target.slice
+                )
             case _:
                 raise unsupported(target)
 
@@ -191,7 +193,7 @@ class StatementTranslator(ExpressionTranslator):
             if new.type.integral and memory.type.integral:
                 self.access("store", memory, indices, new)  # it wraps, like the element's own type
             else:
-                self.store(memory, indices, new)
+                self.store(memory, indices, new, target.slice)
             return
         if isinstance(target, ast.Name) and isinstance(self.value(target), ReducerArgument):
             raise Refusal(f"a reducer takes values by {target.id}.combine(value)")

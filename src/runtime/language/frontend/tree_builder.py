@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -325,13 +326,15 @@ class TreeBuilder:
         memory: tree.Memory,
         indices: tuple[tree.Expression, ...],
         value: tree.Expression | None = None,
+        subscript: ast.expr | None = None,
     ) -> tree.Variable:
         """Emit an access. Returns the variable that a load or an atomic leaves the old value in."""
         problem = f"indexed {memory.name!r} out of range"
         check = self._check(IndexError, problem) if indices else None
         old = self.temporary(memory.type, memory.name)
         stored = None if value is None else cast(value, memory.type)
-        self.emit(
-            tree.Access(action, memory, indices, check, stored, None if action == "store" else old)
-        )
+        target = None if action == "store" else old
+        calls = subscript and any(isinstance(each, ast.Call) for each in ast.walk(subscript))
+        text = ast.unparse(subscript) if subscript and calls else None
+        self.emit(tree.Access(action, memory, indices, check, stored, target, call=text))
         return old

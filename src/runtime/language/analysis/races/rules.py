@@ -156,7 +156,7 @@ class Races:
             atomic_write = write.access.atomic or second in shared
             if atomic_read and atomic_write:
                 continue
-            if read.element == write.element and not (first and first is second):
+            if self._same_element(read, write) and not (first and first is second):
                 if atomic_write:
                     updates = write.access.action in ("store", "atomic_add")
                 else:
@@ -169,6 +169,16 @@ class Races:
                 message = _GROUP_READ if self._kernel.group_size else _READ
                 raise Race(message.format(read.access.memory.name), read, write)
         return tuple(each for each in self._updates if each in shared)
+
+    def _same_element(self, read: Touch, write: Touch) -> bool:
+        """Two calls of a helper that loops give different terms, so those go by their text."""
+        if read.element == write.element:
+            return True
+        return bool(write.access.call and write.access.call == read.access.call) and any(
+            each.operation == "unknown"
+            or (each.operation == "iteration" and not cast(Any, each.detail)[1])
+            for each in self._terms.beneath(*write.element)
+        )
 
     def _is_shared(self, touch: Touch, ask: _Ask) -> bool:
         """Whether another item may write its element."""
@@ -200,8 +210,8 @@ class Races:
 
 _UNSAFE_UPDATE = (
     "items may share an element of {!r} that they read and update, and this cannot be made atomic. "
-    "Read the element once, into a variable, and store to it before any other write or jump. Or "
-    "use the old value that atomic_add, atomic_min or atomic_max returns, or a second buffer"
+    "Compute its index once and read it once, into variables, and store to it before any other "
+    "write or jump. Or use the old value that atomic_add, atomic_min or atomic_max returns"
 )
 _READ = (
     "one item reads an element of {!r} that another writes, which is a race. Write to another "

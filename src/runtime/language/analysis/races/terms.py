@@ -58,6 +58,7 @@ class _State(NamedTuple):
 
 
 _PHASE = tree.Variable("phase", INT)
+_COMMUTATIVE = ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
 _MOST_REPEATS = 3  # nested loops with barriers that are walked twice
 
 
@@ -94,6 +95,10 @@ class Terms:
         detail: Hashable = None,
         sharing: Sharing = Sharing.LAUNCH,
     ) -> int:
+        if operation in _COMMUTATIVE:  # in one order, with a constant last
+            operands = tuple(
+                sorted(operands, key=lambda e: (self.terms[e].operation == "constant", e))
+            )
         parts = [self.terms[each] for each in operands]
         sharing = max([sharing, *(each.sharing for each in parts)])
         depth = 1 + max([each.depth for each in parts], default=0)

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -13,11 +12,11 @@ import anyio
 import numpy as np
 import psutil
 
-from benchmarks import ROOT, STARTED, peers
+from benchmarks import STARTED, peers
 from benchmarks.cases import case
 from benchmarks.cases.arrays import build_features, count, features, smoothed
-from benchmarks.cases.scheduling import nothing, submit_and_await, tiny_tasks
-from benchmarks.harness import OURS, Bench, Entry, WrongAnswer, in_new_process
+from benchmarks.cases.scheduling import tiny_tasks
+from benchmarks.harness import OURS, WrongAnswer, in_new_process
 from runtime import Runner, Sum, kernel
 from scheduler import Graph
 
@@ -141,7 +140,7 @@ async def ticker(bench):
     row.record(
         OURS, late := await lateness([*clients, compile_a_new_kernel, copy_both_ways]), "ours"
     )
-    row.limit("ms late at p99", late, 5)
+    row.limit("ms late at p99", late, 3)
 
 
 async def build_and_compile(policy, nodes):
@@ -222,30 +221,3 @@ async def startup(bench):
                     await row.check(answer)
                     row.record(library, seconds, role)
             row.target(5, "torch.compile", "torch.compile")
-
-
-async def on_an_instant_device(quick):
-    sys.path.insert(0, str(ROOT / "tests"))
-    import simulator
-
-    if "cuda" not in simulator.install():
-        return {}
-    async with Runner("cuda") as runner:
-        bench, (g, x) = Bench("python", runner, [], quick), request_graph()
-        queue, command, plan = runner.queue(), nothing.command(1), await g.compile(runner)
-        simulator.instant(True)
-        calls = {
-            "`queue.submit`": (200, lambda: submit_and_await(queue, command, 200)),
-            "`queue.submit` and `await queue`": (1, lambda: submit_and_await(queue, command)),
-            "`await plan(x=x)`, the request": (1, lambda: plan(x=x)),
-        }
-        for name, (per, call) in calls.items():
-            await bench.row(name, per=per).time(OURS, call, answer=lambda _: None)
-        return {row.work: row.entries[OURS] for row in bench.rows}
-
-
-@case
-async def python(bench):
-    row = bench.row("Python's share of a call, on a simulated GPU that takes no time")
-    for name, entry in (await in_new_process(on_an_instant_device, bench.quick)).items():
-        row.entries[name] = Entry(*entry)

@@ -16,7 +16,7 @@ from scheduler.execution.signature import Signature
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
-from scheduler.plan import Plan
+from scheduler.plan import Plan, PlanWithEffects
 from scheduler.planning.layout import PlanLayout
 
 # By default a plan has as many instances as are of use and fit these budgets.
@@ -115,8 +115,7 @@ async def compile_plan(
             memory = InstanceMemory(resources, layout, constants, *shares)
             built.append(instance := Instance(memory, signature))
             instance.executables["plain"] = factory.build_now(memory, "plain")
-        return Plan(
-            factory, signature, Admission(resources, built, max_waiting, layout.has_effects)
-        )
+        admission = Admission(resources, built, max_waiting, layout.has_effects)
+        return (PlanWithEffects if layout.has_effects else Plan)(factory, signature, admission)
 
     return await engine.offload(build_plan).result()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -41,7 +41,7 @@ class Plan:
         self._factory, self._signature, self._admission = factory, signature, admission
         self._layout = layout = factory.layout
         self._wrong_names = frozenset(signature.names).symmetric_difference
-        self._sized, self._has_effects = bool(signature.sized_inputs), layout.has_effects
+        self._sized = bool(signature.sized_inputs)
         self._called = FallibleRun if layout.fallible else RunState
         self._submitted = MarkedRun if factory.has_early_output() else SubmittedRun
 
@@ -86,8 +86,7 @@ class Plan:
             run = kind(admission, instance)
             for port in instance.ports.inputs:
                 if pending := port.stage(inputs[port.name], run):
-                    await pending
-                    admission.check_open()
+                    await self._await_in_turn(pending, instance)
             if instance.ready_for is kind:  # nothing has moved since the last such run
                 run.start(instance.current, admission)
                 return run
@@ -95,34 +94,32 @@ class Plan:
                 run.values = instance.ports.blank.copy()
                 for output in outputs:
                     if pending := output.place(run):
-                        await pending
-                        admission.check_open()
+                        await self._await_in_turn(pending, instance)
             if instance.selected_for is not kind:
                 await self._select(instance, run)
             instance.bring_up_to_date()
-            if self._has_effects:
-                run.start(instance.current, admission)
-                admission.end_turn(instance)
-                return run
             instance.ready_for = None if outputs else instance.selected_for
             run.start(instance.current, admission)
+            if admission.turns:
+                admission.end_turn(instance)
             return run
         except BaseException:
             admission.end_turn(instance)
             admission.give_back(instance)
             raise
 
+    async def _await_in_turn(self, pending: Awaitable[object], instance: Instance) -> None:
+        self._admission.begin_turn(instance)
+        await pending
+        self._admission.check_open()
+
     async def _select(self, instance: Instance, run: RunState) -> None:
         if not (executable := instance.executables.get(run.variant)):
-            executable = await self._factory.build(instance, run.variant)
-            self._admission.check_open()
+            await self._await_in_turn(self._factory.build(instance, run.variant), instance)
+            executable = instance.executables[run.variant]
         run.stepwise |= instance.select(executable, type(run))
 
     async def _wait_for_instance(self, inputs: dict[str, Any]) -> Instance:
-        if self._has_effects:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        if instance := self._admission.take_now():
-            return instance
         self._signature.normalise(inputs)  # bad inputs are refused now, not after the wait
         if self._sized:
             self._signature.sizes(inputs)
@@ -175,3 +172,11 @@ class Plan:
 
         if instances and not engine.broken:
             await engine.offload(release).result()
+
+
+class PlanWithEffects(Plan):
+    """One that writes Arrays or calls tasks, which a cancelled caller must not set off."""
+
+    async def _start(self, inputs: dict[str, Any], kind: type[_State]) -> _State:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return await Plan._start(self, inputs, kind)

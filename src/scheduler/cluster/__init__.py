@@ -1,7 +1,7 @@
 """Plans whose runs are spread over the workers of a Dask cluster.
 
 A worker plugin carries the graph, so Dask delivers it once to each worker, late joiners too. A run
-is one Dask task, so Dask places it, moves its data and retries it. It may import every other folder.
+is one Dask task, so Dask places it, moves its data and retries it. It may import any other folder.
 """
 
 from __future__ import annotations

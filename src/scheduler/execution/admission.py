@@ -8,9 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import anyio
+
 from runtime import Busy, DeviceError
 from runtime.lowlevel import Caller, Condition, Resources
 from scheduler.execution.instance import Instance
+
+_LOOK_EVERY = 0.05  # seconds; an event loop tells nobody when it stops
 
 
 class Statistics(NamedTuple):
@@ -28,11 +32,10 @@ class Statistics(NamedTuple):
 
 
 class _Ticket:
-    """A caller's place in line. An answer with no instance means that it must ask again."""
+    """A caller's place in line. If it is answered and was lent nothing, it must ask again."""
 
-    def __init__(self) -> None:
-        self.caller, self.changed, self.answered = Caller(), Condition(), False
-        self.instance: Instance | None = None
+    def __init__(self, caller: Caller) -> None:
+        self.caller, self.changed, self.answered = caller, Condition(), False
 
     def is_answered(self) -> bool:
         return self.answered
@@ -41,8 +44,8 @@ class _Ticket:
 class Admission:
     """An instance that comes back goes straight to the first caller in line.
 
-    If the order of runs can be seen (`in_turn`), only one caller at a time is between taking an
-    instance and queueing its run, so that a slow upload is not overtaken.
+    If the order of runs can be seen (`in_turn`), a caller that must await something between taking
+    an instance and queueing its run holds up later callers, so that a slow upload is not overtaken.
     """
 
     def __init__(
@@ -51,14 +54,17 @@ class Admission:
         self._engine, self._max_waiting, self._in_turn = resources.engine, max_waiting, in_turn
         self.capacity = self._owned = len(instances)
         self.free = list(instances)
-        self.ready = [] if in_turn else self.free
-        """Instances that a caller may simply pop. It stays empty when callers must `take` one."""
-        self._starter: _Ticket | None = None
+        self.ready = self.free
+        """Instances that a caller may simply pop. It is empty while callers must `take` one."""
+        self.turns: dict[Instance, Caller] = {}
+        """The callers that are holding up later ones, by the instance that each has."""
         self.abandoned = self.failed = self.completed = 0
         self.lock = threading.RLock()
         """It guards the line, and each run's cancellation. No other lock is taken under it."""
         self._line: OrderedDict[_Ticket, None] = OrderedDict()
-        self._closed = self.has_waiters = False
+        self._lent: dict[_Ticket, Instance] = {}  # until the ticket's task wakes and takes it
+        self._closed = self.has_waiters = self._many_loops = False
+        self._last_loop = 0
         self._returned = Condition()
         resources.engine.dependents.add(self)
 
@@ -67,17 +73,10 @@ class Admission:
         if self._closed:
             raise RuntimeError("this plan is closed")
 
-    def take_now(self) -> Instance | None:
-        """An instance, unless the caller would have to wait."""
-        self.check_open()
-        with self.lock:
-            if self._line or not self._may_lend():
-                return None
-            return self._lend(_Ticket())
-
     async def take(self) -> Instance:
         """Wait in line for an instance."""
         if self._is_full():
+            self.check_open()
             self._engine.poll()
             if self._is_full():
                 raise Busy(
@@ -85,29 +84,57 @@ class Admission:
                     f"in line are at the limit of max_waiting={self._max_waiting}"
                 )
         while True:
+            self.check_open()
             with self.lock:
-                self.check_open()
-                self._line[ticket := _Ticket()], self.has_waiters = None, True
-                self._serve()
+                self._line[ticket := _Ticket(self._caller())], self.has_waiters = None, True
+                if self.free or self._closed:
+                    self._serve()
             try:
+                while self._many_loops and not ticket.answered:
+                    with anyio.move_on_after(_LOOK_EVERY):
+                        await self._engine.poller.until(ticket.is_answered, ticket.changed)
+                    self._take_back_from_stopped_loops()
                 await self._engine.poller.until(ticket.is_answered, ticket.changed)
                 self.check_open()
             except BaseException:
                 with self.lock:
                     self._line.pop(ticket, None)
-                if ticket.instance:
-                    self.end_turn(ticket.instance)
-                    self.give_back(ticket.instance)
+                    self._take_back(ticket)
                 raise
-            if ticket.instance:
-                return ticket.instance
+            if instance := self._lent.pop(ticket, None):
+                return instance
+
+    def _caller(self) -> Caller:
+        caller = Caller()
+        if (event_loop := id(caller.event_loop)) != self._last_loop:
+            self._many_loops, self._last_loop = bool(self._last_loop), event_loop
+        return caller
+
+    def _take_back(self, ticket: _Ticket) -> None:
+        if instance := self._lent.pop(ticket, None):
+            self.end_turn(instance)
+            self.give_back(instance)
+
+    def _take_back_from_stopped_loops(self) -> None:
+        with self.lock:
+            for ticket in list(self._lent):
+                if ticket.caller.is_stopped:
+                    self._take_back(ticket)
+            self._serve()
+
+    def begin_turn(self, instance: Instance, caller: Caller | None = None) -> None:
+        """The caller that has this instance is about to await something."""
+        if self._in_turn:
+            with self.lock:
+                self.turns[instance], self.ready = caller or self._caller(), []
+                instance.ready_for = None  # so that it takes the path that ends the turn
 
     def end_turn(self, instance: Instance) -> None:
         """The caller that has this instance has queued its run, or given up."""
-        if (starter := self._starter) and starter.instance is instance:
-            self._starter = None
-            if self.has_waiters:
-                self.wake_waiters()
+        with self.lock:
+            if self.turns.pop(instance, None):
+                self._serve()
+                self.ready = [] if self.turns or self._closed else self.free
 
     def give_back(self, instance: Instance) -> None:
         self.free.append(instance)
@@ -117,27 +144,26 @@ class Admission:
         """Call it after adding to `free`, unless `has_waiters` is then False."""
         with self.lock:
             self._serve()
-        self._returned.notify()
+        if self._closed:
+            self._returned.notify()
 
     def _is_full(self) -> bool:
         return len(self._line) - len(self.free) >= self._max_waiting
 
-    def _may_lend(self) -> bool:
-        return bool(self.free) and (self._starter is None or self._starter.caller.is_stopped)
-
-    def _lend(self, ticket: _Ticket) -> Instance | None:
-        with suppress(IndexError):  # a caller in another thread may have popped the last
-            ticket.instance = self.free.pop()
-            self._starter = ticket if self._in_turn else None
-        return ticket.instance
-
     def _serve(self) -> None:
-        line = self._line
-        while line and (self._closed or self._may_lend()):
-            ticket = next(iter(line))
-            # A caller whose event loop has stopped loses its place, or it would hold up the rest.
-            if not (self._closed or ticket.caller.is_stopped or self._lend(ticket)):
+        line, turns = self._line, self.turns
+        # A caller whose event loop has stopped loses its place, or it would hold up the rest.
+        while line and (self.free or self._closed):
+            if turns and not (self._closed or all(each.is_stopped for each in turns.values())):
                 break
+            ticket = next(iter(line))
+            if not (self._closed or ticket.caller.is_stopped):
+                try:
+                    self._lent[ticket] = instance = self.free.pop()
+                except IndexError:  # a caller in another thread has popped the last
+                    break
+                if self._in_turn:
+                    self.begin_turn(instance, ticket.caller)
             del line[ticket]
             ticket.answered = True
             ticket.changed.notify()

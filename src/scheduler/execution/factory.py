@@ -84,7 +84,7 @@ class ExecutableFactory:
         """It blocks, so call it from a worker thread."""
         return Executable(memory, self.partitions[variant], self._chained, variant == "timed")
 
-    async def build(self, instance: Instance, variant: Variant) -> Executable:
+    async def build(self, instance: Instance, variant: Variant) -> None:
         offload = self.resources.engine.offload
         if variant not in self.partitions:
             partition = await offload(lambda: self._partition(variant, self._dag(variant))).result()
@@ -92,4 +92,3 @@ class ExecutableFactory:
         await self.resources.loader.load(await offload(lambda: self.programs(variant)).result())
         building = offload(lambda: self.build_now(instance.memory, variant))
         instance.executables[variant] = await building.result()
-        return instance.executables[variant]

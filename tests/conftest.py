@@ -63,6 +63,18 @@ def gpu(runner):
 
 
 @pytest.fixture
+def real(runner):
+    if runner.policy in SIMULATED:
+        pytest.skip("other libraries cannot run on a simulated device")
+    return runner
+
+
+@pytest.fixture(params=["streams", "replay"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
 def simulated(runner):
     if runner.policy not in SIMULATED:
         pytest.skip("needs a simulated device")

@@ -119,6 +119,16 @@ def native(queue):
     return queue._stream.native
 
 
+def copy_on_stream(stream, source, target):
+    """Stands for another library: it knows only a stream's handle and the arrays' addresses."""
+    assert stream.__cuda_stream__() == (0, stream.handle)
+    if stream.handle:
+        native = source.storage.resources.device.foreign_stream(stream.handle)
+        native.copy(source.address, target.address, source.nbytes)
+    else:
+        np.from_dlpack(target)[...] = np.from_dlpack(source)
+
+
 def ignore(*arguments):
     """A task that does nothing."""
 

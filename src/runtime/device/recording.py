@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
 
 from runtime.backends.interface import NativeGraph, Node
 from runtime.device.host_command import Placement
@@ -21,15 +24,32 @@ class Recording:
         self._task, self._placement = task, placement
         # Libraries keep a workspace for each stream, so recordings that may overlap need their own.
         self._stream = placement.resources.device.stream(0)
+        self._kept: list[object] = []
 
     def add_to(
         self, graph: NativeGraph, after: Sequence[Node], has_values: Callable[[Storage], bool]
     ) -> Node:
         """`has_values` says whether a storage holds its real values already. It blocks."""
         self._rehearse(has_values)
-        return graph.add_captured(
-            self._stream, lambda: self._task.call(self._stream, self._placement), after
-        )
+        with ExitStack() as routing:
+            if cupy := sys.modules.get("cupy"):
+                routing.enter_context(self._private_cupy_memory(cupy))
+                self._rehearse(has_values)  # a pool cannot grow during a capture
+            work = partial(self._task.call, self._stream, self._placement)
+            return graph.add_captured(self._stream, work, after)
+
+    @contextmanager
+    def _private_cupy_memory(self, cupy: Any) -> Iterator[None]:
+        """CuPy would reuse or free what the graph still uses: temporaries, and the FFT plans that
+        it caches for this thread. The back end does the same for PyTorch."""
+        with self._placement.resources.device:
+            pool = cupy.cuda.MemoryPool()
+            _take_fft_plans(cupy)
+            try:
+                with cupy.cuda.using_allocator(pool.malloc):
+                    yield
+            finally:
+                self._kept = [pool, *_take_fft_plans(cupy)]
 
     def _rehearse(self, has_values: Callable[[Storage], bool]) -> None:
         """Libraries set themselves up on first use, which a capture forbids. So the function first
@@ -54,4 +74,13 @@ class Recording:
                 rehearsed.wait()
 
     def close(self) -> None:
+        self._kept.clear()
         self._stream.close()
+
+
+def _take_fft_plans(cupy: Any) -> list[object]:
+    """Empty this thread's cache of them. Its `clear` would run the garbage collector."""
+    entries = list(cache := cupy.fft.config.get_plan_cache())
+    for key, _ in entries:
+        del cache[key]
+    return [node.plan for _, node in entries]

@@ -228,13 +228,6 @@ async def test_memory_that_cannot_be_shared_is_refused(runner):
             bump.command(2, runner.from_dlpack(read_only(np.zeros(2))))
 
 
-@pytest.fixture
-def real(runner):
-    if runner.policy in simulator.install():
-        pytest.skip("other libraries cannot run on a simulated device")
-    return runner
-
-
 async def test_host_tensors_of_pytorch_are_inputs_anywhere(runner):
     torch = pytest.importorskip("torch")
     for dtype in ("float32", "bfloat16"):

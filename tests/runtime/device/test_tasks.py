@@ -7,27 +7,23 @@ import anyio
 import numpy as np
 import pytest
 import simulator
-from support import bump, closed_gate, gather, ignore, is_gpu, run, same, shift, until
+from support import (
+    bump,
+    closed_gate,
+    copy_on_stream,
+    gather,
+    ignore,
+    is_gpu,
+    run,
+    same,
+    shift,
+    until,
+)
 
 from runtime import KernelError, host_task, read, stream_task, write
 from runtime.concurrency.jobs import Job
 from runtime.lowlevel import resources_of
 from scheduler import Graph
-
-
-@pytest.fixture(params=["streams", "replay"])
-def mode(request):
-    return request.param
-
-
-def copy_on_stream(stream, source, target):
-    """Stands for another library: it knows only a stream's handle and the arrays' addresses."""
-    assert stream.__cuda_stream__() == (0, stream.handle)
-    if stream.handle:
-        native = source.storage.resources.device.foreign_stream(stream.handle)
-        native.copy(source.address, target.address, source.nbytes)
-    else:
-        np.from_dlpack(target)[...] = np.from_dlpack(source)
 
 
 async def test_host_tasks_get_numpy_arrays_in_the_right_place(runner, mode):

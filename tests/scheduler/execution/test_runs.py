@@ -32,11 +32,6 @@ from scheduler import Graph
 LARGE = MAX_INLINE_COPY // 8 + 1000
 
 
-@pytest.fixture(params=["streams", "replay"])
-def mode(request):
-    return request.param
-
-
 def plus_one(n=4, gate=None, on="host"):
     """y = x + 1, of which the reading of x waits for the gate."""
     g = Graph()

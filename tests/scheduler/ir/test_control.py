@@ -12,11 +12,6 @@ from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
-@pytest.fixture(params=["streams", "replay"])
-def mode(request):
-    return request.param
-
-
 @kernel
 def classify(i, x, odd, even, going):
     odd[()] = x[()] % 2 == 1

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from runtime.backends.gpu.context import GpuContext
@@ -24,20 +27,65 @@ UNSAFE = {
 _ATTEMPTS = 16
 
 
-def capture(device: GpuContext, stream: GpuStream, work: Callable[[], None]) -> Any | None:
-    """A graph of what `work` puts on the stream, for the caller to destroy. None if nothing."""
+def capture(
+    device: GpuContext, stream: GpuStream, work: Callable[[], None], owner: ExitStack
+) -> Any | None:
+    """A graph of what `work` puts on the stream, good until `owner` closes. None if nothing."""
     with device:
-        graph = _record(device, stream, work)
-    keep = False
-    try:
-        found = list(nodes_within(device, graph))
-        for node, kind in found:
-            _check_safe(device, node, kind)
-        keep = bool(found)
-    finally:
-        if not keep:
-            device.release(device.driver.destroy_graph, graph)
-    return graph if keep else None
+        graph = _record(device, stream, work, _DriverRecorder(device, stream, owner))
+    found = list(nodes_within(device, graph))
+    for node, kind in found:
+        _check_safe(device, node, kind)
+    if found and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        # The first recording has shown that this one can succeed. PyTorch does not recover well
+        # from a failure, and would accept random numbers that every replay then repeats.
+        with device:
+            graph = _record(device, stream, work, _TorchRecorder(device, stream, owner, torch))
+    return graph if found else None
+
+
+@dataclass
+class _DriverRecorder:
+    device: GpuContext
+    stream: GpuStream
+    owner: ExitStack
+
+    def begin(self) -> None:
+        self.device.call("starting a capture", self.device.driver.begin_capture, self.stream.native)
+
+    def end(self) -> tuple[int, Any]:
+        """A status, and the graph if that is 0."""
+        status, *captured = self.device.driver.end_capture(self.stream.native)
+        if status:
+            return status, None
+        self.owner.callback(self.device.release, self.device.driver.destroy_graph, captured[0])
+        return 0, captured[0]
+
+
+@dataclass
+class _TorchRecorder(_DriverRecorder):
+    """PyTorch hands out memory from a cache, and would reuse or free what a graph still uses.
+    What it allocates during a capture of its own comes from a pool that the `CUDAGraph` keeps."""
+
+    torch: Any
+
+    def begin(self) -> None:
+        cuda = self.torch.cuda
+        with ExitStack() as current:
+            ours = cuda.ExternalStream(self.stream.handle, self.device.info.id)
+            current.enter_context(cuda.stream(ours))
+            self._graph = cuda.CUDAGraph(keep_graph=True)
+            self.owner.callback(self._graph.reset)
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            self._current = current.pop_all()
+
+    def end(self) -> tuple[int, Any]:
+        with self._current:
+            try:
+                self._graph.capture_end()
+            except RuntimeError:
+                return CAPTURE_INVALIDATED, None
+        return 0, self.device.driver.wrap_graph(self._graph.raw_cuda_graph())
 
 
 def nodes_within(device: GpuContext, graph: Any) -> Iterator[tuple[Any, int]]:
@@ -49,18 +97,19 @@ def nodes_within(device: GpuContext, graph: Any) -> Iterator[tuple[Any, int]]:
             yield from nodes_within(device, device.call(doing, driver.child_graph, node))
 
 
-def _record(device: GpuContext, stream: GpuStream, work: Callable[[], None]) -> Any:
+def _record(
+    device: GpuContext, stream: GpuStream, work: Callable[[], None], recorder: _DriverRecorder
+) -> Any:
     """It retries, since another thread that synchronises the device invalidates a capture."""
-    driver = device.driver
     for attempt in range(_ATTEMPTS):
         time.sleep(attempt / 1000)
-        device.call("starting a capture", driver.begin_capture, stream.native)
+        recorder.begin()
         failure = None
         try:
             work()
         except BaseException as error:
             failure = error
-        status, *captured = driver.end_capture(stream.native)
+        status, graph = recorder.end()
         if status:
             doing = "capturing work (which must not allocate, free or synchronise)"
             refusal = device.error(doing, status, KernelError)
@@ -72,9 +121,8 @@ def _record(device: GpuContext, stream: GpuStream, work: Callable[[], None]) -> 
         refusal.add_note("Another thread that keeps synchronising the device has this effect.")
         raise failure or refusal
     if failure:
-        device.release(driver.destroy_graph, captured[0])
         raise failure
-    return captured[0]
+    return graph
 
 
 def _check_safe(device: GpuContext, node: Any, kind: int) -> None:

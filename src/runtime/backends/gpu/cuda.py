@@ -171,6 +171,7 @@ def _driver(cu: Any) -> Driver:
         create_stream=cu.cuStreamCreateWithPriority,
         destroy_stream=cu.cuStreamDestroy,
         wrap_stream=cu.CUstream,
+        wrap_graph=cu.CUgraph,
         priority_range=cu.cuCtxGetStreamPriorityRange,
         launch=cu.cuLaunchKernel,
         wrap_table=int,

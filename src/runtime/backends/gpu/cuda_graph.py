@@ -73,8 +73,9 @@ class CudaGraph(GpuGraph):
         nodes, total = self._dependencies(after)
         arguments = self._native, nodes, None, total, parameters
         node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, refusal=KernelError)
-        body = cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
-        return self._added(GpuNode(node), after), CudaGraph(device, self._cuda, body)
+        body = CudaGraph(device, self._cuda, cu.CUgraph(int(parameters.conditional.phGraph_out[0])))
+        body._owned = self._owned  # a body is never closed by itself
+        return self._added(GpuNode(node), after), body
 
     def _signal_launch(self, counter: int, progress: int) -> Launch:
         return Launch(

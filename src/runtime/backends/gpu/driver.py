@@ -100,6 +100,7 @@ class Driver:
     create_stream: Call
     destroy_stream: Call
     wrap_stream: Callable[[int], Any]
+    wrap_graph: Callable[[int], Any]
     priority_range: Call
     launch: Call
     wrap_table: Callable[[int], Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,6 +70,7 @@ class GpuGraph(LooplessGraph):
         self.updates = {}
         self._last_nodes: dict[GpuNode, None] = {}  # those that nothing follows
         self._arguments = Arguments(device.driver)
+        self._owned = ExitStack()  # what its recordings need
 
     def add_launch(
         self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
@@ -94,13 +96,8 @@ class GpuGraph(LooplessGraph):
         work: Callable[[], None],
         after: Sequence[GpuNode],
     ) -> GpuNode:
-        child = capture(self._device, stream, work)
-        if child is None:
-            return self.add_join(after)
-        try:
-            return self.add_child(child, after)
-        finally:
-            self._device.release(self._driver.destroy_graph, child)
+        child = capture(self._device, stream, work, self._owned)
+        return self.add_join(after) if child is None else self.add_child(child, after)
 
     def add_child(self, child: Any, after: Sequence[GpuNode]) -> GpuNode:
         """A node that runs a copy of a captured graph."""
@@ -138,6 +135,7 @@ class GpuGraph(LooplessGraph):
             self._device.release(self._driver.destroy_executable, executable)
         if native is not None:
             self._device.release(self._driver.destroy_graph, native)
+        self._owned.close()
 
     def _dependencies(self, after: Sequence[GpuNode]) -> tuple[Any, int]:
         # Drivers refuse a dependency that is named twice.

@@ -131,6 +131,7 @@ def _driver(hip: Any) -> Driver:
         create_stream=hip.hipStreamCreateWithPriority,
         destroy_stream=hip.hipStreamDestroy,
         wrap_stream=hip.ihipStream_t.fromObj,
+        wrap_graph=hip.ihipGraph.fromObj,
         priority_range=hip.hipDeviceGetStreamPriorityRange,
         launch=hip.hipModuleLaunchKernel,
         wrap_table=import_module("rocm.bindings.util.types").ListOfPointer.fromObj,

@@ -75,10 +75,9 @@ class HipGraph(LooplessGraph):
     ) -> HipNode:
         device, driver = self._device, self._device.driver
         with _making_nodes:
-            child = capture(device, stream, work)
+            child = capture(device, stream, work, self._owned)
         if child is None:
             return self.add_join(after)
-        self._owned.callback(device.release, driver.destroy_graph, child)
         self._make_linear(child)
         for node, kind in nodes_within(device, child):
             if kind == CHILD:

@@ -1,0 +1,140 @@
+"""What PyTorch and CuPy allocate in a recording must live exactly as long as that recording."""
+
+import gc
+import sys
+import weakref
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import copy_on_stream, same, until
+
+from runtime import read, stream_task, write
+from runtime.lowlevel import resources_of
+from scheduler import Graph
+
+
+def captured(function, shape=(2,), dtype="int64", result=None, looped=False):
+    g = Graph()
+    x, y = g.input("x", shape, dtype), g.zeros(result or shape, dtype)
+    with g.loop(max_iterations=1) if looped else nullcontext():
+        g.add(stream_task(function, read(x), write(y), capture=True))
+    g.output("y", y)
+    return g
+
+
+def stand_in_for_pytorch(device, graphs):
+    """Its `CUDAGraph` records on the simulated driver, and owns the graph as PyTorch's does."""
+    driver, current = device.driver, []
+
+    @contextmanager
+    def stream(handle):
+        current.append(driver.wrap_stream(handle))
+        yield
+        current.pop()
+
+    class CUDAGraph:
+        def __init__(self, keep_graph):
+            assert keep_graph
+
+        def capture_begin(self, capture_error_mode):
+            assert capture_error_mode == "thread_local"
+            device.call("recording", driver.begin_capture, current[-1])
+
+        def capture_end(self):
+            self.graph = device.call("recording", driver.end_capture, current[-1])
+            graphs.append(self)
+
+        def raw_cuda_graph(self):
+            return int(self.graph)
+
+        def reset(self):
+            graphs.remove(self)
+            device.call("destroying", driver.destroy_graph, self.graph)
+
+    cuda = {"stream": stream, "ExternalStream": lambda handle, _: handle, "CUDAGraph": CUDAGraph}
+    return SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: True, **cuda))
+
+
+@pytest.mark.parametrize("looped", [False, True])
+async def test_pytorch_makes_the_recording_and_keeps_its_pool(simulated, monkeypatch, looped):
+    graphs = []
+    torch = stand_in_for_pytorch(resources_of(simulated).device, graphs)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    plan = await captured(copy_on_stream, looped=looped).compile(simulated, instances=3)
+    gc.collect()
+    assert len(graphs) == 3
+    same((await plan(x=[3, 4]))["y"], np.array([3, 4]))
+    await plan.aclose()
+    assert graphs == []
+
+
+async def test_cupy_allocates_from_a_pool_that_the_recording_keeps(simulated, monkeypatch):
+    allocators, used, fft_plans = [None], [], {"another task's": SimpleNamespace(plan=None)}
+
+    class Pool:
+        def malloc(self):
+            return self
+
+    class Cache:
+        __delitem__ = staticmethod(fft_plans.__delitem__)
+
+        def __iter__(self):
+            return iter(fft_plans.items())
+
+    @contextmanager
+    def using_allocator(allocator):
+        allocators.append(allocator)
+        yield
+        allocators.pop()
+
+    def task(stream, source, target):
+        if allocators[-1]:
+            plan = fft_plans.setdefault("ours", SimpleNamespace(plan=Pool())).plan
+            used.append((weakref.ref(allocators[-1]()), weakref.ref(plan), len(fft_plans)))
+        copy_on_stream(stream, source, target)
+
+    cupy = SimpleNamespace(
+        cuda=SimpleNamespace(MemoryPool=Pool, using_allocator=using_allocator),
+        fft=SimpleNamespace(config=SimpleNamespace(get_plan_cache=Cache)),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    plan = await captured(task).compile(simulated, instances=2)
+    gc.collect()
+    assert len(used) == 4 and used[0] == used[1] and used[2] == used[3]  # a rehearsal each
+    assert len({thing() for pool, fft, _ in used for thing in (pool, fft)} - {None}) == 4
+    assert fft_plans == {} and {cached for *_, cached in used} == {1}
+    del plan
+    await until(lambda: not any(pool() or fft() for pool, fft, _ in used))
+
+
+async def test_a_real_model_survives_empty_cache(gpu, real):
+    torch = pytest.importorskip("torch")
+    layers = torch.nn.Linear(64, 8192), torch.nn.ReLU(), torch.nn.Linear(8192, 10)
+    model, x = torch.nn.Sequential(*layers).cuda(), torch.rand(1024, 64)
+
+    def infer(stream, x, y):
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)), torch.inference_mode():
+            torch.from_dlpack(y).copy_(model(torch.from_dlpack(x)))
+
+    plan = await captured(infer, x.shape, "float32", (1024, 10)).compile(gpu, instances=2)
+    torch.cuda.empty_cache()
+    bystander = torch.full((1 << 24,), 7.0, device="cuda")
+    want = model(x.cuda()).detach().cpu().numpy()
+    np.testing.assert_allclose((await plan(x=x.numpy()))["y"], want, atol=1e-3)
+    assert bool((bystander == 7).all())
+
+
+async def test_real_cupy_work_survives_free_all_blocks(gpu, real):
+    cupy = pytest.importorskip("cupy")
+
+    def spectrum(stream, x, y):
+        with cupy.cuda.Stream.from_external(stream):
+            cupy.from_dlpack(y)[...] = abs(cupy.fft.fft(cupy.tanh(cupy.from_dlpack(x))))
+
+    x = np.random.default_rng(0).random((64, 1024), "float32")
+    plan = await captured(spectrum, x.shape, "float32").compile(gpu, instances=2)
+    cupy.get_default_memory_pool().free_all_blocks()
+    want = abs(np.fft.fft(np.tanh(x)))
+    np.testing.assert_allclose((await plan(x=x))["y"], want, atol=1e-2)

@@ -15,6 +15,7 @@ from runtime.streams.pool import host_view
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
+@cache  # NumPy works out a name in Python
 def _kind(dtype: np.dtype[Any]) -> int | None:
     return _KINDS["f"] if dtype.name == "bfloat16" else _KINDS.get(dtype.kind)
 
@@ -31,7 +32,9 @@ def check_kind(have: np.dtype[Any], want: np.dtype[Any], what: str) -> None:
 
 def as_host_array(value: object, dtype: np.dtype[Any] | None, what: str) -> NDArray[Any]:
     """`value` as NumPy, uncopied where it can be, if its kind converts to `dtype`."""
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, np.ndarray | np.generic):
         if np.ma.is_masked(value):
             raise ValueError(f"{what} has masked values; choose what they are with .filled()")
         array = np.asarray(value)

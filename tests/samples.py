@@ -24,7 +24,8 @@ from runtime import (
     reducer,
     uniform,
 )
-from runtime.lowlevel import Storage, as_dtype, as_shape, fuse, steer
+from runtime.lowlevel import Storage, fuse, steer
+from runtime.model.buffer import as_dtype, as_shape
 
 
 def buffer(shape, dtype="float32", name="x", **options):

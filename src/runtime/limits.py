@@ -4,8 +4,6 @@ MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
 MAX_INLINE_COPY = 1 << 20
 """The most bytes that the event loop's thread copies itself. Worker threads copy more."""
-MAX_COPIED_RESULT = 64 << 10
-"""A NumPy result up to this size is a copy. A larger one is the memory that it was put in."""
 MAX_PINNED_RESULT = 64 << 20
 MAX_PINNED_RESULTS = 256 << 20
 """The pinned memory in one result, and in all those of a runner that callers hold."""

@@ -5,26 +5,22 @@ These names may change in any release.
 
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
 from runtime.concurrency.caller import Caller
-from runtime.concurrency.wakeups import Condition, checkpoint, run_blocking
+from runtime.concurrency.wakeups import Condition, checkpoint
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.interop import on_device
-from runtime.device.recording import Recording
-from runtime.device.resources import Allocation, Resources
+from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.transfer import copy_of
-from runtime.device.values import as_host_array, convert, plain_scalars
+from runtime.device.values import Converter
 from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
-from runtime.limits import MAX_COPIED_RESULT
-from runtime.model.buffer import ShapeLike, Storage, as_dtype, as_shape
+from runtime.model.buffer import ShapeLike, Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.hazards import HazardTracker, Regions, covers, overlap
 from runtime.model.size import MAXIMA, Sizes, elements
-from runtime.streams.claims import claims_on
-from runtime.streams.failure import Failure
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point
@@ -33,13 +29,11 @@ from runtime.streams.submission import Submission
 
 __all__ = [
     "MAXIMA",
-    "MAX_COPIED_RESULT",
-    "Allocation",
     "Block",
     "Caller",
     "Condition",
+    "Converter",
     "Event",
-    "Failure",
     "FusionProfile",
     "HazardTracker",
     "HostCommand",
@@ -52,7 +46,6 @@ __all__ = [
     "Placement",
     "Point",
     "Program",
-    "Recording",
     "Regions",
     "Resources",
     "ShapeLike",
@@ -62,12 +55,7 @@ __all__ = [
     "Target",
     "aligned",
     "array_maker",
-    "as_dtype",
-    "as_host_array",
-    "as_shape",
     "checkpoint",
-    "claims_on",
-    "convert",
     "copy_of",
     "covers",
     "elements",
@@ -75,8 +63,6 @@ __all__ = [
     "install_hint",
     "on_device",
     "overlap",
-    "plain_scalars",
     "resources_of",
-    "run_blocking",
     "steer",
 ]

@@ -15,14 +15,10 @@ from numpy.typing import DTypeLike
 
 from runtime import ArgMax, ArgMin, Buffer, Max, Min, RunCommand, Runner, Size, Sum, reduce
 from runtime.lowlevel import (
-    Allocation,
+    Converter,
     HazardTracker,
     ShapeLike,
     Storage,
-    as_dtype,
-    as_host_array,
-    as_shape,
-    convert,
 )
 from scheduler.compiler import compile_plan
 from scheduler.execution.factory import Mode
@@ -73,7 +69,7 @@ class Graph:
 
     def size(self, max: int, name: str | None = None) -> Size:
         """A length of up to `max` that each run takes from the shapes of its inputs."""
-        (limit,) = as_shape(max)
+        (limit,) = Storage.declare(max, bool, "a size").shape
         if not isinstance(limit, int):
             raise TypeError(f"the maximum of a size is an integer, not {limit!r}")
         self._sizes += 1
@@ -82,23 +78,25 @@ class Graph:
     def input(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
         """A read-only buffer whose values each run is given under this name."""
         _check_name(name, "input", self._inputs)
-        storage = Input(as_shape(shape), as_dtype(dtype), f"input {name!r}", readonly=True)
+        storage = Input.declare(shape, dtype, f"input {name!r}", readonly=True)
         self._inputs[name] = storage
         return self._declare(storage)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike, name: str | None = None) -> Buffer:
         """A buffer that is zero at the start of every run; if made in a loop, of every pass."""
         name = name or f"zeros#{len(self._storages)}"
-        return self._declare(Temporary(as_shape(shape), as_dtype(dtype), name))
+        return self._declare(Temporary.declare(shape, dtype, name))
 
     def constant(self, values: object, dtype: DTypeLike | None = None) -> Buffer:
         """A read-only buffer with a copy of these values, uploaded when a plan is compiled."""
-        name, wanted = f"constant#{len(self._storages)}", None if dtype is None else as_dtype(dtype)
-        source = as_host_array(values, wanted, name)
-        dims = as_shape(source.shape)
-        storage = Constant(dims, wanted or as_dtype(source.dtype), name, readonly=True)
+        name = f"constant#{len(self._storages)}"
+        converter = Converter(
+            None if dtype is None else Storage.declare((), dtype, name).dtype, name
+        )
+        source = converter.as_numpy(values)
+        storage = Constant.declare(source.shape, converter.dtype or source.dtype, name, True)
         storage.values = np.empty(source.shape, storage.dtype)
-        convert(source, storage.values, name)
+        converter.store(source, storage.values)
         return self._declare(storage)
 
     def output(self, name: str, buffer: Buffer, on: Literal["host", "device"] = "host") -> None:
@@ -294,7 +292,7 @@ class Graph:
         if not isinstance(command, RunCommand):
             raise TypeError(f"{what} needs a command, such as f.command(n, ...), not {command!r}")
         for buffer in command.reads + command.writes:
-            if buffer.storage not in self._storages and not isinstance(buffer.storage, Allocation):
+            if buffer.storage not in self._storages and not buffer.storage.resident:
                 raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
 
     def _check_not_yet_reduced(self, key: Hashable, command: RunCommand) -> None:

@@ -68,6 +68,8 @@ class Target:
     staged_input_bytes: int
     """A plan copies a NumPy input up to this size into memory that it keeps for the purpose.
     Above it, pointing the kernels at other memory is cheaper."""
+    copied_result_bytes: int = 64 << 10
+    """A NumPy result up to this size is a copy. A larger one is the memory that it was put in."""
     max_graph_updates: float = math.inf
     """Finite if updating a native graph takes memory that only closing the graph frees."""
 

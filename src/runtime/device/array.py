@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from runtime.backends.interface import Memory
@@ -73,9 +74,11 @@ def borrow(
     return Array(storage)
 
 
-def array_maker(model: Allocation) -> Callable[[Block], Array]:
-    """A function that makes arrays like `model` over blocks, without working it all out again."""
-    array = Array(model)
+def array_maker(
+    resources: Resources, shape: tuple[int, ...], dtype: np.dtype[Any], name: str
+) -> Callable[[Block], Array]:
+    """A function that makes such arrays over blocks, without working it all out again."""
+    array = Array(model := Allocation(resources, shape, dtype, name=name))
     _ = array.bounds, array.contiguous, array.first_byte  # these are cached, and so copied
     new, storage_fields, array_fields = object.__new__, vars(model), vars(array)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from runtime.backends.interface import Target
 from runtime.device.resources import Resources
@@ -34,6 +34,10 @@ class HostCommand(OpaqueCommand, ABC):
     @abstractmethod
     def needs_results(self, target: Target) -> bool:
         """Whether the work before it must have finished, and not merely be issued."""
+
+    def recording(self, placement: Placement) -> Any:
+        """A `Recording` of its work, if it is `captured`."""
+        raise NotImplementedError
 
     @abstractmethod
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:

@@ -8,20 +8,22 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
-from runtime.backends.interface import NativeGraph, Node
+from runtime.backends.interface import NativeGraph, Node, Stream
 from runtime.device.host_command import Placement
-from runtime.device.tasks import StreamTask
-from runtime.model.buffer import Storage
-from runtime.model.command import RunCommand
+from runtime.model.buffer import Buffer, Storage
 from runtime.streams.pool import Block
 
 
 class Recording:
     """It owns whatever the recorded work needs, so it must live as long as the graph."""
 
-    def __init__(self, task: RunCommand, placement: Placement) -> None:
-        assert isinstance(task, StreamTask)
-        self._task, self._placement = task, placement
+    def __init__(
+        self,
+        call: Callable[[Stream, Placement], None],
+        writes: Sequence[Buffer],
+        placement: Placement,
+    ) -> None:
+        self._call, self._writes, self._placement = call, writes, placement
         # Libraries keep a workspace for each stream, so recordings that may overlap need their own.
         self._stream = placement.resources.device.stream(0)
         self._kept: list[object] = []
@@ -35,7 +37,7 @@ class Recording:
             if cupy := sys.modules.get("cupy"):
                 routing.enter_context(self._private_cupy_memory(cupy))
                 self._rehearse(has_values)  # a pool cannot grow during a capture
-            work = partial(self._task.call, self._stream, self._placement)
+            work = partial(self._call, self._stream, self._placement)
             return graph.add_captured(self._stream, work, after)
 
     @contextmanager
@@ -55,7 +57,7 @@ class Recording:
         """Libraries set themselves up on first use, which a capture forbids. So the function first
         runs for real, and writes only memory that does not matter."""
         (resources, locate, _), stream = self._placement, self._stream
-        written = {buffer.storage for buffer in self._task.writes}
+        written = {buffer.storage for buffer in self._writes}
         scratch: dict[Storage, Block] = {}
 
         def stand_in(storage: Storage) -> tuple[int, object]:
@@ -68,7 +70,7 @@ class Recording:
 
         with closing(resources.device.event(False)) as rehearsed:
             try:
-                self._task.call(stream, Placement(resources, stand_in))
+                self._call(stream, Placement(resources, stand_in))
             finally:
                 stream.record(rehearsed)
                 rehearsed.wait()

@@ -24,6 +24,7 @@ class Allocation(ClaimedStorage):
     """The storage of an `Array`."""
 
     shape: tuple[int, ...]
+    resident = True
     borrowed = False
     """Whether its user orders all access, so that an export need not wait."""
 

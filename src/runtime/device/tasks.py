@@ -18,6 +18,7 @@ from runtime.concurrency.wakeups import run_blocking
 from runtime.device import dlpack
 from runtime.device.array import Array, borrow
 from runtime.device.host_command import HostCommand, Placement
+from runtime.device.recording import Recording
 from runtime.device.resources import extent_of
 from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
@@ -162,6 +163,9 @@ class StreamTask(_Task):
             return replace(each, buffer=private(each.buffer, not each.trusted))
 
         return StreamTask(self.function, list(map(swapped, self.args)), self.captured)
+
+    def recording(self, placement: Placement) -> Recording:
+        return Recording(self.call, self.writes, placement)
 
     def call(self, stream: Stream, placement: Placement) -> None:
         """Have the function enqueue its work."""

@@ -22,11 +22,11 @@ from runtime.device import interop
 from runtime.device.queue import RunQueue
 from runtime.device.resources import Allocation, Resources, address_of, allocation_of
 from runtime.device.staging import CHUNK_BYTES
-from runtime.device.values import as_host_array, check_kind, convert, may_overflow, overflow_error
+from runtime.device.values import Converter, check_kind, may_overflow, overflow_error
 from runtime.kernels.kernel import kernel
 from runtime.kernels.primitives import copy
 from runtime.kernels.reducers import Max
-from runtime.limits import MAX_COPIED_RESULT, MAX_INLINE_COPY
+from runtime.limits import MAX_INLINE_COPY
 from runtime.model.buffer import Buffer, as_dtype, as_shape
 from runtime.streams.pool import Block, host_view
 from runtime.streams.tracked_stream import Operation, TrackedStream
@@ -87,13 +87,14 @@ async def upload(
     as_shape(values.shape)
     array = Buffer(storage := await resources.empty(values.shape, dtype, memory, room))
     direct = memory == "pinned" or not resources.target.separate_memory
+    store = Converter(dtype, what).store
     small = max(storage.nbytes(), values.nbytes) <= MAX_INLINE_COPY
 
     def write(piece: NDArray[Any], address: int) -> None:
-        convert(piece, host_view(address, piece.shape, dtype, array), what)
+        store(piece, host_view(address, piece.shape, dtype, array))
 
     def send(piece: NDArray[Any], address: int, block: Block, offset: int = 0) -> None:
-        convert(piece, staged := block.view(piece.shape, dtype, offset), what)
+        store(piece, staged := block.view(piece.shape, dtype, offset))
         stream.call(_copy(stream, block.address + offset, address, staged.nbytes), claims, block)
 
     def send_through_chunk(piece: NDArray[Any], address: int) -> None:
@@ -133,7 +134,7 @@ async def copy_of(
     """A new array with the values of anything array-like, if they keep their kind and fit."""
     resources.engine.check()
     if not (isinstance(values, Buffer) or interop.on_device(values)):
-        host = as_host_array(values, dtype, what)
+        host = Converter(dtype, what).as_numpy(values)
         return await upload(resources, host, dtype or as_dtype(host.dtype), memory, what, room)
     source = values if isinstance(values, Buffer) else Buffer(interop.adopt(resources, values))
     await resources.reserve([source])
@@ -163,7 +164,7 @@ async def download(array: Buffer) -> NDArray[Any]:
     stream, nbytes = resources.tracked_stream(), math.prod(shape) * dtype.itemsize
     address, claims = address_of(array), stream.claims([array])
     direct = allocation_of(array).memory == "pinned" or not resources.target.separate_memory
-    large = nbytes > MAX_COPIED_RESULT
+    large = nbytes > resources.target.copied_result_bytes
     if not direct and large and (block := await resources.staging.result(nbytes)):
         stream.call(_copy(stream, address, block.address, nbytes), claims, block)
         await stream
@@ -208,7 +209,7 @@ async def assign(array: Buffer, values: ArrayLike) -> None:
     resources, what = allocation_of(array).resources, "the array"
     if array.storage.readonly:
         raise ValueError(f"{array!r} is read-only")
-    source = as_host_array(values, array.dtype, what)
+    source = Converter(array.dtype, what).as_numpy(values)
     if source.shape != array.shape:
         raise ValueError(f"values of shape {source.shape} do not fit {array!r}")
     # Going through a new array makes the change all or nothing, even if this is cancelled.

@@ -56,6 +56,9 @@ class Storage:
     It is packed in C order at each run's own sizes, unless `strides` (in elements) says otherwise.
     """
 
+    resident = False
+    """Whether it is an `Array`'s, and so keeps its memory and values from run to run."""
+
     def __init__(
         self,
         shape: Shape,
@@ -72,6 +75,11 @@ class Storage:
         self.strides = strides
         self.fixed = set(map(type, shape)) <= {int}
         self._most_bytes = elements(shape) * dtype.itemsize
+
+    @classmethod
+    def declare(cls, shape: ShapeLike, dtype: DTypeLike, name: str, readonly: bool = False) -> Self:
+        """From a shape and a type as a user gives them."""
+        return cls(as_shape(shape), as_dtype(dtype), name, readonly=readonly)
 
     def nbytes(self, sizes: Sizes = MAXIMA) -> int:
         if self.fixed or not sizes:

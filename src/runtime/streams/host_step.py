@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 from runtime.concurrency.caller import AsyncCall, Caller
+from runtime.concurrency.wakeups import run_blocking
 from runtime.concurrency.workers import workers
 from runtime.streams.ordered_stream import OrderedStream
 
@@ -70,6 +71,11 @@ class HostStep:
         self._position += 1
         self.stream.native.signal(self._position)
         self._engine.poller.block(lambda: self.stream.progress[0] >= self._position)
+
+    @staticmethod
+    def complete(coroutine: Coroutine[Any, Any, Result]) -> Result:
+        """Run one of the package's own coroutines in the step's thread, where its awaits block."""
+        return run_blocking(coroutine)
 
     def call(self, function: Callable[[], Result], cancel: Callable[[], object] = tuple) -> Result:
         """Call a user's function. If the step is cancelled, the stream goes on without it."""

@@ -9,7 +9,7 @@ from typing import Protocol
 from runtime.backends.interface import Event
 from runtime.errors import DeviceError
 from runtime.model.buffer import Buffer
-from runtime.streams.claims import Claims, claimed, order, spread_taints
+from runtime.streams.claims import Claims, claimed, claims_on, order, spread_taints
 from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure
 from runtime.streams.ordered_stream import OrderedStream
@@ -37,7 +37,17 @@ class Submission(Point):
     """Set if `Work.replay` is not all that this run needs."""
     spoilers: Sequence[Outcome] = ()
     """The runs, failed or unfinished, from which its inputs come."""
+    failure: Failure | None = None
+    """The first error, its own or inherited."""
+    _inherited: Sequence[Failure] = ()
     _outcome: Outcome | None = None
+
+    @staticmethod
+    def claims_on(
+        reads: Sequence[Buffer], writes: Sequence[Buffer], stream: OrderedStream
+    ) -> Claims:
+        """The `claims` for all the runs that take turns on one stream."""
+        return claims_on(reads, writes, stream, stream)
 
     def enqueue_steps(self) -> None:
         """Put the work on `stream` step by step. Other streams must join it by the end."""
@@ -104,9 +114,22 @@ class Submission(Point):
         self._outcome = self._outcome or Outcome(self)
         return self._outcome
 
-    def settle(self, failure: Failure | None) -> None:
+    def settle(self) -> None:
         if self._outcome:
-            self._outcome.settle(failure)
+            self._outcome.settle(self.failure)
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            for failure in self._inherited:
+                failure.spend()
+            raise self.failure.spend()
+
+    def inherit_failure(self) -> BaseException | None:
+        """Make the first error that is `inherited`, if there is one, its own."""
+        if not (inherited := self.inherited()):
+            return None
+        self._inherited, self.failure = inherited, inherited[0]
+        return self.failure.error
 
     def publish(self, array: Buffer, may_fail: bool) -> None:
         """Let others use an array that it writes, perhaps before it has finished. If it `may_fail`,

@@ -17,7 +17,7 @@ from typing import Any, Self
 import anyio
 
 from runtime import Runner
-from runtime.lowlevel import Allocation, Condition
+from runtime.lowlevel import Condition
 from scheduler.extras import from_extra
 from scheduler.graph import Graph
 from scheduler.ir.dag import walk
@@ -152,7 +152,7 @@ def _check_portable(snapshot: Snapshot) -> None:
     users = [(f"node {node.key!r}", node.command) for node in walk(snapshot.dag)]
     for what, command in users + [(f"output {each.name!r}", each) for each in snapshot.outputs]:
         for buffer in command.reads + command.writes if command else ():
-            if isinstance(buffer.storage, Allocation):
+            if buffer.storage.resident:
                 raise ValueError(
                     f"{what} uses the Array {buffer!r}, which lives on one runner and cannot be "
                     "distributed; make it an input, or a constant if it does not change"

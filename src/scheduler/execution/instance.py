@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
-from runtime.lowlevel import claims_on
+from runtime.lowlevel import Submission
 from scheduler.execution.executable import Executable
 from scheduler.execution.memory import InstanceMemory
 from scheduler.execution.ports import Ports
@@ -28,8 +28,8 @@ class Instance:
     def __init__(self, memory: InstanceMemory, signature: Signature) -> None:
         self.memory, self._signature, self._sized_inputs = memory, signature, signature.sized_inputs
         self.stream = stream = memory.stream()
-        self.claims = claims_on(
-            memory.layout.array_reads, memory.layout.array_writes, stream, stream
+        self.claims = Submission.claims_on(
+            memory.layout.array_reads, memory.layout.array_writes, stream
         )
         self.statuses, self.no_errors = memory.statuses.data, memory.statuses.copy().data
         self.executables: dict[Variant, Executable] = {}

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from runtime import Array
-from runtime.lowlevel import Allocation, Block, Sizes, array_maker, convert, copy_of, plain_scalars
+from runtime.lowlevel import Block, Converter, Sizes, array_maker, copy_of
 from scheduler.execution.memory import InstanceMemory, Location
 from scheduler.execution.signature import Signature
 from scheduler.ir.storage import Ready
@@ -59,7 +59,7 @@ class InputPort:
         if plan.inbox is not None and self._nbytes <= plan.room:
             self._inbox = memory.pinned_view(storage, plan.inbox, sizes)
             self._usual, self._home = _describe(self._inbox), memory.pinned_base + plan.inbox
-            self._scalars = self._scalars if self._shape else plain_scalars(self._dtype)
+            self._scalars = self._scalars if self._shape else Converter.plain_scalars(self._dtype)
             if plan.mirror is not None:
                 self.mirror_copy = self._home, memory.device_base + plan.mirror, self._nbytes
                 self._home = memory.device_base + plan.mirror
@@ -89,7 +89,7 @@ class InputPort:
         elif isinstance(value := self._signature.normalised(self.name, value), Array):
             return self._use_array(value, run)
         elif self._inbox is not None:
-            convert(value, self._inbox, self._plan.storage.name)
+            self._signature.converters[self.name].store(value, self._inbox)
         else:
             return self._use_large(value, run)
         if self._location.away:
@@ -162,9 +162,7 @@ class OutputPort:
         self._shelf = resources.pool.shelf(room if self._downloads else self._kept_bytes)
         self._wrap: Callable[[Block], Any] = lambda block: block.share().view(shape, dtype)
         if ready.on_device or self._downloads:
-            self._wrap = array_maker(
-                Allocation(resources, shape, dtype, name=f"output {ready.name!r}")
-            )
+            self._wrap = array_maker(resources, shape, dtype, f"output {ready.name!r}")
 
     def place(self, run: PortUser, block: Block | None = None) -> Awaitable[None] | None:
         if not (block := block or self._shelf.take()):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import cast
 
-from runtime.lowlevel import LaunchCommand, NativeGraph, Placement, Recording
+from runtime.lowlevel import HostCommand, LaunchCommand, NativeGraph, Placement
 from scheduler.execution.parts import Parts
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag
@@ -44,7 +45,7 @@ class _GraphBuilder:
                 case _:
                     memory = self._memory
                     placement = Placement(memory.resources, lambda s: (memory.address(s), memory))  # noqa: B023
-                    recording = parts.natives.own(Recording(command, placement))
+                    recording = parts.natives.own(cast(HostCommand, command).recording(placement))
                     native = recording.add_to(graph, after, memory.layout.has_values)
             natives.append(native)
 

@@ -96,7 +96,7 @@ class Run:
     @property
     def done(self) -> bool:
         """Whether the device has finished with it. Never blocks."""
-        return self._state.done
+        return self._state.done or not self._state.in_flight  # another thread is finishing it
 
     def cancel(self) -> None:
         """Drop the steps that are not yet issued, and stop its loops. Nothing rolls back."""

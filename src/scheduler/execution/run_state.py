@@ -9,14 +9,12 @@ from typing import Any
 from runtime import Array
 from runtime.lowlevel import (
     Caller,
-    Failure,
     HostStep,
     OrderedStream,
     Placement,
     Point,
     Sizes,
     Submission,
-    run_blocking,
 )
 from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
@@ -37,13 +35,11 @@ class RunState(Submission):
     """Whether the caller is still waiting, and so leaves its inputs alone."""
     eventful = False
     """Whether `finish` has more to do than to take the results."""
-    failure: Failure | None = None
     _abandoned = False
     _stop: BaseException | None = None  # why its loops have been told to stop
     _halted = False  # whether the steps that are not yet issued must be dropped
     _incomplete = False  # whether some of its work really was left undone
     _committed = False  # whether it has begun to change Arrays
-    _inherited: Sequence[Failure] = ()
     _held: Sequence[object] = ()
     _first_copies: Sequence[Copy] = ()
     _last_copies: Sequence[Copy] = ()
@@ -76,12 +72,6 @@ class RunState(Submission):
             for download in self.downloads.values():
                 await download
         return self.values
-
-    def raise_failure(self) -> None:
-        if self.failure:
-            for failure in self._inherited:
-                failure.spend()
-            raise self.failure.spend()
 
     # Before it starts
 
@@ -132,7 +122,7 @@ class RunState(Submission):
         def fetch(step: HostStep) -> None:
             wait()
             if not self.failure:
-                self.values[name] = run_blocking(array.numpy())
+                self.values[name] = step.complete(array.numpy())
 
         stream.submit_host(fetch, {})
         return stream
@@ -182,7 +172,7 @@ class RunState(Submission):
         def run(step: HostStep) -> None:
             if waits and not self._halted:
                 step.wait_for_device()
-                run_blocking(self.wait_for_sources())
+                step.complete(self.wait_for_sources())
             if self._is_sound():
                 work(step)
             self._host_steps.discard(step)
@@ -209,9 +199,8 @@ class RunState(Submission):
     def _look_for_failure(self) -> None:
         if self.failure:
             return
-        if inherited := self.inherited():
-            self._inherited, self.failure = inherited, inherited[0]
-            self._halt(inherited[0].error)
+        if self.checks and (inherited := self.inherit_failure()):
+            self._halt(inherited)
         elif self.instance.statuses != self.instance.no_errors:
             node, error = self.instance.reported_error()
             if reason := error or self._stop:  # with no error, a loop was told to stop
@@ -274,7 +263,7 @@ class RunState(Submission):
             self.eventful = True
         self._look_for_failure()
         if self._incomplete and self._stop and not self.failure:
-            self.failure = Failure(self._stop)
+            self.failure = self.stream.engine.failure(self._stop)
             self.failure.spend()  # whoever cancelled it knows, so it is not logged
         if self.failure:
             self.drop_results()
@@ -284,7 +273,7 @@ class RunState(Submission):
         admission.completed += not (self.failure or self._abandoned)
         if self.failure or self._stop:
             instance.spoil()
-        self.settle(self.failure)
+        self.settle()
         self.instance = self.claims = None  # type: ignore[assignment]
         self._held = self._late = self.checks = self.spoilers = self._host_steps = ()
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime import Array, Buffer, Size
-from runtime.lowlevel import Resources, Sizes, as_host_array, on_device
+from runtime.lowlevel import Converter, Resources, Sizes, on_device
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.planning.layout import PlanLayout
@@ -19,6 +19,7 @@ class Signature:
     def __init__(self, resources: Resources, snapshot: Snapshot, layout: PlanLayout) -> None:
         self._resources, self._inputs = resources, snapshot.inputs
         self.names = self._inputs.keys()
+        self.converters = {name: Converter(s.dtype, s.name) for name, s in self._inputs.items()}
         self.sized_inputs = [name for name, storage in self._inputs.items() if not storage.fixed]
         self._sized_axes = [
             (storage, name, axis, dim)
@@ -53,7 +54,7 @@ class Signature:
             if isinstance(value, Buffer) or on_device(value):
                 value = self._resources.runner.from_dlpack(value)
             else:
-                value = as_host_array(value, storage.dtype, storage.name)
+                value = self.converters[name].as_numpy(value)
         if value.shape != storage.shape and not _may_fit(value.shape, storage.shape):
             raise ValueError(f"{storage.name} must have shape {storage.shape}, not {value.shape}")
         return cast("NDArray[Any] | Array", value)

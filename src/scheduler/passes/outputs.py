@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from runtime import Buffer, RunCommand, copy
-from runtime.lowlevel import MAX_COPIED_RESULT, Storage, Target
+from runtime.lowlevel import Storage, Target
 from scheduler.ir.dag import Added, Dag, Node, leaves
 from scheduler.ir.snapshot import Snapshot, check_conflicts
 from scheduler.ir.storage import Ready, Temporary
@@ -37,7 +37,11 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
         return False
     if any(command.captured for command in users):
         return False  # a recording holds its addresses for good
-    if not target.separate_memory or ready.on_device or storage.room(MAX_COPIED_RESULT) is None:
+    if (
+        not target.separate_memory
+        or ready.on_device
+        or storage.room(target.copied_result_bytes) is None
+    ):
         return True
     # A small result lies in pinned memory, which kernels should cross the bus to reach only once.
     return all(

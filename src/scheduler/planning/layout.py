@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from runtime import Array, Buffer, RunCommand
-from runtime.lowlevel import MAX_COPIED_RESULT, Allocation, Sizes, Storage, Target, aligned
+from runtime.lowlevel import Sizes, Storage, Target, aligned
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Ancestry, leaves, walk
 from scheduler.ir.snapshot import Snapshot
@@ -39,7 +39,7 @@ class InputPlan:
 
 
 def writes_array(command: RunCommand) -> bool:
-    return any(isinstance(buffer.storage, Allocation) for buffer in command.writes)
+    return any(buffer.storage.resident for buffer in command.writes)
 
 
 class PlanLayout:
@@ -97,7 +97,10 @@ class PlanLayout:
 
     def is_copied_out(self, ready: Ready, sizes: Sizes) -> bool:
         """Whether a result is so small that it is written to the instance's pinned memory."""
-        return not ready.on_device and ready.buffer.storage.nbytes(sizes) <= MAX_COPIED_RESULT
+        return (
+            not ready.on_device
+            and ready.buffer.storage.nbytes(sizes) <= self.target.copied_result_bytes
+        )
 
     def has_values(self, storage: Storage) -> bool:
         """Whether it holds its values before any run has started."""
@@ -136,7 +139,7 @@ class PlanLayout:
         start = self._reserve(self.temporary_bytes)
         self.offsets = {storage: start + offset for storage, offset in offsets.items()}
         for ready in self.outputs:
-            room = ready.buffer.storage.room(MAX_COPIED_RESULT)
+            room = ready.buffer.storage.room(self.target.copied_result_bytes)
             if not ready.on_device and room is not None:
                 self.pinned[ready.buffer.storage] = self._pin(room)
 
@@ -180,9 +183,9 @@ class PlanLayout:
 
 def _regions(buffers: list[Buffer]) -> list[Array]:
     """The parts of Arrays among these buffers, for a run to claim."""
-    regions: dict[Allocation, dict[tuple[range, ...], None]] = {}
+    regions: dict[Storage, dict[tuple[range, ...], None]] = {}
     for buffer in buffers:
-        if isinstance(buffer.storage, Allocation):
+        if buffer.storage.resident:
             regions.setdefault(buffer.storage, {})[buffer.bounds] = None
     return [
         Array(storage, spans)

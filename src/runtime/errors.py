@@ -18,7 +18,7 @@ class KernelError(Exception):
 
 
 class KernelWarning(RuntimeWarning):
-    """A kernel compiles, but may not compute what its author meant."""
+    """A kernel works, but is used in a way that is very slow."""
 
 
 def install_hint(extra: str) -> str:

@@ -19,8 +19,9 @@ from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
 from runtime.model.buffer import ShapeLike, Storage
 from runtime.model.command import LaunchCommand, Program
-from runtime.model.hazards import HazardTracker, Regions, covers, overlap
-from runtime.model.size import MAXIMA, Sizes, elements
+from runtime.model.hazards import HazardTracker
+from runtime.model.regions import Regions
+from runtime.model.size import Sizes
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point
@@ -28,7 +29,6 @@ from runtime.streams.pool import Block, aligned
 from runtime.streams.submission import Submission
 
 __all__ = [
-    "MAXIMA",
     "Block",
     "Caller",
     "Condition",
@@ -57,12 +57,9 @@ __all__ = [
     "array_maker",
     "checkpoint",
     "copy_of",
-    "covers",
-    "elements",
     "fuse",
     "install_hint",
     "on_device",
-    "overlap",
     "resources_of",
     "steer",
 ]

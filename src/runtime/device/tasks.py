@@ -23,7 +23,6 @@ from runtime.device.resources import extent_of
 from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Program
-from runtime.model.hazards import overlap
 from runtime.model.opaque import Access, read
 from runtime.model.size import Size
 from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
@@ -71,7 +70,7 @@ class HostTask(_Task):
         super().__init__(function, args)
         self.overwrites = self.replaces  # what the function leaves alone is written back as zeros
         for first, second in itertools.combinations(self.writes, 2):
-            if overlap(first, second):
+            if first.overlaps(second):
                 raise ValueError(
                     f"the task {self.name} may write both {first!r} and {second!r}, which overlap; "
                     "pass one buffer and slice it in the function, or wrap one in read(...)"

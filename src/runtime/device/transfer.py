@@ -32,6 +32,7 @@ from runtime.streams.pool import Block, host_view
 from runtime.streams.tracked_stream import Operation, TrackedStream
 
 _THREADS = min(max(CORES - 1, 1), 8)  # a core is left for the event loop
+_MAX_PIECE_BYTES = 16 << 20
 
 
 def _pieces(values: NDArray[Any], limit: int, start: int = 0) -> Iterator[tuple[NDArray[Any], int]]:
@@ -47,12 +48,14 @@ def _pieces(values: NDArray[Any], limit: int, start: int = 0) -> Iterator[tuple[
 
 
 async def _in_pieces(
-    values: NDArray[Any], array: Buffer, move: Callable[[NDArray[Any], int], None]
+    values: NDArray[Any], array: Buffer, move: Callable[[NDArray[Any], int], None], staged: bool
 ) -> None:
     """Have worker threads call `move` with each piece of `values`, and its address in `array`."""
     engine, address = allocation_of(array).resources.engine, address_of(array)
     itemsize = array.dtype.itemsize
-    piece_bytes = CHUNK_BYTES if values.size * itemsize > _THREADS * CHUNK_BYTES else 1 << 20
+    # Each piece takes the GIL from the event loop once, so they are as large as sharing allows.
+    share = max(values.size * itemsize // _THREADS, MAX_INLINE_COPY)
+    piece_bytes = min(share, CHUNK_BYTES if staged else _MAX_PIECE_BYTES)
     pieces = deque(_pieces(values, piece_bytes // itemsize))
 
     def work() -> None:
@@ -103,7 +106,7 @@ async def upload(
             chunk.in_use_until = stream.end()
 
     if direct:
-        write(values, address_of(array)) if small else await _in_pieces(values, array, write)
+        write(values, address_of(array)) if small else await _in_pieces(values, array, write, False)
         return array
     stream = resources.housekeeping if small else resources.tracked_stream()
     claims = stream.claims([], [array])
@@ -112,7 +115,7 @@ async def upload(
         stream.end()
     else:
         await resources.staging.reserve_chunks()
-        await _in_pieces(values, array, send_through_chunk)
+        await _in_pieces(values, array, send_through_chunk, True)
     return array
 
 
@@ -186,7 +189,7 @@ async def download(array: Buffer) -> NDArray[Any]:
             await resources.staging.reserve_chunks()
         move = read if direct else fetch
         stream.submit_host(
-            lambda _: run_blocking(_in_pieces(values, array, move)), claims, (), True
+            lambda _: run_blocking(_in_pieces(values, array, move, not direct)), claims, (), True
         )
     elif direct and resources.target.separate_memory:  # a driver's copy from pinned memory blocks
         stream.submit_host(lambda _: read(values, address), claims, (), True)

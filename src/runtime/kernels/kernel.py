@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any, overload
 
 import numpy as np
 
+from runtime.errors import KernelWarning
 from runtime.kernels.kernel_command import KernelCommand, WorkGroups
 from runtime.kernels.reducers import Reducer
 from runtime.kernels.specialisation import Specialisation, program_for
@@ -30,10 +32,10 @@ from runtime.language.types import (
 )
 from runtime.limits import MAX_ELEMENTS
 from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
-from runtime.model.hazards import overlap
 from runtime.model.size import Size, resolve
 
 _REMEMBERED = 8  # sets of outside values, for each set of argument types
+_MANY_CHANGES = 100
 
 
 class Kernel:
@@ -50,6 +52,7 @@ class Kernel:
         self._parameters = code.co_varnames[1 : code.co_argcount]
         self._specialised: dict[Hashable, list[Specialisation]] = {}
         """By argument types. There are several if a value from outside has changed."""
+        self._changes = 0
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.__kernel_function__(*arguments, **keywords)
@@ -85,6 +88,11 @@ class Kernel:
         else:
             found = self._specialise(len(shape), group_size, arguments)
             self._specialised[key] = [found, *earlier][:_REMEMBERED]
+            self._changes += bool(earlier)
+            if earlier and self._changes == _MANY_CHANGES:
+                problem = f"kernel {self.name} has been compiled again {_MANY_CHANGES} times"
+                fix = "because a value from outside it keeps changing; pass that as an argument"
+                warnings.warn(f"{problem}, {fix}", KernelWarning, stacklevel=2)
         summary, launched, positions, reducers, rounded = found.for_launch(shape, arguments)
 
         buffers = [arguments[position] for position in positions]
@@ -188,7 +196,7 @@ class Kernel:
         for (one, first), (two, second) in itertools.combinations(enumerate(buffers + results), 2):
             uses = [summary.uses[number] for number in (one, two) if number < len(buffers)]
             only_read = len(uses) == 2 and not any(use.writes for use in uses)
-            if only_read or not overlap(first, second):
+            if only_read or not first.overlaps(second):
                 continue
             private = len(uses) == 2 and (alone or all(use.pointwise for use in uses))
             if not (private and first.same_view(second)):

@@ -118,6 +118,11 @@ class KernelCommand(LaunchCommand):
         return self.program.names
 
     @property
+    def items(self) -> int:
+        """The most that its extent can have."""
+        return elements(self.shape)
+
+    @property
     def fusable(self) -> bool:  # type: ignore[override]
         kernel = self.program.parts[0].summary.kernel
         return not (kernel.group_size or kernel.fastmath)
@@ -178,7 +183,7 @@ class KernelCommand(LaunchCommand):
     def workspace(self, target: Target) -> int:
         if not self.results:
             return 0
-        partials = launch_model(target).most_partials(elements(self.shape))
+        partials = launch_model(target).most_partials(self.items)
         return COUNTER_BYTES + partials * len(self.results) * STATE_BYTES
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:

@@ -18,7 +18,6 @@ from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, type_of, type_of_number
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import LaunchCommand
-from runtime.model.hazards import overlap
 from runtime.model.size import Size, resolve
 
 
@@ -48,7 +47,7 @@ def _check_buffers(name: str, *buffers: object) -> None:
 
 
 def _check_apart(name: str, source: Buffer, target: Buffer) -> None:
-    if overlap(source, target):
+    if source.overlaps(target):
         raise ValueError(f"{name}: the source {source!r} and the target {target!r} overlap")
 
 

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
+from runtime.model.regions import boxes_meet, range_holds
 from runtime.model.size import (
     MAXIMA,
     Dim,
@@ -288,6 +289,18 @@ class Buffer:
     def same_view(self, other: Buffer) -> bool:
         return self is other or (
             self.storage is other.storage and self.spans == other.spans and self.axes == other.axes
+        )
+
+    def overlaps(self, other: Buffer) -> bool:
+        """Whether they may share an element."""
+        return self.storage is other.storage and boxes_meet(self.bounds, other.bounds)
+
+    def covers(self, inner: Buffer) -> bool:
+        """Whether it has every element of `inner`, at every size."""
+        return self.storage is inner.storage and all(
+            span == other
+            or (range_holds(span, bound) if isinstance(span, range) else not span.keys)
+            for span, other, bound in zip(self.spans, inner.spans, inner.bounds, strict=True)
         )
 
     def layout(self, sizes: Sizes = MAXIMA) -> Layout:

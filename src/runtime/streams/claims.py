@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from runtime.model.buffer import Buffer, Storage
-from runtime.model.hazards import Box, Coverage, Regions, box_holds, boxes_meet, overlap
+from runtime.model.regions import Box, Coverage, Regions, box_holds, boxes_meet
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Check, Outcome
 
@@ -220,6 +220,6 @@ def spread_taints(
             storage.taint(buffer.bounds, own_outcome())
     reads = [buffer for claim, buffer in claims.items() if not claim.writing] if spoilers else []
     for claim, buffer in claims.items() if spoilers else ():
-        if claim.writing and not any(overlap(buffer, read) for read in reads):
+        if claim.writing and not any(buffer.overlaps(read) for read in reads):
             for outcome in spoilers:
                 claimed(buffer).taint(buffer.bounds, outcome)

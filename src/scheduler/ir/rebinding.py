@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from runtime import Buffer, RunCommand
-from runtime.lowlevel import Storage, covers, overlap
+from runtime.lowlevel import Storage
 from scheduler.ir.control import Loop
 
 _MAX_MEMBERS = 64  # of one container that are looked at
@@ -50,7 +50,7 @@ class RebindingCheck:
         """Call this for each command that is added to the body."""
         for buffer in command.reads:
             done = self._overwritten.get(buffer.storage)
-            if done is not None and not any(covers(each, buffer) for each in done[-_MAX_WRITES:]):
+            if done is not None and not any(each.covers(buffer) for each in done[-_MAX_WRITES:]):
                 offsets = [frame.f_lasti for frame, _, _ in self._frames]
                 self._reads[buffer.storage].append((buffer, offsets))
         for buffer in command.overwrites:
@@ -64,7 +64,7 @@ class RebindingCheck:
                 old = before.get(place)
                 if old is None or old.same_view(new):
                     continue
-                reads = [at[number] for each, at in self._reads[old.storage] if overlap(each, old)]
+                reads = [at[number] for each, at in self._reads[old.storage] if each.overlaps(old)]
                 if reads and self._carries(frame, start, place.name, old, min(reads)):
                     raise ValueError(self._refusal(place.name + place.member))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import cast
 
-from runtime.lowlevel import KernelCommand, elements
+from runtime.lowlevel import KernelCommand
 from scheduler.ir.dag import Dag, Node, successors
 
 # An early start hides launch latency, but its waiting blocks take room from the running kernel:
@@ -15,7 +15,7 @@ _MAX_ITEMS = 4096
 
 def _has_few_items(node: Node) -> bool:
     command = cast("KernelCommand | None", node.command)
-    return command is not None and command.fusable and elements(command.shape) <= _MAX_ITEMS
+    return command is not None and command.fusable and command.items <= _MAX_ITEMS
 
 
 def chained_edges(dag: Dag) -> dict[Hashable, Hashable]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from runtime import Buffer, fill
-from runtime.lowlevel import Regions, Storage, covers
+from runtime.lowlevel import Regions, Storage
 from scheduler.ir.dag import Added, Dag, Node, contract, simplify, successors
 from scheduler.ir.storage import Temporary, made_in
 
@@ -29,7 +29,7 @@ class _Written:
         if self._elements * buffer.dtype.itemsize == buffer.storage.nbytes():
             return True
         near = self._regions.meeting(buffer.bounds) if all(buffer.bounds) else []
-        return any(covers(self._regions.values[box], buffer) for box in near)
+        return any(self._regions.values[box].covers(buffer) for box in near)
 
 
 def _read_before_written(

@@ -14,14 +14,11 @@ from typing import NamedTuple, cast
 
 from runtime import Buffer, RunCommand
 from runtime.lowlevel import (
-    MAXIMA,
     FusionProfile,
     KernelCommand,
     Storage,
     Target,
-    elements,
     fuse,
-    overlap,
 )
 from scheduler.ir.dag import Dag, Node, contract, frontiers, leaves, map_bodies, simplify
 from scheduler.ir.storage import Temporary
@@ -138,11 +135,11 @@ def _fusable(command: RunCommand | None) -> KernelCommand | None:
 
 
 def _item_cost(command: RunCommand | None) -> float:
-    cost = 0 if command is None else command.cost(MAXIMA)
+    cost = 0 if command is None else command.cost({})
     if cost is None:
         return math.inf
     kernel = _fusable(command)
-    return cost / max(elements(kernel.shape), 1) if kernel else 0
+    return cost / max(kernel.items, 1) if kernel else 0
 
 
 def _writes_array(command: RunCommand) -> bool:
@@ -152,7 +149,7 @@ def _writes_array(command: RunCommand) -> bool:
 def _delays_others(command: RunCommand | None) -> bool:
     """Whether it is costly, and the commands that depend on it cannot share its launch."""
     fusable = (kernel := _fusable(command)) and not kernel.results
-    return not fusable and command is not None and (command.cost(MAXIMA) or 0) > _LARGE_COST
+    return not fusable and command is not None and (command.cost({}) or 0) > _LARGE_COST
 
 
 def _risks(dag: Dag) -> list[object]:
@@ -293,5 +290,5 @@ def _compatible(first: _Use, second: _Use) -> bool:
     return (
         not (first.written or second.written)
         or (first.pointwise and second.pointwise and first.buffer.same_view(second.buffer))
-        or not overlap(first.buffer, second.buffer)
+        or not first.buffer.overlaps(second.buffer)
     )

@@ -1,3 +1,5 @@
+import ctypes
+
 """Other libraries' memory, and host values as people bring them."""
 
 import gc
@@ -226,6 +228,44 @@ async def test_memory_that_cannot_be_shared_is_refused(runner):
     else:
         with pytest.raises(ValueError, match="read-only"):
             bump.command(2, runner.from_dlpack(read_only(np.zeros(2))))
+
+
+async def test_a_reversed_view_is_not_exported(runner):
+    array = await runner.array([[1, 2, 3]])
+    with pytest.raises(BufferError, match="reversed"):
+        array[:, ::-1].__dlpack__()
+    assert array[::-1].__dlpack__()  # an axis of length 1 has no direction
+
+
+async def test_an_unknown_major_version_of_dlpack_is_refused(runner):
+    class FromTheFuture:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            capsule = np.zeros(2).__dlpack__(max_version=(1, 0))
+            pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+                ("PyCapsule_GetPointer", ctypes.pythonapi)
+            )
+            ctypes.c_uint32.from_address(pointer(capsule, b"dltensor_versioned")).value = 2
+            return capsule
+
+    with pytest.raises(BufferError, match=r"DLPack 2\."):
+        await runner.array(FromTheFuture())
+
+
+async def test_a_producer_exports_while_our_device_is_current(gpu):
+    device, array, statuses = resources_of(gpu).device, await gpu.array([1, 2]), []
+
+    class Producer:
+        __dlpack_device__ = array.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            statuses.append(device.driver.memory_info()[0])  # on CUDA it fails with no context
+            return array.__dlpack__(**options)
+
+    same(await gpu.from_dlpack(Producer()).numpy(), np.array([1, 2]))
+    assert statuses == [0]
 
 
 async def test_host_tensors_of_pytorch_are_inputs_anywhere(runner):

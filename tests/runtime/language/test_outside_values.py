@@ -7,7 +7,7 @@ import pytest
 from oracle import assert_agrees, load, run
 from samples import buffer
 
-from runtime import KernelError, kernel, reduce, reducer
+from runtime import KernelError, KernelWarning, kernel, reduce, reducer
 
 MODULE = """
 from types import SimpleNamespace
@@ -112,3 +112,15 @@ def test_a_deleted_name_is_an_error(tmp_path, change, message):
     exec(change, vars(module))
     with pytest.raises(KernelError, match=message):
         module.apply.command(1, buffer(2))
+
+
+def test_a_value_that_keeps_changing_is_pointed_out_once():
+    @kernel
+    def stamp(i, y):
+        y[i] = step
+
+    y = buffer(1, "int64")
+    with pytest.warns(KernelWarning, match="stamp has been compiled again 100 times") as caught:
+        for step in range(110):  # noqa: B007
+            stamp.command(1, y)
+    assert len(caught) == 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import Buffer, Size
-from runtime.lowlevel import HazardTracker, Storage, covers, overlap
+from runtime.lowlevel import HazardTracker, Storage
 from runtime.model.size import least, minimum, resolve
 
 
@@ -47,9 +47,9 @@ def test_views_hold_the_elements_that_numpy_gives():
         assert a.shape == x.shape
         assert np.array_equal(elements(a), x)
         assert a.contiguous == x.flags.c_contiguous
-        assert overlap(a, b) == np.shares_memory(x, y)
+        assert a.overlaps(b) == np.shares_memory(x, y)
         if y.size:
-            assert covers(a, b) == (set(y.flat) <= set(x.flat))
+            assert a.covers(b) == (set(y.flat) <= set(x.flat))
 
 
 def test_views_of_a_varying_size_follow_it():

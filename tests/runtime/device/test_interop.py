@@ -1,7 +1,6 @@
-import ctypes
-
 """Other libraries' memory, and host values as people bring them."""
 
+import ctypes
 import gc
 import weakref
 

@@ -14,6 +14,7 @@ import anyio
 import numpy as np
 
 from runtime import RawKernel, atomic_add, kernel, read
+from runtime.backends import VENDORS
 from runtime.device.array import borrow
 from runtime.lowlevel import resources_of
 
@@ -111,7 +112,7 @@ async def closed_gate(runner, seconds=20):
 
 
 def is_gpu(runner):
-    return runner.policy in ("cuda", "hip")
+    return runner.policy in VENDORS
 
 
 def native(queue):

@@ -14,7 +14,7 @@ from runtime.kernels.raw_kernel import RawKernel
 from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
 from runtime.language.intrinsics import atomic_add, atomic_max, atomic_min
 from runtime.language.random import normal, uniform
-from runtime.model.buffer import Buffer
+from runtime.model.buffer import Buffer, ShapeLike
 from runtime.model.command import RunCommand
 from runtime.model.opaque import read, write
 from runtime.model.size import Size
@@ -45,6 +45,7 @@ __all__ = [
     "RunQueue",
     "RunQueueEvent",
     "Runner",
+    "ShapeLike",
     "Size",
     "Stats",
     "Sum",

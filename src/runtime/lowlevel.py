@@ -8,7 +8,6 @@ from runtime.concurrency.caller import Caller
 from runtime.concurrency.wakeups import Condition, checkpoint
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
-from runtime.device.interop import on_device
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.transfer import copy_of
@@ -17,7 +16,7 @@ from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
-from runtime.model.buffer import ShapeLike, Storage
+from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
@@ -25,7 +24,7 @@ from runtime.model.size import Sizes
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point
-from runtime.streams.pool import Block, aligned
+from runtime.streams.pool import Block
 from runtime.streams.submission import Submission
 
 __all__ = [
@@ -48,18 +47,15 @@ __all__ = [
     "Program",
     "Regions",
     "Resources",
-    "ShapeLike",
     "Sizes",
     "Storage",
     "Submission",
     "Target",
-    "aligned",
     "array_maker",
     "checkpoint",
     "copy_of",
     "fuse",
     "install_hint",
-    "on_device",
     "resources_of",
     "steer",
 ]

@@ -101,7 +101,7 @@ async def compile_plan(
         constants[storage] = await runner.array(storage.values)
     if constants:  # runs do not claim them, so they must have arrived
         arrival = resources.tracked_stream()
-        arrival.call(tuple, arrival.claims(list(constants.values())))
+        arrival.touch(list(constants.values()))
         await arrival
     await _stock_pool(resources, layout)
 

@@ -13,16 +13,27 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from runtime import ArgMax, ArgMin, Buffer, Max, Min, RunCommand, Runner, Size, Sum, reduce
+from runtime import (
+    ArgMax,
+    ArgMin,
+    Buffer,
+    Max,
+    Min,
+    RunCommand,
+    Runner,
+    ShapeLike,
+    Size,
+    Sum,
+    reduce,
+)
 from runtime.lowlevel import (
     Converter,
     HazardTracker,
-    ShapeLike,
     Storage,
 )
 from scheduler.compiler import compile_plan
 from scheduler.execution.factory import Mode
-from scheduler.ir.control import UNBOUNDED, Conditional, Loop, Test
+from scheduler.ir.control import UNBOUNDED, Conditional, Loop, LoopTest
 from scheduler.ir.dag import Added
 from scheduler.ir.rebinding import RebindingCheck
 from scheduler.ir.snapshot import Snapshot, check_conflicts, flatten
@@ -251,7 +262,7 @@ class Graph:
         key = name if name and not self._has_node(name) else self._unused_key(name or kind)
         loop = Loop(key, flag, limit, repeat)
         state = self._declare(loop.iterations.storage), self._declare(loop.exhausted.storage)
-        self._check_command(key, Test(loop, first=True))
+        self._check_command(key, LoopTest(loop, first=True))
         self._written.update(buffer.storage for buffer in state)
         self._parents[key] = self._open[-1].key
         self._open.append(body := _Body(loop))
@@ -259,7 +270,7 @@ class Graph:
         try:
             yield loop
             if repeat:
-                self._insert(Added(f"test of {key}"), Test(loop, first=False), [])
+                self._insert(Added(f"test of {key}"), LoopTest(loop, first=False), [])
         finally:
             self._open.pop()
             self._loops = outer

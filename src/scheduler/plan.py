@@ -20,7 +20,7 @@ from scheduler.execution.signature import Signature
 from scheduler.planning.schedule import Schedule
 from scheduler.reports.drawing import draw, show_drawing
 from scheduler.reports.inspection import MemoryUse, memory_use, source
-from scheduler.reports.placement import place
+from scheduler.reports.stream_map import place
 from scheduler.reports.tracing import Trace
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Plan:
         run = await self._start(inputs, self._called)
         try:
             await checkpoint()
-            if run.poll() and not run.eventful:
+            if run.poll() and not run.slow_finish:
                 return run.values
         except BaseException:
             run.cancel(cut_short=False)
@@ -87,7 +87,7 @@ class Plan:
             for port in instance.ports.inputs:
                 if pending := port.stage(inputs[port.name], run):
                     await self._await_in_turn(pending, instance)
-            if instance.ready_for is kind:  # nothing has moved since the last such run
+            if instance.up_to_date_for is kind:  # nothing has moved since the last such run
                 run.start(instance.current, admission)
                 return run
             if outputs := instance.ports.outputs:
@@ -95,10 +95,10 @@ class Plan:
                 for output in outputs:
                     if pending := output.place(run):
                         await self._await_in_turn(pending, instance)
-            if instance.selected_for is not kind:
+            if instance.replayable_for is not kind:
                 await self._select(instance, run)
             instance.bring_up_to_date()
-            instance.ready_for = None if outputs else instance.selected_for
+            instance.up_to_date_for = None if outputs else instance.replayable_for
             run.start(instance.current, admission)
             if admission.turns:
                 admission.end_turn(instance)

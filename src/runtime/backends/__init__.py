@@ -1,6 +1,6 @@
 """Back ends: the contract (`interface`), `gpu` and `host` that fulfil it, and the compile `cache`.
 
-Vendors are named nowhere else. This folder imports only `concurrency`, `errors` and `limits`.
+Drivers are called nowhere else. This folder imports only `concurrency`, `errors` and `limits`.
 """
 
 from __future__ import annotations

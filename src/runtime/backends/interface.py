@@ -32,6 +32,8 @@ Advice: TypeAlias = Literal[
     "accessed_by_device",
     "accessed_by_host",
 ]
+ALIGNMENT = 256
+
 Function: TypeAlias = Any
 Node: TypeAlias = Any
 Copy: TypeAlias = tuple[int, int, int]
@@ -72,6 +74,11 @@ class Target:
     """A NumPy result up to this size is a copy. A larger one is the memory that it was put in."""
     max_graph_updates: float = math.inf
     """Finite if updating a native graph takes memory that only closing the graph frees."""
+
+    @staticmethod
+    def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+        """Rounded up, by default so that the next buffer starts as an allocation would."""
+        return -(-nbytes // alignment) * alignment
 
 
 def host_target(cores: int) -> Target:
@@ -314,7 +321,7 @@ class Device(ABC):
     def allocate(self, nbytes: int, memory: Memory) -> int:
         """It blocks; pinning blocks other threads' launches too.
 
-        The result is aligned to 256 bytes. Host and kernels reach pinned memory at one address.
+        The result has the `ALIGNMENT`. Host and kernels reach pinned memory at one address.
         """
 
     @abstractmethod

@@ -1,4 +1,5 @@
 """Threads and event loops: waking a task from any thread, and running calls off the loop.
 
-Nothing here knows about devices, and it imports nothing else of the package.
+`wakeups` waits and wakes, `workers` has the threads, `jobs` awaits a call in one of them, and
+`caller` calls back to a task's event loop. It imports nothing else of the package.
 """

@@ -14,7 +14,7 @@ import anyio
 
 from runtime.concurrency.wakeups import Condition, call_soon, is_stopped, running_event_loop
 
-_PATIENCE = 1.0  # seconds for which a stopped event loop keeps its right to start a call
+_PATIENCE = 1.0  # seconds to wait for a stopped event loop before using a temporary one
 _LOOK_EVERY = 0.05  # seconds; an event loop tells nobody when it stops or closes
 _tasks: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
 

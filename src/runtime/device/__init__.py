@@ -1,6 +1,8 @@
 """What users hold: a runner, its queues and arrays, and the tasks that call their own code.
 
-From the bottom up: `resources` is all that an open runner owns, `queue` submits commands,
-`transfer` and `interop` move and share values, and `array`, `tasks` and `runner` are the public
-classes over those. It may import every other folder of the runtime.
+From the bottom up: `resources` is all that an open runner owns, and `queue` submits commands.
+`transfer` copies values, with `values` to convert them and `staging` for pinned memory. `interop`
+shares them, through `dlpack`. `tasks` are the commands that call users' code; `host_command` is
+their interface, and `recording` captures one. `array` and `runner` are the public classes over all
+that. It may import every other folder of the runtime.
 """

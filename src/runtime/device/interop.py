@@ -7,6 +7,7 @@ from typing import Any
 from runtime.backends.interface import Memory
 from runtime.device import dlpack
 from runtime.device.resources import Allocation, Resources, address_of, allocation_of, extent_of
+from runtime.device.values import Converter
 from runtime.model.buffer import Buffer, as_dtype, as_shape, packed_strides
 from runtime.streams.failure import clock
 from runtime.streams.pool import Block, Reuse, host_view
@@ -14,13 +15,6 @@ from runtime.streams.tracked_stream import TrackedStream
 
 _DEFAULT_STREAM = 1
 _INTERFACE_DEVICE = 2  # the DLPack device type that `__cuda_array_interface__` describes
-
-
-def on_device(value: object) -> bool:
-    """Whether this is another library's array, in memory that the host cannot read."""
-    if describe := getattr(value, "__dlpack_device__", None):
-        return describe()[0] not in dlpack.HOST_VISIBLE
-    return hasattr(value, "__cuda_array_interface__")
 
 
 def dlpack_device(array: Buffer) -> tuple[int, int]:
@@ -85,7 +79,7 @@ def _hand_over(array: Buffer, stream: int | None) -> int:
     if on_stream and resources.target.driver_streams:
         consumer = resources.device.foreign_stream(stream)
     own, began = resources.tracked_stream(), next(clock)
-    own.call(tuple, own.claims([array], [array]))
+    own.touch([array], [array])
     batch, fence = own.fence()
     # The consumer cannot be told of an error later, so a run that could fail must end first.
     if consumer is None or fence is None or storage.taints or batch.poll():
@@ -111,7 +105,9 @@ def adopt(resources: Resources, value: Any) -> Allocation:
     if hasattr(value, "__dlpack__"):
         memory = _memory_of(resources, value)
         with resources.device:  # PyTorch exports only from the current device
-            tensor = dlpack.read(value, own.stream.native.handle if on_device(value) else None)
+            tensor = dlpack.read(
+                value, own.stream.native.handle if Converter.on_device(value) else None
+            )
     elif hasattr(value, "__cuda_array_interface__"):
         tensor, memory = _read_interface(resources, value, own)
     else:
@@ -132,7 +128,7 @@ def adopt(resources: Resources, value: Any) -> Allocation:
         name="shared array",
     )
     if resources.target.driver_streams:
-        own.call(tuple, own.claims([], [Buffer(storage)]))  # it stands for the producer's work
+        own.touch([], [Buffer(storage)])  # it stands for the producer's work
         own.end()
     _register(storage)
     return storage

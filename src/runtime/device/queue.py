@@ -19,7 +19,7 @@ from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure, clock
 from runtime.streams.ordered_stream import Fence
 from runtime.streams.reduce_memory import ReduceMemory
-from runtime.streams.tracked_stream import Batch, Operation
+from runtime.streams.tracked_stream import Batch, DriverCall
 
 _CAPACITY = MAX_DEPTH // 2  # unfinished driver calls beyond which `submit` waits
 _PAUSES = [False] * 63 + [True]  # at which submissions to let other tasks run, and look for room
@@ -61,7 +61,7 @@ class RunQueueEvent:
 class _Prepared(NamedTuple):
     """All that submitting one launch to one queue needs. The command keeps it for the next time."""
 
-    operation: Operation
+    operation: DriverCall
     launch: Launch
     may_fail: bool
 
@@ -146,7 +146,7 @@ class RunQueue:
         context = (workspace.address if workspace else 0, 0, 0)
         launch = resources.loader.launch(command, resources.locate, MAXIMA, context)
         claims = self._tracked.claims(command.reads, command.writes)
-        operation = Operation(
+        operation = DriverCall(
             self._stream.native.prepare(launch), claims, workspace, command.replaces
         )
         command.prepared = {self._id: (prepared := _Prepared(operation, launch, may_fail))}

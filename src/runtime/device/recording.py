@@ -32,11 +32,11 @@ class Recording:
         self, graph: NativeGraph, after: Sequence[Node], has_values: Callable[[Storage], bool]
     ) -> Node:
         """`has_values` says whether a storage holds its real values already. It blocks."""
-        self._rehearse(has_values)
+        self._warm_up(has_values)
         with ExitStack() as routing:
             if cupy := sys.modules.get("cupy"):
                 routing.enter_context(self._private_cupy_memory(cupy))
-                self._rehearse(has_values)  # a pool cannot grow during a capture
+                self._warm_up(has_values)  # a pool cannot grow during a capture
             work = partial(self._call, self._stream, self._placement)
             return graph.add_captured(self._stream, work, after)
 
@@ -53,7 +53,7 @@ class Recording:
             finally:
                 self._kept = [pool, *_take_fft_plans(cupy)]
 
-    def _rehearse(self, has_values: Callable[[Storage], bool]) -> None:
+    def _warm_up(self, has_values: Callable[[Storage], bool]) -> None:
         """Libraries set themselves up on first use, which a capture forbids. So the function first
         runs for real, and writes only memory that does not matter."""
         (resources, locate, _), stream = self._placement, self._stream
@@ -68,12 +68,12 @@ class Recording:
                 stream.zero(scratch[storage].address, storage.nbytes())
             return scratch[storage].address, scratch[storage]
 
-        with closing(resources.device.event(False)) as rehearsed:
+        with closing(resources.device.event(False)) as warmed_up:
             try:
                 self._call(stream, Placement(resources, stand_in))
             finally:
-                stream.record(rehearsed)
-                rehearsed.wait()
+                stream.record(warmed_up)
+                warmed_up.wait()
 
     def close(self) -> None:
         self._kept.clear()

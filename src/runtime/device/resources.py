@@ -13,7 +13,7 @@ from runtime.backends.interface import Device, Memory
 from runtime.device.staging import Staging
 from runtime.model.buffer import Buffer, Storage
 from runtime.streams.claims import ClaimedStorage
-from runtime.streams.engine import Engine, Natives
+from runtime.streams.engine import DriverHandles, Engine
 from runtime.streams.loader import Loader
 from runtime.streams.ordered_stream import StreamPool
 from runtime.streams.pool import Block, Pool
@@ -89,8 +89,8 @@ class Resources:
     def tracked_stream(self, priority: int = 0) -> TrackedStream:
         return TrackedStream(self.streams, priority)
 
-    def natives(self) -> Natives:
-        return Natives(self.engine)
+    def natives(self) -> DriverHandles:
+        return DriverHandles(self.engine)
 
     async def empty(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], memory: Memory = "device", room: int = 0

@@ -75,11 +75,11 @@ class Runner:
         Without `wait`, or if this is cancelled, host steps are cancelled or dropped. What the
         device already has always runs to its end.
         """
-        if self._opened is None or (engine := self._opened.engine).orphaned:
+        if self._opened is None or (engine := self._opened.engine).forked:
             return
         try:
             if wait and not self._shutdown:
-                await engine.settle()
+                await engine.wait_for_all()
         finally:
             with engine.lock:
                 shut_down = partial(engine.shut_down, self._opened.pool.close)
@@ -121,7 +121,7 @@ class Runner:
     async def barrier(self) -> None:
         """Wait for all the work submitted so far, and raise the first error of any queue."""
         events = [queue.record() for queue in list(self._queues)]
-        await self._engine.settle()
+        await self._engine.wait_for_all()
         self._engine.check()
         for event in events:
             event.wait()

@@ -42,12 +42,12 @@ class _Task(HostCommand):
         """Its arguments, with an Array for each buffer and an int for each size."""
         resources, locate, sizes = placement
 
-        def settle(argument: object) -> object:
+        def resolved(argument: object) -> object:
             if isinstance(argument, Access):
                 return borrow(resources, argument.buffer, *locate(argument.buffer.storage), sizes)
             return argument.at(sizes) if isinstance(argument, Size) else argument
 
-        return [settle(argument) for argument in self.args]
+        return [resolved(argument) for argument in self.args]
 
     def _written(self, arguments: Sequence[Any]) -> list[Any]:
         pairs = zip(self.args, arguments, strict=True)

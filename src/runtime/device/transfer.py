@@ -29,7 +29,7 @@ from runtime.kernels.reducers import Max
 from runtime.limits import MAX_INLINE_COPY
 from runtime.model.buffer import Buffer, as_dtype, as_shape
 from runtime.streams.pool import Block, host_view
-from runtime.streams.tracked_stream import Operation, TrackedStream
+from runtime.streams.tracked_stream import DriverCall, TrackedStream
 
 _THREADS = min(max(CORES - 1, 1), 8)  # a core is left for the event loop
 _MAX_PIECE_BYTES = 16 << 20
@@ -136,7 +136,7 @@ async def copy_of(
 ) -> Buffer:
     """A new array with the values of anything array-like, if they keep their kind and fit."""
     resources.engine.check()
-    if not (isinstance(values, Buffer) or interop.on_device(values)):
+    if not (isinstance(values, Buffer) or Converter.on_device(values)):
         host = Converter(dtype, what).as_numpy(values)
         return await upload(resources, host, dtype or as_dtype(host.dtype), memory, what, room)
     source = values if isinstance(values, Buffer) else Buffer(interop.adopt(resources, values))
@@ -202,7 +202,7 @@ async def download(array: Buffer) -> NDArray[Any]:
             return ()
 
         stream.submit_fallible(
-            Operation(_copy(stream, address, bounce.address, nbytes), claims, bounce), take
+            DriverCall(_copy(stream, address, bounce.address, nbytes), claims, bounce), take
         )
     await stream
     return values
@@ -223,5 +223,5 @@ async def assign(array: Buffer, values: ArrayLike) -> None:
     await resources.reserve([array])
     stream = resources.tracked_stream()
     issue = _copy(stream, address_of(packed), address_of(array), packed.storage.nbytes())
-    stream.submit(Operation(issue, stream.claims([packed], [array]), replaced=[array]))
+    stream.submit(DriverCall(issue, stream.claims([packed], [array]), replaced=[array]))
     return await stream

@@ -56,6 +56,13 @@ class Converter(NamedTuple):
     """None if the values keep their own."""
     what: str
 
+    @staticmethod
+    def on_device(value: object) -> bool:
+        """Whether this is another library's array, in memory that the host cannot read."""
+        if describe := getattr(value, "__dlpack_device__", None):
+            return describe()[0] not in dlpack.HOST_VISIBLE
+        return hasattr(value, "__cuda_array_interface__")
+
     def as_numpy(self, value: object) -> NDArray[Any]:
         """`value` as NumPy, uncopied where it can be, if its kind converts."""
         dtype, what = self.dtype, self.what

@@ -36,7 +36,7 @@ class RunCommand:
 
     name: str
     kind = "kernel"
-    """How drawings show it: as a "kernel", a "task", a "test" or an "output"."""
+    """A "kernel", a "task", a "test" or an "output"."""
     caption = ""
     """What they write under its name, unless it is a kernel."""
     reads: tuple[Buffer, ...] = ()
@@ -58,6 +58,16 @@ class RunCommand:
     """Whether a replay records its work once, with the addresses that it had then."""
     prepared: Mapping[int, Any] = MappingProxyType({})
     """What the last queue to take it worked out, kept for that queue's next `submit`."""
+
+    @property
+    def is_task(self) -> bool:
+        """Whether it calls a user's Python function."""
+        return self.kind == "task"
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it only marks the point at which a graph's output is ready."""
+        return self.kind == "output"
 
     @property
     def replaces(self) -> tuple[Buffer, ...]:

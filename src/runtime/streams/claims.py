@@ -2,8 +2,8 @@
 
 A *claim* says that one owner (a queue, or an instance of a plan) reads or writes one region of an
 array, and at which position it last did. New work waits for the claims that conflict with its own,
-and inherits the errors of those that wrote. A claim stays *valid* until another owner's conflicts
-with it, so repeating an access only has to note the new position.
+and inherits the errors of those that wrote. A claim is *up to date* until another owner's
+conflicts with it. Until then, repeating the access needs no wait, and only notes the new position.
 
 A region is *tainted* if its values come from a run that has failed, or still may. Reading it raises
 that run's error, however often, until it is overwritten.
@@ -18,22 +18,22 @@ from typing import Protocol, TypeAlias, cast
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.regions import Box, Coverage, Regions, box_holds, boxes_meet
 from runtime.streams.ordered_stream import OrderedStream
-from runtime.streams.point import Check, Outcome
+from runtime.streams.point import ErrorCheck, Outcome
 
 _PRUNE_AFTER = 64  # new claims on one storage
 
 
 class ErrorSource(Protocol):
-    def inheritance(self, position: int, heir_position: int) -> Check | None:
-        """The check that passes on its errors up to `position`. None if it can have none."""
+    def error_check(self, position: int, reader_position: int) -> ErrorCheck | None:
+        """A check that gives a later reader its errors up to `position`, if it can have any."""
 
 
 class Claim:
-    __slots__ = ("errors", "owner", "position", "stream", "valid", "writing")
+    __slots__ = ("errors", "owner", "position", "stream", "up_to_date", "writing")
 
     def __init__(self, owner: object, stream: OrderedStream, writing: bool) -> None:
         self.owner, self.stream, self.writing = owner, stream, writing
-        self.position, self.valid = 0, False
+        self.position, self.up_to_date = 0, False
         self.errors: ErrorSource | None = None
         """The batch of its last use. A plan's run has none: its errors go to its own caller."""
 
@@ -46,7 +46,7 @@ class _Taint:
     def __init__(self, box: Box, outcome: Outcome) -> None:
         self.box, self.outcome, self.overwritten = box, outcome, Coverage()
 
-    def spoils(self, box: Box) -> bool:
+    def applies_to(self, box: Box) -> bool:
         return boxes_meet(self.box, box) and not self.overwritten.holds(box)
 
 
@@ -78,9 +78,9 @@ class ClaimedStorage(Storage):
         table = self._tables[claim.writing]
         if box not in table.values:
             table.add(box, {})
-        # If this claim was once forgotten, its owner may have made another since.
+        # Take over any claim that its owner has made since this one was pruned.
         if (twin := table.values[box].get(claim.owner, claim)) is not claim:
-            claim.position, claim.errors, twin.valid = twin.position, twin.errors, False
+            claim.position, claim.errors, twin.up_to_date = twin.position, twin.errors, False
         table.values[box][claim.owner] = claim
 
     def _conflicts(self, box: Box | None, writing: bool) -> Iterator[tuple[_Table, Box, Claim]]:
@@ -94,7 +94,7 @@ class ClaimedStorage(Storage):
         """Forget the claims whose work has ended well. Their owners may be long gone."""
         kept = 0
         for table, box, claim in self._conflicts(None, True):
-            errors = claim.errors and claim.errors.inheritance(claim.position, 0)
+            errors = claim.errors and claim.errors.error_check(claim.position, 0)
             if errors or claim.position > claim.stream.progress[0]:
                 kept += 1
             else:
@@ -102,7 +102,7 @@ class ClaimedStorage(Storage):
         self._until_pruning = _PRUNE_AFTER + kept
 
     def earlier_claims(self, box: Box, claim: Claim) -> Iterator[Claim]:
-        """Enter a claim, and give other owners' that it must follow. Those stop being valid."""
+        """Enter a claim, and give other owners' that it must follow. Those go out of date."""
         if not all(box):
             return
         self._enter(box, claim)
@@ -110,9 +110,11 @@ class ClaimedStorage(Storage):
             region = box if storage is self else None
             for table, other_box, other in storage._conflicts(region, claim.writing):
                 if other.owner is not claim.owner:
-                    other.valid = False
+                    other.up_to_date = False
                     if claim.writing and storage is self and box_holds(box, other_box):
-                        _forget(table, other_box, other)  # whoever meets it will follow this one
+                        _forget(
+                            table, other_box, other
+                        )  # later work waits for the new claim instead
                     yield other
 
     def add_alias(self, other: ClaimedStorage) -> None:
@@ -120,34 +122,34 @@ class ClaimedStorage(Storage):
             one.aliases = one.aliases or weakref.WeakSet()
             one.aliases.add(two)
             for _, _, claim in one._conflicts(None, True):
-                claim.valid = False
+                claim.up_to_date = False
 
-    def spoilers(self, box: Box) -> list[Outcome]:
+    def tainting_runs(self, box: Box) -> list[Outcome]:
         """The runs that have failed or still may, and that the values in `box` come from."""
         self.taints = [taint for taint in self.taints if not taint.outcome.succeeded]
-        return [taint.outcome for taint in self.taints if taint.spoils(box)]
+        return [taint.outcome for taint in self.taints if taint.applies_to(box)]
 
     def taint(self, box: Box, outcome: Outcome) -> None:
-        def says_as_much(taint: _Taint) -> bool:
+        def already_covers(taint: _Taint) -> bool:
             fails_too = taint.outcome is outcome or taint.outcome.failure is not None
             return fails_too and box_holds(taint.box, box) and not taint.overwritten
 
-        if all(box) and not any(map(says_as_much, self.taints)):
+        if all(box) and not any(map(already_covers, self.taints)):
             self.taints = [*self.taints, _Taint(box, outcome)]
             for _, _, claim in self._conflicts(box, True):
-                claim.valid = False
+                claim.up_to_date = False
 
     def overwrite(self, box: Box) -> bool:
         """Lift the taints from a region, and say whether it had any."""
-        spoiled = [taint for taint in self.taints if taint.spoils(box)]
-        for taint in spoiled:
+        lifted = [taint for taint in self.taints if taint.applies_to(box)]
+        for taint in lifted:
             taint.overwritten.add(box)
         self.taints = [each for each in self.taints if not each.overwritten.holds(each.box)]
-        return bool(spoiled)
+        return bool(lifted)
 
 
 def _forget(table: _Table, box: Box, claim: Claim) -> None:
-    claim.valid = False
+    claim.up_to_date = False
     del table.values[box][claim.owner]
     if not table.values[box]:
         table.remove(box)
@@ -167,7 +169,9 @@ def claims_on(
     }
 
 
-def order(claims: Claims, stream: OrderedStream, expect: Callable[[Check], None]) -> list[Outcome]:
+def order(
+    claims: Claims, stream: OrderedStream, expect: Callable[[ErrorCheck], None]
+) -> list[Outcome]:
     """Make `stream` wait for the work that conflicts, and pass the errors to inherit to `expect`.
 
     Gives the runs that taint what is read. The claims are left at the stream's next position. The
@@ -175,51 +179,53 @@ def order(claims: Claims, stream: OrderedStream, expect: Callable[[Check], None]
     """
     waits: dict[OrderedStream, int] = {}
     writers: dict[ErrorSource, int] = {}
-    spoilers: list[Outcome] = []
+    tainting_runs: list[Outcome] = []
     for claim, buffer in claims.items():
-        if claim.valid:
+        if claim.up_to_date:
             continue
         storage, box = claimed(buffer), buffer.bounds
-        tainted = storage.spoilers(box) if storage.taints else []
-        spoilers += [] if claim.writing else tainted
-        valid = not tainted
+        tainted = storage.tainting_runs(box) if storage.taints else []
+        tainting_runs += [] if claim.writing else tainted
+        up_to_date = not tainted
         for other in storage.earlier_claims(box, claim):
             waits[other.stream] = max(waits.get(other.stream, 0), other.position)
-            if other.writing and other.errors and other.errors.inheritance(other.position, 0):
+            if other.writing and other.errors and other.errors.error_check(other.position, 0):
                 writers[other.errors] = max(writers.get(other.errors, 0), other.position)
-                valid = False  # each use must inherit that error afresh
-        claim.valid = valid
+                up_to_date = False  # each use must inherit that error afresh
+        claim.up_to_date = up_to_date
     for source, position in waits.items():
         stream.follow(source, position)
     for claim in claims:
         claim.position = stream.accepted + 1
     for errors, position in writers.items():
-        if check := errors.inheritance(position, stream.accepted + 1):
+        if check := errors.error_check(position, stream.accepted + 1):
             expect(check)
-    spoilers = list(dict.fromkeys(spoilers))
-    for outcome in spoilers:
+    tainting_runs = list(dict.fromkeys(tainting_runs))
+    for outcome in tainting_runs:
         expect(outcome.check(stream.accepted + 1))
-    return spoilers
+    return tainting_runs
 
 
 def spread_taints(
     claims: Claims,
     replaced: Iterable[Buffer],
-    spoilers: Sequence[Outcome],
+    tainting_runs: Sequence[Outcome],
     own_outcome: Callable[[], Outcome] | None,
 ) -> None:
     """Move the taints of what some work reads to what it writes.
 
-    What it has `replaced` loses its old taints, but if the work could fail, and so leave the old
-    values there, it gets `own_outcome` instead. What the work updates in place gains none, so that
-    one bad request does not poison shared state.
+    Regions that it has `replaced` lose their taints, or if the work could fail, stay tainted until
+    `own_outcome` is a success. What it updates in place is never tainted, so that one bad request
+    does not poison shared state.
     """
     for buffer in replaced:
         storage = claimed(buffer)
         if storage.taints and storage.overwrite(buffer.bounds) and own_outcome:
             storage.taint(buffer.bounds, own_outcome())
-    reads = [buffer for claim, buffer in claims.items() if not claim.writing] if spoilers else []
-    for claim, buffer in claims.items() if spoilers else ():
+    reads = (
+        [buffer for claim, buffer in claims.items() if not claim.writing] if tainting_runs else []
+    )
+    for claim, buffer in claims.items() if tainting_runs else ():
         if claim.writing and not any(buffer.overlaps(read) for read in reads):
-            for outcome in spoilers:
+            for outcome in tainting_runs:
                 claimed(buffer).taint(buffer.bounds, outcome)

@@ -43,7 +43,7 @@ class InFlight(Protocol):
     @property
     def issued(self) -> bool: ...
     def poll(self) -> bool: ...
-    def rest(self, now: float) -> float: ...
+    def sleep_hint(self, now: float) -> float: ...
     def seal(self) -> None: ...
     def interrupt(self, reason: Exception) -> None: ...
     def block(self) -> None: ...
@@ -72,7 +72,7 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _stalls: defaultdict[object, Activity] = defaultdict(Activity)
 
 
-class Natives:
+class DriverHandles:
     """Events and graphs that are released together: when told, when dropped, or with the engine."""
 
     def __init__(self, engine: Engine) -> None:
@@ -105,7 +105,7 @@ class Engine:
         """Set once the device's memory may no longer be touched: after closing, or a fork."""
         self.closing: Exception | None = None
         """Set once host steps are to be dropped. It is the error that they then report."""
-        self.orphaned = False
+        self.forked = False
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.lock = threading.RLock()
         """Held wherever order is decided or work is issued, and never across an await."""
@@ -156,7 +156,7 @@ class Engine:
         """As `poll`, and say how long the poller may then sleep."""
         rest, now = LONGEST_SLEEP, time.perf_counter()
         for work in list(self.in_flight):
-            rest = 0 if work.poll() else min(rest, work.rest(now))
+            rest = 0 if work.poll() else min(rest, work.sleep_hint(now))
         return rest
 
     def work_of(self, owner: object) -> list[Any]:
@@ -170,7 +170,7 @@ class Engine:
         self.poll()
         return list(self.in_flight)
 
-    async def settle(self, *, issued_only: bool = False) -> None:
+    async def wait_for_all(self, *, issued_only: bool = False) -> None:
         """Wait for all the work submitted so far, unless the device faults first.
 
         A caller that a host step may be waiting for must wait only for what has been issued.
@@ -248,10 +248,10 @@ class Engine:
             dependent.disconnect()
 
 
-def _orphan_engines() -> None:
+def _break_engines_in_child() -> None:
     _stalls.clear()
     for engine in _engines:
-        engine.lock, engine.orphaned = threading.RLock(), True
+        engine.lock, engine.forked = threading.RLock(), True
         engine._break(
             DeviceError(
                 "this runner was opened before a fork and belongs to the parent process; "
@@ -260,4 +260,4 @@ def _orphan_engines() -> None:
         )
 
 
-os.register_at_fork(after_in_child=_orphan_engines)
+os.register_at_fork(after_in_child=_break_engines_in_child)

@@ -12,7 +12,7 @@ clock = itertools.count()
 class Failure:
     """One error. It passes to whatever is ordered after the work that caused it.
 
-    Once raised it is spent: a wait that began earlier still raises it, and later ones start clean.
+    Once it has been raised, only the waits that had already begun raise it too.
     If nobody ever hears of it, it is logged, once.
     """
 
@@ -21,14 +21,14 @@ class Failure:
         self._raised_at: int | None = None
         self._heard = original is not None  # the original does the logging
 
-    def again(self) -> Failure:
-        """The same error, unspent, for another reader of the values that it spoiled."""
+    def fresh_copy(self) -> Failure:
+        """The same error, not yet raised, for another reader of the values that it tainted."""
         return Failure(self.error, self._original or self)
 
-    def reaches(self, wait_began: int) -> bool:
+    def visible_to(self, wait_began: int) -> bool:
         return self._raised_at is None or wait_began < self._raised_at
 
-    def spend(self) -> BaseException:
+    def mark_raised(self) -> BaseException:
         """Note that it is being raised, and give the error."""
         (self._original or self)._heard = True
         if self._raised_at is None:

@@ -77,7 +77,9 @@ class HostStep:
         """Run one of the package's own coroutines in the step's thread, where its awaits block."""
         return run_blocking(coroutine)
 
-    def call(self, function: Callable[[], Result], cancel: Callable[[], object] = tuple) -> Result:
+    def call(
+        self, function: Callable[[], Result], cancel: Callable[[], object] = lambda: None
+    ) -> Result:
         """Call a user's function. If the step is cancelled, the stream goes on without it."""
         engine, abandoned = self._engine, self.stream.abandoned_calls
         # A thread cannot be stopped. Waiting for the last one keeps them from piling up.

@@ -1,6 +1,6 @@
 """A stream whose calls never block the event loop.
 
-A step is *accepted* at once, which fixes its *position*: the number of driver calls up to its end.
+A step is *accepted* at once, which fixes its *position*: a running count of the steps' calls.
 Steps wait only for earlier positions, so there is no deadlock. A step is *issued* to the device at
 once too, unless that could block or must follow Python code. Then it joins a *backlog*, which
 worker threads work through. A *signal* has the device write its position to `progress`, so asking
@@ -40,7 +40,7 @@ class Fence:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class DeferredStep:
     """A step in a backlog."""
 
     start: int
@@ -64,11 +64,11 @@ class OrderedStream:
         """The back end's stream. Only the step that is being issued may use it."""
         self.progress = self.native.progress
         self.accepted = self._signalled = 0
-        self.backlog: deque[Step] = deque()
+        self.backlog: deque[DeferredStep] = deque()
         self.room_until = -1
         """Calls up to this position can be issued at once. Beyond it, ask `has_room`."""
         self.open_batch: Any = None
-        """Work that gets the position of the next signal as its own."""
+        """The batch that the next signal ends."""
         self.expected_seconds = 0.0
         """How long its last wait took, and so how long a poller expects the next to."""
         self.abandoned_calls: set[object] = set()
@@ -88,19 +88,19 @@ class OrderedStream:
 
     def enqueue(
         self, issue: Callable[[], object], calls: int = 1, after: Fence | None = None
-    ) -> Step | None:
+    ) -> DeferredStep | None:
         """Have `issue` make up to `calls` calls on `native`. Gives the step if it had to wait."""
         with self.lock:
             self._signal_if_due()
             if after and after.stream.issued < after.position:
-                return self._defer(Step(self.accepted, calls, issue, after))
+                return self._defer(DeferredStep(self.accepted, calls, issue, after))
             return self.accept(issue, calls)
 
-    def accept(self, issue: Callable[[], object], calls: int = 1) -> Step | None:
+    def accept(self, issue: Callable[[], object], calls: int = 1) -> DeferredStep | None:
         """As `enqueue`, for a caller that holds the engine's lock and signals often enough."""
         end = self.accepted + calls
         if end > self.room_until and not self.has_room(end):
-            return self._defer(Step(self.accepted, calls, issue))
+            return self._defer(DeferredStep(self.accepted, calls, issue))
         issue()
         self.accepted = end
         return None
@@ -116,14 +116,14 @@ class OrderedStream:
         """Call `run` in a thread once all before it is issued, and issue nothing more meanwhile."""
         with self.lock:
             self._fence_unfinished_work()
-            self._defer(Step(self.accepted, calls, run, on_host=True))
+            self._defer(DeferredStep(self.accepted, calls, run, on_host=True))
 
     def signal(self) -> int:
         """Have the device report when all work so far has finished. Gives that position."""
         with self.lock:
             position = self.accepted + 1
             if position > self.room_until and not self.has_room(position):
-                self._defer(Step(self.accepted, 1, partial(self.native.signal, position)))
+                self._defer(DeferredStep(self.accepted, 1, partial(self.native.signal, position)))
             else:
                 self.native.signal(position)
                 self.accepted = position
@@ -161,7 +161,7 @@ class OrderedStream:
             return self._fences[place] if place < len(self._fences) else self.fence()
 
     def _fence_unfinished_work(self) -> None:
-        """Before a step that may take long, so that nobody has to wait for it needlessly."""
+        """Record an event now, so that waiters on earlier work need not wait for a slow step."""
         if self.accepted > self.progress[0]:
             self.fence()
 
@@ -203,7 +203,7 @@ class OrderedStream:
 
     # The backlog. While it has steps, exactly one call of `_resume` is running or arranged for.
 
-    def _defer(self, step: Step) -> Step:
+    def _defer(self, step: DeferredStep) -> DeferredStep:
         self.engine.check()
         self.accepted, self.room_until = self.accepted + step.calls, -1
         self.backlog.append(step)
@@ -211,7 +211,7 @@ class OrderedStream:
             workers.start(self._resume)  # what held it back has just ended
         return step
 
-    def _may_issue(self, step: Step) -> bool:
+    def _may_issue(self, step: DeferredStep) -> bool:
         """If not, this arranges for the backlog to resume when it may."""
         engine, after = self.engine, step.after
         if after and after.stream.issued < after.position:
@@ -226,11 +226,11 @@ class OrderedStream:
             return True
         return False
 
-    def _lacks_room(self, step: Step) -> bool:
+    def _lacks_room(self, step: DeferredStep) -> bool:
         full = step.start + step.calls - self.progress[0] > MAX_DEPTH
         return full and not (self.engine.broken or self.engine.device.fault)
 
-    def _wait_for_room(self, step: Step) -> None:
+    def _wait_for_room(self, step: DeferredStep) -> None:
         try:
             self.engine.poller.block(lambda: not self._lacks_room(step))
         except Exception as error:

@@ -15,11 +15,11 @@ OPEN = 1 << 63
 """The position of a point whose end is not fixed yet."""
 
 
-class Check(NamedTuple):
-    """A question about how some work ended, to ask once the device has passed it."""
+class ErrorCheck(NamedTuple):
+    """Collects the errors of some work, once the device has passed it."""
 
     position: int
-    """Work from this position on is spoiled by the answer."""
+    """Work from this position on inherits them."""
     ask: Callable[[], Sequence[Failure]]
     source: Point | None = None
     """Other work that must have finished first."""
@@ -38,7 +38,7 @@ class Point:
     stream: OrderedStream
     position = OPEN
     finished = False
-    checks: Sequence[Check] = ()
+    checks: Sequence[ErrorCheck] = ()
     _changed: Condition | None = None
     _first_seen: float | None = None
 
@@ -51,7 +51,7 @@ class Point:
     def interrupt(self, reason: Exception) -> None:
         """Cut the work short, because the runner is closing without waiting."""
 
-    def expect(self, check: Check) -> None:
+    def expect(self, check: ErrorCheck) -> None:
         if not self.checks:
             self.checks = []
         self.checks.append(check)  # type: ignore[attr-defined]
@@ -104,7 +104,7 @@ class Point:
             self.stream.engine.probe()
         return self.poll()
 
-    def rest(self, now: float) -> float:
+    def sleep_hint(self, now: float) -> float:
         """Note that it is still pending, and say how long a poller may sleep."""
         stream = self.stream
         if self._first_seen is None:
@@ -139,12 +139,14 @@ class Outcome:
         self.pending: Point | None = point
         self.failure: Failure | None = None
 
-    def settle(self, failure: Failure | None) -> None:
+    def conclude(self, failure: Failure | None) -> None:
         self.failure, self.pending = failure, None
 
     @property
     def succeeded(self) -> bool:
         return self.pending is None and self.failure is None
 
-    def check(self, position: int) -> Check:
-        return Check(position, lambda: [self.failure.again()] if self.failure else [], self.pending)
+    def check(self, position: int) -> ErrorCheck:
+        return ErrorCheck(
+            position, lambda: [self.failure.fresh_copy()] if self.failure else [], self.pending
+        )

@@ -16,24 +16,19 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.interface import Memory
+from runtime.backends.interface import ALIGNMENT, Memory, Target
 from runtime.concurrency.jobs import Job
 from runtime.errors import OutOfMemory
 from runtime.streams.engine import Engine
 from runtime.streams.ordered_stream import StreamPool
 from runtime.streams.tracked_stream import TrackedStream
 
-ALIGNMENT = 256
 _IDLE_PINNED_BYTES = 256 << 20
-
-
-def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
 
 
 def _size_class(nbytes: int) -> int:
     """At most an eighth more than was asked for, so that near sizes share blocks."""
-    return aligned(max(nbytes, 1), max(1 << nbytes.bit_length() >> 4, ALIGNMENT))
+    return Target.aligned(max(nbytes, 1), max(1 << nbytes.bit_length() >> 4, ALIGNMENT))
 
 
 def host_view(
@@ -102,7 +97,7 @@ class Block:
         return self
 
     def reuse_only(self, reuse: Reuse) -> None:
-        self.reuse, self.on_release = max(self.reuse, reuse), self.on_release or tuple
+        self.reuse, self.on_release = max(self.reuse, reuse), self.on_release or (lambda: None)
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
         return host_view(self.address + offset, shape, dtype, self)
@@ -129,7 +124,10 @@ class Pool:
         self._engine, self._streams = engine, streams
         self._shelves: dict[tuple[int, Memory], Shelf] = {}
         self._owned: dict[int, Shelf] = {}
-        self._resting: dict[Reuse, list[int]] = {Reuse.AFTER_DEFAULT_STREAM: [], Reuse.NEVER: []}
+        self._pending_reuse: dict[Reuse, list[int]] = {
+            Reuse.AFTER_DEFAULT_STREAM: [],
+            Reuse.NEVER: [],
+        }
         self._closed = False
 
     def shelf(self, nbytes: int, memory: Memory = "device") -> Shelf:
@@ -138,7 +136,7 @@ class Pool:
         return self._shelves.get(key) or self._shelves.setdefault(key, Shelf(self, *key))
 
     async def allocate(self, nbytes: int, memory: Memory = "device") -> Block:
-        if self._resting[Reuse.AFTER_DEFAULT_STREAM]:
+        if self._pending_reuse[Reuse.AFTER_DEFAULT_STREAM]:
             self._await_default_stream()
         shelf = self.shelf(nbytes, memory)
         if block := shelf.take():
@@ -166,7 +164,7 @@ class Pool:
         try:
             return await engine.offload(grow, stalls=pinning).result()
         except OutOfMemory:
-            await engine.settle(issued_only=True)  # work in flight may be all that holds some
+            await engine.wait_for_all(issued_only=True)  # work in flight may be all that holds some
         await Job(gc.collect).result()  # and so may cycles, such as those through tracebacks
         await self.trim()
         return await engine.offload(grow, stalls=pinning).result()
@@ -190,7 +188,10 @@ class Pool:
     async def trim(self) -> None:
         """Give idle memory back to the system."""
         self._engine.unfinished()
-        lists = [*(shelf.idle for shelf in list(self._shelves.values())), *self._resting.values()]
+        lists = [
+            *(shelf.idle for shelf in list(self._shelves.values())),
+            *self._pending_reuse.values(),
+        ]
         if idle := [address for each in lists for address in _take_all(each)]:
             await self._engine.offload(lambda: self._free(idle), stalls=True).result()
 
@@ -200,15 +201,15 @@ class Pool:
         self._free([address for address in list(self._owned) if address not in self.shared])
 
     def _await_default_stream(self) -> None:
-        """Have a stream hold the resting blocks, so that they come back as any others do."""
-        addresses = _take_all(self._resting[Reuse.AFTER_DEFAULT_STREAM])
+        """Hold the blocks that wait for the default stream until its current work has ended."""
+        addresses = _take_all(self._pending_reuse[Reuse.AFTER_DEFAULT_STREAM])
         stream = TrackedStream(self._streams)
         stream.follow_foreign(None, [Block(self._owned[each], each) for each in addresses])
         stream.end()
 
     def _idle_bytes(self, memory: Memory) -> int:
         counts = [(shelf, len(shelf.idle)) for shelf in list(self._shelves.values())]
-        counts += [(self._owned[address], 1) for address in self._resting[Reuse.NEVER][:]]
+        counts += [(self._owned[address], 1) for address in self._pending_reuse[Reuse.NEVER][:]]
         return sum(shelf.nbytes * count for shelf, count in counts if shelf.memory == memory)
 
     def _free(self, addresses: list[int]) -> None:
@@ -220,7 +221,7 @@ class Pool:
     def take_back(self, shelf: Shelf, address: int, reuse: Reuse) -> None:
         self.shared.discard(address)
         if not self._closed:
-            (self._resting[reuse] if reuse else shelf.idle).append(address)
+            (self._pending_reuse[reuse] if reuse else shelf.idle).append(address)
         elif not sys.is_finalizing():
             self._engine.stall(partial(self._free, [address]))
 

@@ -35,7 +35,7 @@ class Submission(Point):
     claims: Claims
     stepwise = False
     """Set if `Work.replay` is not all that this run needs."""
-    spoilers: Sequence[Outcome] = ()
+    tainting_runs: Sequence[Outcome] = ()
     """The runs, failed or unfinished, from which its inputs come."""
     failure: Failure | None = None
     """The first error, its own or inherited."""
@@ -46,7 +46,7 @@ class Submission(Point):
     def claims_on(
         reads: Sequence[Buffer], writes: Sequence[Buffer], stream: OrderedStream
     ) -> Claims:
-        """The `claims` for all the runs that take turns on one stream."""
+        """One set of `claims`, for every run on this stream to reuse."""
         return claims_on(reads, writes, stream, stream)
 
     def enqueue_steps(self) -> None:
@@ -64,7 +64,7 @@ class Submission(Point):
             position = stream.accepted + 1
             for claim in self.claims:
                 claim.position = position
-                if not claim.valid:
+                if not claim.up_to_date:
                     position = self._order(work)
                     break
             try:
@@ -83,9 +83,9 @@ class Submission(Point):
             log.debug("launch %s", work.kernel_names)
 
     def _order(self, work: Work) -> int:
-        self.spoilers = order(self.claims, self.stream, self.expect)
+        self.tainting_runs = order(self.claims, self.stream, self.expect)
         spread_taints(self.claims, work.replaced, (), self.outcome)
-        if self.spoilers and work.has_effects:
+        if self.tainting_runs and work.has_effects:
             self.stepwise = True  # it must learn how those end before it changes anything
         return self.stream.accepted + 1
 
@@ -110,19 +110,19 @@ class Submission(Point):
         return self in self.stream.engine.in_flight
 
     def outcome(self) -> Outcome:
-        """Whoever calls this must `settle` when the run finishes."""
+        """Whoever calls this must `publish_outcome` when the run finishes."""
         self._outcome = self._outcome or Outcome(self)
         return self._outcome
 
-    def settle(self) -> None:
+    def publish_outcome(self) -> None:
         if self._outcome:
-            self._outcome.settle(self.failure)
+            self._outcome.conclude(self.failure)
 
     def raise_failure(self) -> None:
         if self.failure:
             for failure in self._inherited:
-                failure.spend()
-            raise self.failure.spend()
+                failure.mark_raised()
+            raise self.failure.mark_raised()
 
     def inherit_failure(self) -> BaseException | None:
         """Make the first error that is `inherited`, if there is one, its own."""

@@ -13,8 +13,8 @@ from runtime.model.buffer import Buffer
 from runtime.streams.claims import Claims, claims_on, order, spread_taints
 from runtime.streams.failure import Failure, clock
 from runtime.streams.host_step import HostStep
-from runtime.streams.ordered_stream import Fence, Step, StreamPool
-from runtime.streams.point import OPEN, Check, Outcome, Point
+from runtime.streams.ordered_stream import DeferredStep, Fence, StreamPool
+from runtime.streams.point import OPEN, ErrorCheck, Outcome, Point
 
 _MAX_FAILURES = 16  # that one batch passes on
 
@@ -42,12 +42,13 @@ class Batch(Point):
     def finish(self) -> None:
         if self.checks:
             found = list(self.previous.failures) if self.previous else []
-            found = [(at, each) for at, each in found if each.reaches(self.opened_at)]
+            found = [(at, each) for at, each in found if each.visible_to(self.opened_at)]
             found += [(at, each) for at, ask, _ in self.checks for each in ask()]
+            # Keep each failure once, at the position where it first appears.
             first = {failure: at for at, failure in reversed(found)}
             self.failures = [(first[each], each) for each in dict.fromkeys(f for _, f in found)]
             for position, outcome in self.outcomes:
-                outcome.settle(next((each for at, each in found if at <= position), None))
+                outcome.conclude(next((each for at, each in found if at <= position), None))
             del self.failures[_MAX_FAILURES:]
             self.checks = self.host_steps = self.outcomes = ()
             self.previous = None
@@ -55,30 +56,30 @@ class Batch(Point):
 
     def continue_from(self, previous: Batch) -> None:
         self.previous, self.opened_at = previous, next(clock)
-        self.expect(Check(0, tuple, previous))
+        self.expect(ErrorCheck(0, list, previous))
         self.may_fail = previous.may_fail and not (previous.finished and not previous.failures)
 
-    def expect(self, check: Check) -> None:
+    def expect(self, check: ErrorCheck) -> None:
         super().expect(check)
         self.may_fail = True
 
-    def inheritance(self, position: int, heir_position: int) -> Check | None:
-        """The check that passes on its errors up to `position`. None if it can have none."""
+    def error_check(self, position: int, reader_position: int) -> ErrorCheck | None:
+        """A check that gives a later reader its errors up to `position`, if it can have any."""
         now = next(clock)
 
         def inherited() -> list[Failure]:
-            return [each for at, each in self.failures if at <= position and each.reaches(now)]
+            return [each for at, each in self.failures if at <= position and each.visible_to(now)]
 
         if inherited() if self.finished else self.may_fail:
-            return Check(heir_position, inherited, self)
+            return ErrorCheck(reader_position, inherited, self)
         return None
 
     def errors(self, wait_began: int) -> list[Failure]:
-        return [failure for _, failure in self.failures if failure.reaches(wait_began)]
+        return [failure for _, failure in self.failures if failure.visible_to(wait_began)]
 
     def raise_error(self, wait_began: int) -> None:
-        """Raise the first error that was still unspent when a wait began, and spend them all."""
-        if errors := [failure.spend() for failure in self.errors(wait_began)]:
+        """Raise the first error that had not been raised when a wait began. All count as raised."""
+        if errors := [failure.mark_raised() for failure in self.errors(wait_began)]:
             raise errors[0]
 
     def result(self, wait_began: int) -> Generator[Any, None, None]:
@@ -92,7 +93,7 @@ class Batch(Point):
             self.raise_error(wait_began)
 
 
-class Operation(NamedTuple):
+class DriverCall(NamedTuple):
     """One driver call. It and all that it refers to are kept alive until the call has finished."""
 
     issue: Callable[[], object]
@@ -152,13 +153,13 @@ class TrackedStream:
     def claims(self, reads: Sequence[Buffer], writes: Sequence[Buffer] = ()) -> Claims:
         return claims_on(reads, writes, self._owner, self.stream)
 
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: DriverCall) -> None:
         """Queue it after the work that conflicts with its claims."""
         stream = self.stream
         with stream.lock:
             position = stream.accepted + 1
             for claim in operation.claims:
-                if not claim.valid:
+                if not claim.up_to_date:
                     break
                 claim.position = position
             else:
@@ -170,30 +171,34 @@ class TrackedStream:
                     return
             self._order_and_issue(operation, None)
 
-    def submit_fallible(self, operation: Operation, ask: Callable[[], Sequence[Failure]]) -> None:
+    def submit_fallible(self, operation: DriverCall, ask: Callable[[], Sequence[Failure]]) -> None:
         """As `submit`. Once it has finished, `ask` says how it failed."""
         with self.stream.lock:
             self._order_and_issue(operation, ask)
 
     def _order_and_issue(
-        self, operation: Operation, ask: Callable[[], Sequence[Failure]] | None
+        self, operation: DriverCall, ask: Callable[[], Sequence[Failure]] | None
     ) -> None:
-        spoilers = order(operation.claims, self.stream, self._expect)
+        tainting_runs = order(operation.claims, self.stream, self._expect)
         deferred = self.stream.accept(operation.issue)
         batch, position = self._open(), self.stream.accepted
         batch.held.append(operation)
         if deferred:
-            batch.expect(Check(position, partial(self._deferred_error, deferred)))
+            batch.expect(ErrorCheck(position, partial(self._deferred_error, deferred)))
         if ask:
-            batch.expect(Check(position, ask))
+            batch.expect(ErrorCheck(position, ask))
         for claim in operation.claims:
             claim.errors = batch
         own_outcome = self._outcome if ask else None
-        spread_taints(operation.claims, operation.replaced, spoilers, own_outcome)
+        spread_taints(operation.claims, operation.replaced, tainting_runs, own_outcome)
 
     def call(self, issue: Callable[[], object], claims: Claims, hold: object = None) -> None:
         """Submit one driver call that cannot fail."""
-        self.submit(Operation(issue, claims, hold))
+        self.submit(DriverCall(issue, claims, hold))
+
+    def touch(self, reads: Sequence[Buffer], writes: Sequence[Buffer] = ()) -> None:
+        """Take a place in the order of work on these arrays, without doing anything to them."""
+        self.call(lambda: None, self.claims(reads, writes))
 
     def submit_host(
         self,
@@ -214,7 +219,7 @@ class TrackedStream:
 
         step = HostStep(self.stream, Caller(), run, lambda e: failures.append(engine.failure(e)))
         with engine.lock:
-            spoilers = order(claims, self.stream, self._expect)
+            tainting_runs = order(claims, self.stream, self._expect)
             self._open()
             before, queued_at = self.end(), next(clock)
             step.enqueue()
@@ -223,8 +228,8 @@ class TrackedStream:
             batch.host_steps = [step]
             for claim in claims:
                 claim.position, claim.errors = position, batch
-            batch.expect(Check(position, failures.copy))
-            spread_taints(claims, replaced, spoilers, self._outcome)
+            batch.expect(ErrorCheck(position, failures.copy))
+            spread_taints(claims, replaced, tainting_runs, self._outcome)
             self.end()
 
     def follow(self, other: Batch) -> None:
@@ -232,7 +237,7 @@ class TrackedStream:
         with self.stream.lock:
             self.stream.follow(other.stream, other.position)
             self._open()
-            if check := other.inheritance(other.position, self.stream.accepted + 1):
+            if check := other.error_check(other.position, self.stream.accepted + 1):
                 self._expect(check)
 
     def follow_foreign(self, number: int | None, hold: object = None) -> None:
@@ -256,10 +261,10 @@ class TrackedStream:
                 self._open()
             return self.last, self.stream.fence(timer)
 
-    def _expect(self, check: Check) -> None:
+    def _expect(self, check: ErrorCheck) -> None:
         self._open().expect(check)
 
-    def _deferred_error(self, step: Step) -> list[Failure]:
+    def _deferred_error(self, step: DeferredStep) -> list[Failure]:
         return [self.engine.failure(step.error)] if step.error else []
 
     def _outcome(self) -> Outcome:

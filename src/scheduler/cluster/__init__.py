@@ -30,11 +30,11 @@ with from_extra("cluster"):
     from distributed.client import FutureCancelledError
     from distributed.utils_comm import retry
 
-    from scheduler.cluster.worker import Resident, UnfitWorker, run_on_worker
+    from scheduler.cluster.worker import PlanPlugin, UnfitWorker, run_on_worker
 
 __all__ = ["ClusterPlan", "distribute"]
 
-# One fault fewer than the deaths after which Dask, by default, gives up on a bystander's task.
+# Each fault restarts a worker. Fewer than Dask's limit of deaths lets unrelated tasks survive.
 _RETRIES = 2
 # Inputs go inside the task, since scattered data is lost with its worker. Dask warns of that.
 _ANY_SIZE = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
@@ -52,11 +52,11 @@ async def distribute(
     Runner(policy)  # never opened here: it checks the policy
     inspect.signature(graph.compile).bind(None, **options)
     _check_portable(graph.snapshot())
-    cargo = await anyio.to_thread.run_sync(_pack, graph, options)
-    resident, plan = Resident(cargo, policy), ClusterPlan(client)
+    pickled_graph = await anyio.to_thread.run_sync(_pack, graph, options)
+    plugin, plan = PlanPlugin(pickled_graph, policy), ClusterPlan(client)
     try:
         # Registering fails if any worker is lost meanwhile.
-        await retry(partial(client.register_plugin, resident, plan.name), _RETRIES, 0.1, 1)
+        await retry(partial(client.register_plugin, plugin, plan.name), _RETRIES, 0.1, 1)
     except BaseException:
         await plan.aclose()
         raise
@@ -166,9 +166,9 @@ def _check_portable(snapshot: Snapshot) -> None:
 
 def _pack(graph: Graph, options: dict[str, Any]) -> bytes:
     try:
-        cargo: bytes = cloudpickle.dumps((graph, options))
+        pickled_graph: bytes = cloudpickle.dumps((graph, options))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"the graph's keys, tasks and their arguments must pickle to reach a worker: {error}"
         ) from error
-    return cargo
+    return pickled_graph

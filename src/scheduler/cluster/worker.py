@@ -19,58 +19,60 @@ from scheduler.plan import Plan
 
 
 @dataclass
-class _Berth:
+class _SharedRunner:
     """A worker's runner, which is open while any plan uses it."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     runner: Runner | None = None
-    users: set[Resident] = field(default_factory=set)
+    users: set[PlanPlugin] = field(default_factory=set)
 
 
-_berths: WeakKeyDictionary[Worker, defaultdict[str | None, _Berth]] = WeakKeyDictionary()
+_runners: WeakKeyDictionary[Worker, defaultdict[str | None, _SharedRunner]] = WeakKeyDictionary()
 
 
 class UnfitWorker(Exception):
     """The worker cannot serve the plan, and is leaving. Its argument is the pickled reason."""
 
 
-class Resident(WorkerPlugin):
+class PlanPlugin(WorkerPlugin):
     """Holds one plan on one worker."""
 
-    def __init__(self, cargo: bytes, policy: str | None) -> None:
-        """`cargo` is a graph and its options, pickled so that a bad one cannot stop a worker."""
-        self._cargo, self._policy = cargo, policy
+    def __init__(self, pickled_graph: bytes, policy: str | None) -> None:
+        """`pickled_graph` has its options too. Until loaded, a bad one cannot stop a worker."""
+        self._pickled_graph, self._policy = pickled_graph, policy
         self._plan: Plan | None = None
         self._error: Exception = RuntimeError("this plan is closed")
         self._failed = False
         self._scopes: dict[object, anyio.CancelScope] = {}
 
     async def setup(self, worker: Worker) -> None:
-        berth = self._berth = _berths.setdefault(worker, defaultdict(_Berth))[self._policy]
-        async with berth.lock:
-            berth.users.add(self)
+        shared = self._shared = _runners.setdefault(worker, defaultdict(_SharedRunner))[
+            self._policy
+        ]
+        async with shared.lock:
+            shared.users.add(self)
             try:
-                graph, options = await anyio.to_thread.run_sync(pickle.loads, self._cargo)
-                berth.runner = berth.runner or await Runner(self._policy).__aenter__()
-                self._plan = await graph.compile(berth.runner, **options)
+                graph, options = await anyio.to_thread.run_sync(pickle.loads, self._pickled_graph)
+                shared.runner = shared.runner or await Runner(self._policy).__aenter__()
+                self._plan = await graph.compile(shared.runner, **options)
             except Exception as error:
                 self._error, self._failed = error, True  # a late joiner's is heard by its first run
                 raise
             finally:
-                self._cargo = b""
+                self._pickled_graph = b""
 
     async def teardown(self, worker: Worker) -> None:
-        berth = self._berth
-        async with berth.lock:
-            berth.users.remove(self)
+        shared = self._shared
+        async with shared.lock:
+            shared.users.remove(self)
             if self._plan:
                 await self._plan.aclose(wait=False)
                 self._plan = None
-            if berth.runner and not berth.users:
-                runner, berth.runner = berth.runner, None
+            if shared.runner and not shared.users:
+                runner, shared.runner = shared.runner, None
                 await runner.aclose(wait=False)
-            elif berth.runner and berth.runner.healthy:
-                await berth.runner.trim()
+            elif shared.runner and shared.runner.healthy:
+                await shared.runner.trim()
 
     def transition(self, key: object, start: str, finish: str, **details: Any) -> None:
         """Dask would let a task that nobody wants run to its end."""
@@ -86,7 +88,7 @@ class Resident(WorkerPlugin):
                 return await self._plan(**pickle.loads(inputs))
         except (Exception, SystemExit) as error:
             pickled: bytes = error_message(error)["exception"].data
-            runner = self._berth.runner
+            runner = self._shared.runner
             if self._failed or (runner and not runner.healthy):
                 _retire(worker)
                 raise UnfitWorker(pickled) from None
@@ -114,6 +116,6 @@ def _retire(worker: Worker) -> None:
 
 async def run_on_worker(name: str, key: str, inputs: bytes) -> dict[str, Any] | bytes:
     worker = get_worker()
-    resident = worker.plugins[name]
-    assert isinstance(resident, Resident)
-    return await resident.run(worker, key, inputs)
+    plugin = worker.plugins[name]
+    assert isinstance(plugin, PlanPlugin)
+    return await plugin.run(worker, key, inputs)

@@ -3,7 +3,8 @@
 An `Instance` is one set of the plan's buffers (`memory`), with `ports` that place a run's inputs
 and outputs, and an `Executable` that launches the work by `replay` or through `streams`, and keeps
 its launches current (`updates`). `admission` lends instances to callers. A `RunState` owns one run,
-and `Run` is the handle that `submit` gives for it.
+and `Run` is the handle that `submit` gives for it. `signature` checks inputs, `factory` builds
+executables, and `parts` holds the events and native graphs of one.
 
 It may import `planning`, `passes` and `ir`.
 """

@@ -44,14 +44,22 @@ class _Ticket:
 class Admission:
     """An instance that comes back goes straight to the first caller in line.
 
-    If the order of runs can be seen (`in_turn`), a caller that must await something between taking
-    an instance and queueing its run holds up later callers, so that a slow upload is not overtaken.
+    With `keep_order`, for plans with side effects, runs are queued in order of arrival: a caller
+    that awaits something before it queues its run, such as an upload, holds up the later ones.
     """
 
     def __init__(
-        self, resources: Resources, instances: Sequence[Instance], max_waiting: int, in_turn: bool
+        self,
+        resources: Resources,
+        instances: Sequence[Instance],
+        max_waiting: int,
+        keep_order: bool,
     ) -> None:
-        self._engine, self._max_waiting, self._in_turn = resources.engine, max_waiting, in_turn
+        self._engine, self._max_waiting, self._keep_order = (
+            resources.engine,
+            max_waiting,
+            keep_order,
+        )
         self.capacity = self._owned = len(instances)
         self.free = list(instances)
         self.ready = self.free
@@ -124,10 +132,10 @@ class Admission:
 
     def begin_turn(self, instance: Instance, caller: Caller | None = None) -> None:
         """The caller that has this instance is about to await something."""
-        if self._in_turn:
+        if self._keep_order:
             with self.lock:
                 self.turns[instance], self.ready = caller or self._caller(), []
-                instance.ready_for = None  # so that it takes the path that ends the turn
+                instance.up_to_date_for = None  # so that it takes the path that ends the turn
 
     def end_turn(self, instance: Instance) -> None:
         """The caller that has this instance has queued its run, or given up."""
@@ -162,7 +170,7 @@ class Admission:
                     self._lent[ticket] = instance = self.free.pop()
                 except IndexError:  # a caller in another thread has popped the last
                     break
-                if self._in_turn:
+                if self._keep_order:
                     self.begin_turn(instance, ticket.caller)
             del line[ticket]
             ticket.answered = True
@@ -172,7 +180,7 @@ class Admission:
     def disconnect(self) -> None:
         """Refuse all callers from now on, and those in line."""
         self.ready, self._closed, self.has_waiters = [], True, True
-        if not self._engine.orphaned:
+        if not self._engine.forked:
             with self.lock:
                 self._serve()
 

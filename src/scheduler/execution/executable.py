@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeAlias, cast
 from runtime import Buffer
 from runtime.lowlevel import Event, HostCommand, HostStep, OrderedStream, Placement
 from scheduler.execution.memory import InstanceMemory
-from scheduler.execution.parts import Parts, Piece, Timer
+from scheduler.execution.parts import ExecutableParts, Piece, Timer
 from scheduler.execution.ports import Copy
 from scheduler.execution.replay import build_graph
 from scheduler.execution.streams import add_launch, build_pieces
@@ -33,7 +33,7 @@ class StepOwner(Protocol):
 
     def attempt(self, issue: Callable[[], object], commits: bool) -> None: ...
     def proceeds(self, commits: bool) -> bool: ...
-    def may_make_pass(self, repeats: bool) -> bool: ...
+    def may_enter_body(self, repeats: bool) -> bool: ...
     def placement(self) -> Placement: ...
     def host_step(
         self, stream: OrderedStream, key: Hashable, waits: bool, work: Callable[[HostStep], None]
@@ -54,7 +54,7 @@ class Executable:
     ) -> None:
         """It blocks, so call it from a worker thread."""
         layout = memory.layout
-        self.parts = parts = Parts(memory, chained, timed)
+        self.parts = parts = ExecutableParts(memory, chained, timed)
         self.launches = parts.launches
         builder = _StepBuilder(parts, partition.replay)
         self._enqueue = builder.build(partition.dag, partition.schedule, ())
@@ -72,7 +72,7 @@ class Executable:
         limit = layout.target.max_graph_updates if partition.replay else math.inf
         self._max_updates = max(limit, 16 * self.kernel_count)
 
-    def is_worn_out(self) -> bool:
+    def needs_rebuild(self) -> bool:
         """Whether it must be rebuilt to free the memory that updates take. Ask after each."""
         return self._max_updates < math.inf and self.launches.count_updates() > self._max_updates
 
@@ -96,7 +96,7 @@ def _record(stream: OrderedStream, event: Event) -> None:
 class _StepBuilder:
     """Turns each step of a schedule into a function that queues it for a run."""
 
-    def __init__(self, parts: Parts, replay: bool) -> None:
+    def __init__(self, parts: ExecutableParts, replay: bool) -> None:
         self._parts, self._memory, self._replay = parts, parts.memory, replay
         self.replays: list[Any] = []
 
@@ -151,7 +151,7 @@ class _StepBuilder:
             sides = [self._memory.stream((*path, "side", n)) for n in range(1, schedule.streams)]
             pieces = build_pieces(dag, schedule, [stream, *sides], self._parts)
         commands = [node.command for node in dag if node.command]
-        outputs = [command.name for command in commands if command.awaited and not command.opaque]
+        outputs = [command.name for command in commands if command.is_output]
         commits = any(map(writes_array, commands))
 
         def enqueue(run: StepOwner) -> None:
@@ -170,7 +170,7 @@ class _StepBuilder:
         add_launch(first_test, entry, entry.as_launch(), stream, self._parts)
 
         def drive(run: StepOwner, step: HostStep) -> None:
-            while memory.flag(loop.go) and run.may_make_pass(loop.repeat):
+            while memory.flag(loop.go) and run.may_enter_body(loop.repeat):
                 body(run)
                 inner.block_until_idle()
                 if not loop.repeat:

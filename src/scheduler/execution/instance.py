@@ -35,13 +35,13 @@ class Instance:
         self.executables: dict[Variant, Executable] = {}
         self.current: Any = None
         """The executable of the latest run."""
-        self.selected_for: object = None
-        """The kind of run, if any, that needs only one replay of `current`."""
-        self.ready_for: object = None
+        self.replayable_for: object = None
+        """The `RunState` class, if any, whose runs need just one replay of `current`."""
+        self.up_to_date_for: object = None
         """The same, if no address or size has changed since its launches were last updated."""
         self.dirty = True
         """Whether the next run must first reset the device's control words."""
-        self.refusals: Mapping[Hashable, Exception] = {}
+        self.size_errors: Mapping[Hashable, Exception] = {}
         layout = memory.layout
         mirrors = any(plan.mirror is not None for plan in layout.inputs)
         self._needs_more = mirrors or layout.loops or layout.target.max_graph_updates < math.inf
@@ -58,9 +58,9 @@ class Instance:
             ports = None
         if ports is not self.ports:
             self.ports = ports = ports or self._new_ports(inputs)
-            self.ready_for = None
+            self.up_to_date_for = None
             self.memory.sizes.address = ports.number
-            if ports.homes:
+            if ports.result_addresses:
                 ports.activate()
 
     def _new_ports(self, inputs: dict[str, Any]) -> Ports:
@@ -77,8 +77,8 @@ class Instance:
     def select(self, executable: Executable, kind: object) -> bool:
         """Make it `current`. Says whether this run, of this kind, needs more than one replay."""
         stepwise = self.dirty or not executable.is_one_graph
-        self.current, self.ready_for = executable, None
-        self.selected_for = None if stepwise else kind
+        self.current, self.up_to_date_for = executable, None
+        self.replayable_for = None if stepwise else kind
         return stepwise
 
     def bring_up_to_date(self) -> None:
@@ -90,28 +90,28 @@ class Instance:
     def _prepare_copies_and_loops(self, executable: Executable) -> None:
         executable.copy_first(self.ports.copies())
         if loops := self.memory.layout.loops:
-            self.refusals = executable.launches.refusals()
+            self.size_errors = executable.launches.size_errors()
             for key, loop in loops.items():
-                self.memory.set_flag(loop.brake, key in self.refusals)
-        if executable.is_worn_out():  # then this is its last run
+                self.memory.set_flag(loop.brake, key in self.size_errors)
+        if executable.needs_rebuild():  # then this is its last run
             self.executables = {k: e for k, e in self.executables.items() if e is not executable}
-            self.selected_for = None
+            self.replayable_for = None
 
     def reported_error(self) -> tuple[Hashable, Exception | None]:
         """The first error in the status words, with its node. A loop that only stopped has none."""
         for (key, command), code in zip(self.memory.layout.fallible, self.statuses, strict=True):
             if code and (error := command.error(code)):
                 return key, error
-            if code and key in self.refusals:
-                return self.memory.layout.loops[key].key, copy.copy(self.refusals[key])
+            if code and key in self.size_errors:
+                return self.memory.layout.loops[key].key, copy.copy(self.size_errors[key])
         return None, None
 
-    def spoil(self) -> None:
+    def mark_dirty(self) -> None:
         """Note that a run has failed or been cancelled, and so may have left anything behind."""
         self.memory.statuses[:] = 0
         if self.current:
             self.current.launches.forget()
-        self.dirty, self.selected_for, self.ready_for = True, None, None
+        self.dirty, self.replayable_for, self.up_to_date_for = True, None, None
 
     def close(self) -> None:
         """Release its native graphs and events now. It blocks."""

@@ -26,7 +26,7 @@ class Location:
     """Where an input or an output is in the current run."""
 
     address: int = 0
-    away: bool = True
+    redirected: bool = True
     """Whether an input is anywhere but in the instance's own memory."""
 
 

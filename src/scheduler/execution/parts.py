@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     calls: int
 
 
-class Parts:
+class ExecutableParts:
     """An executable's launches, events and native graphs. Dropping this releases them."""
 
     def __init__(

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from runtime import Array
-from runtime.lowlevel import Block, Converter, Sizes, array_maker, copy_of
+from runtime.lowlevel import Block, Converter, Sizes, Target, array_maker, copy_of
 from scheduler.execution.memory import InstanceMemory, Location
 from scheduler.execution.signature import Signature
 from scheduler.ir.storage import Ready
@@ -21,7 +21,6 @@ from scheduler.planning.layout import InputPlan
 
 Copy = tuple[int, int, int]
 _describe = attrgetter("__class__", "shape", "dtype")
-_PADDING = 256  # the most bytes that alignment leaves between neighbours
 
 
 class PortUser(Protocol):
@@ -39,7 +38,7 @@ class PortUser(Protocol):
 
 def _move(location: Location, address: int, run: PortUser) -> None:
     if location.address != address:
-        location.address, location.away, run.instance.ready_for = address, True, None
+        location.address, location.redirected, run.instance.up_to_date_for = address, True, None
 
 
 class InputPort:
@@ -53,31 +52,38 @@ class InputPort:
         self._nbytes = storage.nbytes(sizes)
         self._inbox: Any = None
         """Pinned memory for small values. Kernels read it, or its mirror on the device."""
-        self._usual: tuple[object, ...] = ()
+        self._expected: tuple[object, ...] = ()
         self._scalars: tuple[frozenset[type], float, float] = frozenset(), 0, 0
         self.mirror_copy: Copy | None = None
         if plan.inbox is not None and self._nbytes <= plan.room:
             self._inbox = memory.pinned_view(storage, plan.inbox, sizes)
-            self._usual, self._home = _describe(self._inbox), memory.pinned_base + plan.inbox
+            self._expected, self._inbox_address = (
+                _describe(self._inbox),
+                memory.pinned_base + plan.inbox,
+            )
             self._scalars = self._scalars if self._shape else Converter.plain_scalars(self._dtype)
             if plan.mirror is not None:
-                self.mirror_copy = self._home, memory.device_base + plan.mirror, self._nbytes
-                self._home = memory.device_base + plan.mirror
+                self.mirror_copy = (
+                    self._inbox_address,
+                    memory.device_base + plan.mirror,
+                    self._nbytes,
+                )
+                self._inbox_address = memory.device_base + plan.mirror
 
     @property
     def uses_inbox(self) -> bool:
-        return not self._location.away
+        return not self._location.redirected
 
     def stage(self, value: Any, run: PortUser) -> Awaitable[None] | None:
         try:
-            fits_inbox = _describe(value) == self._usual
+            fits_inbox = _describe(value) == self._expected
         except AttributeError:
             fits_inbox = False
         if not fits_inbox:
             return self._stage_other(value, run)
         self._inbox[...] = value
-        if self._location.away:
-            self._come_home(run)
+        if self._location.redirected:
+            self._use_inbox(run)
         return None
 
     def _stage_other(self, value: Any, run: PortUser) -> Awaitable[None] | None:
@@ -92,13 +98,13 @@ class InputPort:
             self._signature.converters[self.name].store(value, self._inbox)
         else:
             return self._use_large(value, run)
-        if self._location.away:
-            self._come_home(run)
+        if self._location.redirected:
+            self._use_inbox(run)
         return None
 
-    def _come_home(self, run: PortUser) -> None:
-        _move(self._location, self._home, run)
-        self._location.away = False
+    def _use_inbox(self, run: PortUser) -> None:
+        _move(self._location, self._inbox_address, run)
+        self._location.redirected = False
 
     def _use_large(self, values: NDArray[Any], run: PortUser) -> Awaitable[None] | None:
         flags = values.flags
@@ -191,7 +197,7 @@ class Ports:
         self.outputs: list[OutputPort] = []
         self.results: list[tuple[str, NDArray[Any]]] = []
         """The small results, as views of pinned memory to copy out of."""
-        self.homes: list[tuple[Location, int]] = []
+        self.result_addresses: list[tuple[Location, int]] = []
         """Those of them that are elsewhere at other sizes, each with its address at these."""
         self.blank = dict.fromkeys(ready.name for ready in layout.outputs)
         for ready in layout.outputs:
@@ -202,11 +208,13 @@ class Ports:
             offset = layout.pinned[storage]
             self.results.append((ready.name, memory.pinned_view(storage, offset, sizes)))
             if storage in memory.locations:
-                self.homes.append((memory.locations[storage], memory.pinned_base + offset))
+                self.result_addresses.append(
+                    (memory.locations[storage], memory.pinned_base + offset)
+                )
         self._all_copies = _joined(self.mirrored)
 
     def activate(self) -> None:
-        for location, address in self.homes:
+        for location, address in self.result_addresses:
             location.address = address
 
     def copies(self) -> Sequence[Copy]:
@@ -220,7 +228,7 @@ def _joined(ports: Sequence[InputPort]) -> list[Copy]:
     copies: list[Copy] = []
     for source, target, nbytes in [port.mirror_copy for port in ports if port.mirror_copy]:
         start, goal, length = copies[-1] if copies else (0, 0, 0)
-        if source - start == target - goal and 0 <= source - start - length < _PADDING:
+        if source - start == target - goal and source - start == Target.aligned(length):
             copies[-1] = start, goal, source - start + nbytes
         elif nbytes:
             copies.append((source, target, nbytes))

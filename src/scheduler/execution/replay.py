@@ -7,13 +7,12 @@ from functools import partial
 from typing import cast
 
 from runtime.lowlevel import HostCommand, LaunchCommand, NativeGraph, Placement
-from scheduler.execution.parts import Parts
+from scheduler.execution.parts import ExecutableParts
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag
-from scheduler.ir.storage import Ready
 
 
-def build_graph(dag: Dag, parts: Parts) -> NativeGraph:
+def build_graph(dag: Dag, parts: ExecutableParts) -> NativeGraph:
     """Build the native graph for one segment. It blocks, so call it from a worker thread."""
     graph = parts.natives.own(parts.memory.resources.device.graph())
     _GraphBuilder(graph, parts).add(graph, dag, None)
@@ -22,7 +21,7 @@ def build_graph(dag: Dag, parts: Parts) -> NativeGraph:
 
 
 class _GraphBuilder:
-    def __init__(self, root: NativeGraph, parts: Parts) -> None:
+    def __init__(self, root: NativeGraph, parts: ExecutableParts) -> None:
         self._root, self._parts, self._memory = root, parts, parts.memory
 
     def add(self, graph: NativeGraph, dag: Dag, condition: int | None) -> None:
@@ -36,7 +35,7 @@ class _GraphBuilder:
                     native = graph.add_join(after)
                 case Conditional():
                     native = self._loop(graph, command, after)
-                case Ready():
+                case _ if command.is_output:
                     native = graph.add_record(parts.mark(command.name), after)
                 case _ if launch := command.as_launch(condition):
                     alone = len(after) == 1 and key in parts.chained

@@ -12,7 +12,7 @@ from scheduler.execution.run_state import RunState
 
 
 class SubmittedRun(RunState):
-    may_borrow, eventful = False, True
+    may_borrow, slow_finish = False, True
 
     def __init__(self, admission: Admission, instance: Instance) -> None:
         super().__init__(admission, instance)
@@ -70,7 +70,7 @@ class MarkedRun(SubmittedRun):
 
 
 class TimedRun(RunState):
-    may_borrow, eventful, variant = False, True, "timed"
+    may_borrow, slow_finish, variant = False, True, "timed"
     readings: dict[Hashable, tuple[float, float]]
 
     def take_results(self) -> None:

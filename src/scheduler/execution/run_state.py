@@ -33,7 +33,7 @@ class RunState(Submission):
     variant: Variant = "plain"
     may_borrow = True
     """Whether the caller is still waiting, and so leaves its inputs alone."""
-    eventful = False
+    slow_finish = False
     """Whether `finish` has more to do than to take the results."""
     _abandoned = False
     _stop: BaseException | None = None  # why its loops have been told to stop
@@ -58,7 +58,7 @@ class RunState(Submission):
         self.values: dict[str, Any] = {}
 
     async def results(self, first: Callable[[], Awaitable[None]] | None = None) -> dict[str, Any]:
-        """Await `first` and then the run. Cancelling that abandons the run."""
+        """Await `first`, if given, and then the run. Cancelling that abandons the run."""
         try:
             if first:
                 await first()
@@ -67,7 +67,7 @@ class RunState(Submission):
         except BaseException:
             self.cancel(cut_short=False)
             raise
-        if self.eventful:
+        if self.slow_finish:
             self.raise_failure()
             for download in self.downloads.values():
                 await download
@@ -85,7 +85,7 @@ class RunState(Submission):
     async def download(self, name: str, array: Array, room: int) -> None:
         """Have a large result, which kernels write to `array`, reach `room` bytes on the host."""
         self.hold(array)
-        self.stepwise = self.eventful = True
+        self.stepwise = self.slow_finish = True
         staging, nbytes = array.storage.resources.staging, array.storage.nbytes()
         # A copy at the end of the run is cheapest, but a marked result may be ready long before.
         if self.variant != "marked" and (block := await staging.result(room)):
@@ -104,7 +104,7 @@ class RunState(Submission):
         if instance.dirty:
             instance.dirty = False
             instance.memory.reset()
-        if self.spoilers and executable.has_effects:
+        if self.tainting_runs and executable.has_effects:
             # Effects cannot be undone, so if an input comes from a run that could still fail, wait
             # for that run first. The step does nothing but look for a failure.
             self.host_step(stream, None, True, lambda step: None)
@@ -146,7 +146,7 @@ class RunState(Submission):
             except Exception as error:
                 self.fail(error)
 
-    def may_make_pass(self, repeats: bool) -> bool:
+    def may_enter_body(self, repeats: bool) -> bool:
         """Whether a loop or a condition that the host drives may enter its body."""
         if repeats and self._stop:
             self._halt(self._stop)
@@ -210,7 +210,9 @@ class RunState(Submission):
         """Give up on the run. Unless told to `cut_short`, one that has begun to change Arrays goes
         on to its end, so that they stay consistent. Its loops stop either way."""
         with self.admission.lock:
-            if self._is_running() and not (self._abandoned or self.stream.engine.device.fault):
+            if self._force_slow_finish() and not (
+                self._abandoned or self.stream.engine.device.fault
+            ):
                 self._abandoned = True
                 self.admission.abandoned += 1
         self._halt(RuntimeError(_CANCELLED), cut_short)
@@ -219,15 +221,15 @@ class RunState(Submission):
     def interrupt(self, reason: Exception) -> None:
         self._halt(reason)
 
-    def _is_running(self) -> bool:
-        """Hold the lock. A run leaves flight before `finish` looks at `eventful`, so either
-        this is False, or `finish` waits for the lock before it gives the instance away."""
-        self.eventful = True
+    def _force_slow_finish(self) -> bool:
+        """Say whether the run still has its instance. The caller holds the admission's lock, which
+        a slow `finish` in another thread then waits for before it frees the instance."""
+        self.slow_finish = True
         return self.in_flight
 
     def _halt(self, reason: BaseException, even_if_committed: bool = True) -> None:
         with self.admission.lock:
-            if not self._is_running():
+            if not self._force_slow_finish():
                 return
             self._stop, memory = self._stop or reason, self.instance.memory
             self._halted |= even_if_committed or not self._committed
@@ -241,12 +243,12 @@ class RunState(Submission):
 
     def expect(self, check: Any) -> None:
         super().expect(check)
-        self.eventful = True
+        self.slow_finish = True
 
     def finish(self) -> None:
         instance = self.instance
         admission = self.admission
-        if self.eventful:
+        if self.slow_finish:
             self._conclude()
         else:
             for name, view in instance.ports.results:
@@ -257,14 +259,14 @@ class RunState(Submission):
             admission.wake_waiters()
 
     def _conclude(self) -> None:
-        """Settle how the run ended, and let go of all but its results."""
+        """Work out how the run ended, and let go of all but its results."""
         instance, admission = self.instance, self.admission
         with admission.lock:
-            self.eventful = True
+            self.slow_finish = True
         self._look_for_failure()
         if self._incomplete and self._stop and not self.failure:
             self.failure = self.stream.engine.failure(self._stop)
-            self.failure.spend()  # whoever cancelled it knows, so it is not logged
+            self.failure.mark_raised()  # whoever cancelled it knows, so it is not logged
         if self.failure:
             self.drop_results()
         else:
@@ -272,10 +274,10 @@ class RunState(Submission):
         admission.failed += bool(self.failure) and not self._abandoned
         admission.completed += not (self.failure or self._abandoned)
         if self.failure or self._stop:
-            instance.spoil()
-        self.settle()
+            instance.mark_dirty()
+        self.publish_outcome()
         self.instance = self.claims = None  # type: ignore[assignment]
-        self._held = self._late = self.checks = self.spoilers = self._host_steps = ()
+        self._held = self._late = self.checks = self.tainting_runs = self._host_steps = ()
 
     def drop_results(self) -> None:
         """It has failed, and the error's traceback may keep it alive for long."""
@@ -290,7 +292,7 @@ class FallibleRun(RunState):
 
     def finish(self) -> None:
         if self.instance.statuses != self.instance.no_errors:
-            self.eventful = True
+            self.slow_finish = True
         RunState.finish(self)
 
 

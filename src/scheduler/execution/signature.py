@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime import Array, Buffer, Size
-from runtime.lowlevel import Converter, Resources, Sizes, on_device
+from runtime.lowlevel import Converter, Resources, Sizes
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.planning.layout import PlanLayout
@@ -51,7 +51,7 @@ class Signature:
         """An input as NumPy or an Array, if it has the right kind and its shape can be right."""
         storage = self._inputs[name]
         if type(value) is not np.ndarray or value.dtype != storage.dtype:
-            if isinstance(value, Buffer) or on_device(value):
+            if isinstance(value, Buffer) or Converter.on_device(value):
                 value = self._resources.runner.from_dlpack(value)
             else:
                 value = self.converters[name].as_numpy(value)

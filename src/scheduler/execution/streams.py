@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
 from runtime.lowlevel import Event, LaunchCommand, OrderedStream
-from scheduler.execution.parts import Parts, Piece
+from scheduler.execution.parts import ExecutableParts, Piece
 from scheduler.execution.updates import Calls
 from scheduler.ir.dag import Dag, Node
-from scheduler.ir.storage import Ready
 from scheduler.limits import MAX_STREAMS
 from scheduler.planning.schedule import Schedule, Step
 
@@ -17,7 +16,7 @@ _CALLS_PER_PIECE = OrderedStream.MAX_CALLS - MAX_STREAMS - 8  # leaves room to j
 
 
 def build_pieces(
-    dag: Dag, schedule: Schedule, streams: Sequence[OrderedStream], parts: Parts
+    dag: Dag, schedule: Schedule, streams: Sequence[OrderedStream], parts: ExecutableParts
 ) -> list[Piece]:
     """Driver calls with their arguments ready, as pieces for the first stream. It blocks.
 
@@ -76,9 +75,9 @@ def _batches(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
         yield steps[start:]
 
 
-def _add_work(tape: Calls, node: Node, stream: OrderedStream, parts: Parts) -> None:
+def _add_work(tape: Calls, node: Node, stream: OrderedStream, parts: ExecutableParts) -> None:
     key, command, native = node.key, node.command, stream.native
-    if isinstance(command, Ready):
+    if command and command.is_output:
         _append(tape, partial(native.record, parts.mark(command.name)))
     elif command and (launch := command.as_launch()):
         if timer := parts.timer(key):
@@ -89,7 +88,11 @@ def _add_work(tape: Calls, node: Node, stream: OrderedStream, parts: Parts) -> N
 
 
 def add_launch(
-    tape: Calls, key: Hashable, command: LaunchCommand, stream: OrderedStream, parts: Parts
+    tape: Calls,
+    key: Hashable,
+    command: LaunchCommand,
+    stream: OrderedStream,
+    parts: ExecutableParts,
 ) -> None:
     """Append a launch, which is kept up to date."""
     parts.launches.track(key, command, tape, len(tape), stream.native.prepare)

@@ -36,10 +36,10 @@ class _Site(NamedTuple):
 
 class _Change(NamedTuple):
     replacements: list[Callable[[], None]]
-    refusals: dict[Hashable, Exception]
+    size_errors: dict[Hashable, Exception]
 
 
-class _Group:
+class _LaunchGroup:
     def __init__(self, locations: list[Location]) -> None:
         self.locations = locations
         self.sites: list[_Site] = []
@@ -55,7 +55,7 @@ class Launches:
     def __init__(self, memory: InstanceMemory, chained: Collection[Hashable]) -> None:
         self._memory, self._chained = memory, chained
         self.names: list[str] = []
-        self._groups: dict[tuple[frozenset[Storage], bool], _Group] = {}
+        self._groups: dict[tuple[frozenset[Storage], bool], _LaunchGroup] = {}
         self._all_groups, self._updates = self._groups.values(), 0
 
     def make(self, key: Hashable, command: LaunchCommand, sizes: Sizes | None = None) -> Launch:
@@ -78,7 +78,7 @@ class Launches:
         movable = frozenset(b.storage for b in command.reads + command.writes) & locations.keys()
         if movable or sized:
             watched = [*map(locations.__getitem__, movable), *[self._memory.sizes] * sized]
-            group = self._groups.setdefault((frozenset(movable), sized), _Group(watched))
+            group = self._groups.setdefault((frozenset(movable), sized), _LaunchGroup(watched))
             group.sites.append(_Site(key, command, calls, entry, prepare))
 
     def update(self, sizes: Sizes) -> None:
@@ -90,28 +90,28 @@ class Launches:
                     replace()
                 group.state = state
 
-    def _work_out(self, group: _Group, state: tuple[int, ...], sizes: Sizes) -> _Change:
+    def _work_out(self, group: _LaunchGroup, state: tuple[int, ...], sizes: Sizes) -> _Change:
         newer: dict[int, tuple[Calls, Calls]] = {}
-        refusals: dict[Hashable, Exception] = {}
+        size_errors: dict[Hashable, Exception] = {}
         for key, command, calls, entry, prepare in group.sites:
             try:
                 launch = self.make(key, command, sizes)
             except (ValueError, IndexError) as error:
                 if (loop := self._memory.layout.enclosing.get(key)) is None:
                     raise
-                refusals.setdefault(loop, error.with_traceback(None))
+                size_errors.setdefault(loop, error.with_traceback(None))
             else:
                 newer.setdefault(id(calls), (calls, {}))[1][entry] = prepare(launch)
         room = min(max(_REMEMBERED_UPDATES // len(group.sites), _FEWEST_STATES), _MOST_STATES)
         if len(group.known) >= room:
             del group.known[next(iter(group.known))]
-        group.known[state] = _Change([partial(a.update, b) for a, b in newer.values()], refusals)
+        group.known[state] = _Change([partial(a.update, b) for a, b in newer.values()], size_errors)
         return group.known[state]
 
-    def refusals(self) -> dict[Hashable, Exception]:
+    def size_errors(self) -> dict[Hashable, Exception]:
         """The loops whose bodies cannot run at these sizes, which is an error only if entered."""
         current = [group.known[group.state] for group in self._groups.values() if group.state]
-        return {loop: error for change in current for loop, error in change.refusals.items()}
+        return {loop: error for change in current for loop, error in change.size_errors.items()}
 
     def count_updates(self) -> int:
         """The launches replaced so far, provided that this is called after each `update`."""

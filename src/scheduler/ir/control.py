@@ -66,7 +66,7 @@ class Loop:
         """In host-visible memory: the host sets it to cancel the loop, whose test then fails."""
 
 
-class Test(RunCommand):
+class LoopTest(RunCommand):
     """Decides whether a loop makes its first pass, or another."""
 
     name, kind, opaque = "test", "test", False
@@ -97,11 +97,11 @@ class Conditional(Nested):
     """A loop or a condition, with its body. A loop's body ends with the test for the next pass."""
 
     kind, can_halt = "test", True
-    entry: Test
+    entry: LoopTest
 
     def __init__(self, loop: Loop, body: Dag) -> None:
         self.name = "loop" if loop.repeat else "when"
-        self.loop, self.body, self.entry = loop, body, Test(loop, first=True)
+        self.loop, self.body, self.entry = loop, body, LoopTest(loop, first=True)
         self.caption = self.entry.caption
         self._commands = commands = [self.entry, *(node.command for node in body if node.command)]
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))

@@ -1,6 +1,7 @@
 """Passes: pure functions from one DAG to another, and the order in which a plan applies them.
 
-`share`, `guards` and `chain` are analyses of the final DAG. It may import only `ir`.
+`share`, `guards` and `chain` work on the DAG that `prepare` gives, when a plan's layout and
+executables ask them to. This folder may import only `ir`.
 """
 
 from __future__ import annotations

@@ -113,7 +113,7 @@ def _insert_fills(dag: Dag, found: set[Storage]) -> Dag:
 
 def _is_initial_fill(node: Node) -> bool:
     _, command, after, members = node
-    if command is None or command.name != "fill" or after or members:
+    if command is None or command.name != "fill" or command.reads or after or members:
         return False
     return all(isinstance(buffer.storage, Temporary) for buffer in command.writes)
 

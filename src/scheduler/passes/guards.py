@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from scheduler.ir.control import Test
+from scheduler.ir.control import LoopTest
 from scheduler.ir.dag import Dag, map_bodies, simplify, successors
 
 
@@ -43,10 +43,10 @@ def _link(dag: Dag, exits: list[Hashable], links: dict[Hashable, list[Hashable]]
                 links[key] = later
 
 
-def test_last(dag: Dag) -> Dag:
+def move_loop_tests_last(dag: Dag) -> Dag:
     """Have each loop decide on another pass only once it knows whether this one has failed."""
-    dag = map_bodies(dag, test_last)
-    tests = {i: node for i, node in enumerate(dag) if isinstance(node.command, Test)}
+    dag = map_bodies(dag, move_loop_tests_last)
+    tests = {i: node for i, node in enumerate(dag) if isinstance(node.command, LoopTest)}
     others = [node._replace(command=None) if i in tests else node for i, node in enumerate(dag)]
     everything = tuple(range(len(dag)))
     return simplify(others + [test._replace(after=everything) for test in tests.values()])

@@ -16,7 +16,7 @@ from scheduler.ir.storage import Input, Temporary
 
 
 def isolate_reads(dag: Dag) -> Dag:
-    if not any(command.awaited and command.opaque for _, command in leaves(dag)):
+    if not any(command.is_task for _, command in leaves(dag)):
         return dag
     readers = Counter(b.storage for _, command in leaves(dag) for b in command.reads)
     return _isolate(dag, readers)
@@ -30,7 +30,7 @@ def _isolate(dag: Dag, readers: Counter[Storage]) -> Dag:
     def private(node: Node, buffer: Buffer, untrusted: bool) -> Buffer:
         storage = buffer.storage
         unshared = isinstance(storage, Temporary) and readers[storage] == 1
-        # A recording keeps its addresses, and an input's change from run to run.
+        # A captured task needs fixed addresses, and an input's address changes between runs.
         if (unshared or not untrusted) and not isinstance(storage, Input):
             return buffer
         spare = Buffer(Temporary(buffer.shape, buffer.dtype, f"copy of {storage.name}"))

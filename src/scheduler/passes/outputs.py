@@ -21,7 +21,9 @@ def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:
     for ready in snapshot.outputs:
         source, label = ready.buffer, f"output {ready.name!r}"
         after = tuple(hazards.access(len(dag), [source], []))
-        if source.storage not in taken and _serves(ready, users[source.storage], target):
+        if source.storage not in taken and _can_write_in_place(
+            ready, users[source.storage], target
+        ):
             taken.add(source.storage)
         else:
             result = Buffer(Temporary(source.shape, source.dtype, label))
@@ -31,7 +33,7 @@ def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:
     return dag
 
 
-def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
+def _can_write_in_place(ready: Ready, users: list[RunCommand], target: Target) -> bool:
     buffer, storage = ready.buffer, ready.buffer.storage
     if not (isinstance(storage, Temporary) and buffer.whole):
         return False
@@ -47,10 +49,14 @@ def _serves(ready: Ready, users: list[RunCommand], target: Target) -> bool:
     return all(
         command.guardable
         and all(each.storage is not storage for each in command.reads)
-        and all(_streams_out(command, each) for each in command.writes if each.storage is storage)
+        and all(
+            _writes_once_in_order(command, each)
+            for each in command.writes
+            if each.storage is storage
+        )
         for command in users
     )
 
 
-def _streams_out(command: RunCommand, buffer: Buffer) -> bool:
+def _writes_once_in_order(command: RunCommand, buffer: Buffer) -> bool:
     return not buffer.ndim or (command.pointwise(buffer) and buffer.unit_stride)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from runtime.lowlevel import aligned
+from runtime.lowlevel import Target
 from scheduler.ir.dag import Ancestry, Dag
 
 Key = TypeVar("Key")
@@ -57,5 +57,5 @@ def share_memory(
         freed_after.setdefault(users[-1], []).append(shared)
     total = 0
     for shared in ranges:
-        shared.offset, total = total, total + aligned(shared.nbytes)
+        shared.offset, total = total, total + Target.aligned(shared.nbytes)
     return {key: shared.offset for key, shared in placed.items()}, total

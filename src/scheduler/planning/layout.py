@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import cast
 
 from runtime import Array, Buffer, RunCommand
-from runtime.lowlevel import Sizes, Storage, Target, aligned
+from runtime.lowlevel import Sizes, Storage, Target
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Ancestry, leaves, walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.ir.storage import Constant, Input, Ready, Temporary
 from scheduler.passes import prepare
-from scheduler.passes.guards import guard_links, test_last
+from scheduler.passes.guards import guard_links, move_loop_tests_last
 from scheduler.passes.share import share_memory
 
 _MAX_CLAIMS = 16  # regions of one array; with more, a run claims all of it
@@ -58,7 +58,7 @@ class PlanLayout:
         # A failure must stop what follows it if that could change an Array, or go on looping.
         looping = any(node.nested for node in dag)
         guarded = looping or (self.written and any(command.may_fail for command in top))
-        self.dag = dag = test_last(dag) if looping and self.written else dag
+        self.dag = dag = move_loop_tests_last(dag) if looping and self.written else dag
         self.commands = dict(leaves(dag))
         blocks = [node.command for node in walk(dag) if isinstance(node.command, Conditional)]
         self.loops = {cast(Hashable, block.entry): block.loop for block in blocks}
@@ -107,11 +107,11 @@ class PlanLayout:
         return not isinstance(storage, Input | Temporary)
 
     def _reserve(self, nbytes: int) -> int:
-        offset, self.device_bytes = self.device_bytes, self.device_bytes + aligned(nbytes)
+        offset, self.device_bytes = self.device_bytes, self.device_bytes + Target.aligned(nbytes)
         return offset
 
     def _pin(self, nbytes: int) -> int:
-        offset, self.pinned_bytes = self.pinned_bytes, self.pinned_bytes + aligned(nbytes)
+        offset, self.pinned_bytes = self.pinned_bytes, self.pinned_bytes + Target.aligned(nbytes)
         return offset
 
     def _place_temporaries(self) -> None:

@@ -47,7 +47,7 @@ def _assign(dag: Dag, streams: int, costs: list[float]) -> tuple[list[int], list
     for index in urgent_first:
         after = dag[index].after
         ready = max([ends[each] for each in after], default=0)
-        # Estimates can be wrong, so first come the streams that hold up nothing for certain.
+        # Prefer a stream that ends in a predecessor, then a new one: neither adds a dependency.
         if continued := [each for each in after if tails[stream_of[each]] == each]:
             stream = stream_of[max(continued, key=ends.__getitem__)]
         elif len(tails) < streams:
@@ -68,7 +68,8 @@ def _assign(dag: Dag, streams: int, costs: list[float]) -> tuple[list[int], list
 def _waits(dag: Dag, order: list[int], stream_of: list[int], streams: int) -> list[Sequence[int]]:
     """Each node's waits. A stream's clock holds the latest step on each stream that it follows."""
     clocks = [[-1] * streams for _ in range(streams)]
-    clock_at: list[list[int]] = [[]] * len(dag)  # shared between waits, so a stream's own is stale
+    # Each node's clock. Nodes share these lists, so the entry for its own stream is not current.
+    clock_at: list[list[int]] = [[]] * len(dag)
     time_of = [0] * len(dag)
     waits: list[Sequence[int]] = [()] * len(dag)
     for time, index in enumerate(order):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from runtime.lowlevel import Target
-from scheduler.ir.control import Conditional, Test
+from scheduler.ir.control import Conditional, LoopTest
 from scheduler.ir.dag import Dag, Nested, Node
 from scheduler.planning.lowering import lower
 from scheduler.planning.schedule import Schedule
@@ -22,7 +22,7 @@ _TASK_OR_LOOP_SECONDS = 1e-3
 class HostLoop(Nested):
     """A loop that the host drives, one pass at a time."""
 
-    entry: Test
+    entry: LoopTest
 
     def __init__(self, block: Conditional, body: Dag) -> None:
         self.name, self.loop, self.entry, self.body = block.name, block.loop, block.entry, body
@@ -78,7 +78,7 @@ class Partitioner:
             return self.costs[node.key]
         if node.nested and not node.nested.entry:
             return sum(map(self._seconds, node.nested.body))
-        if node.nested or (command.awaited and command.opaque):
+        if node.nested or command.is_task:
             return _TASK_OR_LOOP_SECONDS
         if (cost := command.cost({})) is None:
             return _UNKNOWN_SECONDS

@@ -31,7 +31,8 @@ def cut(dag: Dag, on_host: Callable[[Node], bool]) -> Dag:
     groups: dict[tuple[tuple[int, ...], bool, tuple[int, ...]], list[int]] = {}
     for index in range(len(dag)):
         groups.setdefault((behind[index], not marked[index], ahead[index]), []).append(index)
-    # Along an edge, what lies behind can only grow, and what lies ahead can only shrink.
+    # Along an edge, the host steps behind only grow and those ahead only shrink, so this order is
+    # topological.
     order = sorted(sorted(groups, key=lambda key: key[2], reverse=True), key=lambda key: key[:2])
 
     def merge(members: Dag) -> Node:

@@ -17,7 +17,7 @@ from scheduler.ir.dag import Added, Ancestry, Dag, Node, successors
 from scheduler.ir.storage import Ready
 from scheduler.reports import labels
 from scheduler.reports.notebook import show
-from scheduler.reports.placement import Place
+from scheduler.reports.stream_map import Place
 
 if TYPE_CHECKING:
     from graphviz import Digraph

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from scheduler.ir.dag import Added, Dag
 from scheduler.planning.partition import Partition
 from scheduler.reports import labels
-from scheduler.reports.placement import StreamMap, place
+from scheduler.reports.stream_map import StreamMap, place
 
 
 class Timing(NamedTuple):

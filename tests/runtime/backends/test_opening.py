@@ -90,7 +90,7 @@ def test_bindings_without_a_gpu_are_not_a_gpu(simulated_vendor, output_of):
     assert "GPU is visible" in printed
 
 
-async def refusal(policy):
+async def error_type(policy):
     with pytest.raises(DeviceError, match=r'Runner\("thread"\)') as caught:
         async with Runner(policy):
             pass
@@ -100,19 +100,19 @@ async def refusal(policy):
 @simulating("cuda")
 async def test_an_old_driver_gpu_or_binding_is_named_as_the_cause(monkeypatch):
     simulator.pose_as(12080, 90)
-    assert "only CUDA 12.8: install NVIDIA's driver, release 580" in await refusal(None)
+    assert "only CUDA 12.8: install NVIDIA's driver, release 580" in await error_type(None)
     simulator.pose_as(13000, 70)
-    message = await refusal(None)
+    message = await error_type(None)
     assert "sm_70" in message and "7.5" in message and "newer" not in message
     simulator.pose_as(13000, 90)
     monkeypatch.setattr("cuda.bindings.driver.CUDA_VERSION", 12090)
-    assert "cuda-python 12.9 cannot be used" in await refusal(None)
+    assert "cuda-python 12.9 cannot be used" in await error_type(None)
 
 
 @simulating("hip")
 async def test_an_old_hip_runtime_names_the_release_to_install(monkeypatch):
     monkeypatch.setattr(hip, "OLDEST_RUNTIME", 990_000_000)
-    assert "HIP 6.3 is too old: install ROCm" in await refusal("hip")
+    assert "HIP 6.3 is too old: install ROCm" in await error_type("hip")
 
 
 def test_old_hip_bindings_are_not_called_missing(tmp_path, output_of):

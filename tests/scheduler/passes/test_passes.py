@@ -145,9 +145,9 @@ def test_branches_that_may_overlap_share_no_memory():
     g = Graph()
     for name in "ab":
         g.output(name, g.sum(chain(g, smooth.command, 6)))
-    blueprint = PlanLayout(g.snapshot(), GPU, True)
+    layout = PlanLayout(g.snapshot(), GPU, True)
     offsets = [
-        offset for _, offset in sorted(blueprint.offsets.items(), key=lambda s: int(s[0].name[6:]))
+        offset for _, offset in sorted(layout.offsets.items(), key=lambda s: int(s[0].name[6:]))
     ]
     half = len(offsets) // 2
     assert len(set(offsets)) < len(offsets) and not set(offsets[:half]) & set(offsets[half:])

@@ -90,11 +90,11 @@ class _TorchRecorder(_DriverRecorder):
 
 def nodes_within(device: GpuContext, graph: Any) -> Iterator[tuple[Any, int]]:
     """Each node and its type, those of child graphs too."""
-    driver, doing = device.driver, "reading a captured graph"
-    for node in device.call(doing, driver.nodes, graph):
-        yield node, (kind := int(device.call(doing, driver.node_type, node)))
+    driver, action = device.driver, "reading a captured graph"
+    for node in device.call(action, driver.nodes, graph):
+        yield node, (kind := int(device.call(action, driver.node_type, node)))
         if kind == CHILD:
-            yield from nodes_within(device, device.call(doing, driver.child_graph, node))
+            yield from nodes_within(device, device.call(action, driver.child_graph, node))
 
 
 def _record(
@@ -111,8 +111,8 @@ def _record(
             failure = error
         status, graph = recorder.end()
         if status:
-            doing = "capturing work (which must not allocate, free or synchronise)"
-            refusal = device.error(doing, status, KernelError)
+            action = "capturing work (which must not allocate, free or synchronise)"
+            refusal = device.error(action, status, KernelError)
             if device.failed_capture_breaks_stream:
                 stream.renew()
         if status != CAPTURE_INVALIDATED:

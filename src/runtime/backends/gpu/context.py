@@ -43,7 +43,7 @@ class GpuContext(Device):
 
         The calls that every run makes use this pair directly, which is quicker than `with`.
         """
-        return (lambda: FORKED, tuple) if self.driver.forked else self._switches
+        return (lambda: FORKED, lambda: None) if self.driver.forked else self._switches
 
     def __enter__(self) -> None:
         if status := FORKED if self.driver.forked else self._switch_in():
@@ -61,34 +61,40 @@ class GpuContext(Device):
     def copy_ends(self, node: Any) -> list[int]:
         """The addresses that a graph's copy node reads and writes."""
 
-    def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
+    def error(
+        self, action: str, status: int, error_type: type[Exception] = DeviceError
+    ) -> Exception:
         """The exception for a failed call. A fatal status marks the device as faulted."""
-        if self.is_fatal(status, refusal):
-            self.record_fault(doing, status)
+        if self.is_fatal(status, error_type):
+            self.record_fault(action, status)
         if self.fault is not None:
             return DeviceError(*self.fault.args)
-        kind = OutOfMemory if status == OUT_OF_MEMORY else refusal
-        return kind(f"{doing} failed on {self}: {describe(status)}")
+        kind = OutOfMemory if status == OUT_OF_MEMORY else error_type
+        return kind(f"{action} failed on {self}: {describe(status)}")
 
-    def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
+    def is_fatal(self, status: int, error_type: type[Exception]) -> bool:
         return status in FATAL
 
-    def record_fault(self, doing: str, status: int) -> None:
+    def record_fault(self, action: str, status: int) -> None:
         if self.fault is None:
-            sequel = "" if status == FORKED else f" (seen on {doing}); restart the process"
+            sequel = "" if status == FORKED else f" (seen on {action}); restart the process"
             self.fault = DeviceError(f"{self} has faulted: {describe(status)}{sequel}")
 
     def try_call(self, function: Call, *arguments: object) -> Any:
         return (FORKED,) if self.driver.forked else function(*arguments)
 
     def call(
-        self, doing: str, function: Call, *arguments: object, refusal: type[Exception] = DeviceError
+        self,
+        action: str,
+        function: Call,
+        *arguments: object,
+        error_type: type[Exception] = DeviceError,
     ) -> Any:
         """The outputs of a call that must succeed."""
         with self:
             result = self.try_call(function, *arguments)
         if result[0]:
-            raise self.error(doing, result[0], refusal)
+            raise self.error(action, result[0], error_type)
         return outputs(result)
 
     def release(self, function: Call, handle: object) -> None:

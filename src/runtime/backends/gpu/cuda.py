@@ -259,20 +259,20 @@ class CudaDevice(GpuDevice):
         return CudaGraph(self, self._graphs)
 
     def configure(self, function: Any, binary: bytes, entry: str) -> list[int]:
-        cu, doing = self.cu, f"loading kernel {entry}"
+        cu, action = self.cu, f"loading kernel {entry}"
         # A launch may use more than 48 KiB of shared memory only if the function has opted in.
         names = cu.CUfunction_attribute
         static = names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        limit = self._max_shared - self.call(doing, cu.cuFuncGetAttribute, static, function)
-        self.call(doing, cu.cuFuncSetAttribute, function, dynamic, limit)
+        limit = self._max_shared - self.call(action, cu.cuFuncGetAttribute, static, function)
+        self.call(action, cu.cuFuncSetAttribute, function, dynamic, limit)
         sizes: list[int] = []
         while True:
             status, _, size = cu.cuFuncGetParamInfo(function, len(sizes))
             if status == INVALID_VALUE:
                 return sizes
             if status:
-                raise self.error(doing, status)
+                raise self.error(action, status)
             sizes.append(size)
 
     def copy_ends(self, node: Any) -> list[int]:

@@ -72,7 +72,7 @@ class CudaGraph(GpuGraph):
         loop.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeat else kinds.CU_GRAPH_COND_TYPE_IF
         nodes, total = self._dependencies(after)
         arguments = self._native, nodes, None, total, parameters
-        node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, refusal=KernelError)
+        node = device.call("adding a loop", cu.cuGraphAddNode, *arguments, error_type=KernelError)
         body = CudaGraph(device, self._cuda, cu.CUgraph(int(parameters.conditional.phGraph_out[0])))
         body._owned = self._owned  # a body is never closed by itself
         return self._added(GpuNode(node), after), body

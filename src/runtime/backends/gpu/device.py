@@ -83,13 +83,13 @@ class GpuDevice(GpuContext):
         return GpuEvent(self, timer)
 
     def load(self, binary: bytes, entry: str) -> GpuFunction:
-        doing = f"loading kernel {entry}"
-        module = self.call(doing, self.driver.load_module, binary, refusal=KernelError)
+        action = f"loading kernel {entry}"
+        module = self.call(action, self.driver.load_module, binary, error_type=KernelError)
         try:
             with self:
                 status, handle = self.driver.get_function(module, entry.encode())
             if status:
-                error = self.error(doing, status, KernelError)
+                error = self.error(action, status, KernelError)
                 if status != NOT_FOUND:
                     raise error
                 raise KernelError(
@@ -106,12 +106,12 @@ class GpuDevice(GpuContext):
         return function
 
     def allocate(self, nbytes: int, memory: Memory) -> int:
-        doing = f"allocating {nbytes:,} bytes of {memory} memory"
+        action = f"allocating {nbytes:,} bytes of {memory} memory"
         if memory == "device" and nbytes > self._capacity:
             # A driver may take all that is free before it gives up, and starve other processes.
-            raise OutOfMemory(f"{doing} failed: {self} has {self._capacity:,}")
+            raise OutOfMemory(f"{action} failed: {self} has {self._capacity:,}")
         allocate = self.driver.allocate[memory]
-        return int(self.call(doing, allocate, max(nbytes, 1), refusal=OutOfMemory))
+        return int(self.call(action, allocate, max(nbytes, 1), error_type=OutOfMemory))
 
     def free(self, address: int, memory: Memory) -> None:
         self.release(self.driver.free[memory], address)

@@ -79,10 +79,10 @@ def describe(status: int) -> str:
     return FORK_ADVICE if status == FORKED else getattr(status, "name", f"status {status}")
 
 
-def expect(doing: str, result: tuple[Any, ...]) -> Any:
+def expect(action: str, result: tuple[Any, ...]) -> Any:
     """The outputs of a call that must succeed, and needs no device to be current."""
     if result[0]:
-        raise DeviceError(f"{doing} failed: {describe(result[0])}")
+        raise DeviceError(f"{action} failed: {describe(result[0])}")
     return outputs(result)
 
 

@@ -105,7 +105,11 @@ class GpuGraph(LooplessGraph):
 
     def instantiate(self) -> None:
         self._executable = self._device.call(
-            "instantiating a graph", self._driver.instantiate, self._native, 0, refusal=KernelError
+            "instantiating a graph",
+            self._driver.instantiate,
+            self._native,
+            0,
+            error_type=KernelError,
         )
 
     def prepare_update(self, node: GpuNode, launch: Launch) -> Callable[[], None]:
@@ -144,7 +148,7 @@ class GpuGraph(LooplessGraph):
 
     def _add(self, add: Call, after: Sequence[GpuNode], *details: object) -> GpuNode:
         arguments = self._native, *self._dependencies(after), *details
-        native = self._device.call("adding a node", add, *arguments, refusal=KernelError)
+        native = self._device.call("adding a node", add, *arguments, error_type=KernelError)
         return self._added(GpuNode(native), after)
 
     def _added(self, node: GpuNode, after: Sequence[GpuNode]) -> GpuNode:
@@ -160,5 +164,5 @@ class GpuGraph(LooplessGraph):
         return self._driver.kernel_parameters(function.native, grid, block, shared, table)
 
     def _refusal(self, launch: Launch, status: int) -> Exception:
-        doing = f"launching {launch.function.describe(launch)}"
-        return self._device.error(doing, status, KernelError)
+        action = f"launching {launch.function.describe(launch)}"
+        return self._device.error(action, status, KernelError)

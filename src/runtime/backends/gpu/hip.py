@@ -226,15 +226,17 @@ class HipDevice(GpuDevice):
         if (previous := self._saved.previous.pop()) != self._index:
             self._hip.hipSetDevice(previous)
 
-    def error(self, doing: str, status: int, refusal: type[Exception] = DeviceError) -> Exception:
+    def error(
+        self, action: str, status: int, error_type: type[Exception] = DeviceError
+    ) -> Exception:
         self._clear_last_error()
-        return super().error(doing, status, refusal)
+        return super().error(action, status, error_type)
 
-    def is_fatal(self, status: int, refusal: type[Exception]) -> bool:
+    def is_fatal(self, status: int, error_type: type[Exception]) -> bool:
         # This is also how HIP refuses a block that exceeds a kernel's launch bounds. If it was a
         # fault after all, the next query says so.
-        refused = status == LAUNCH_FAILURE and refusal is KernelError
-        return not refused and super().is_fatal(status, refusal)
+        refused = status == LAUNCH_FAILURE and error_type is KernelError
+        return not refused and super().is_fatal(status, error_type)
 
     def _clear_last_error(self) -> None:
         # HIP keeps each thread's last error, and another library would take ours for its own.

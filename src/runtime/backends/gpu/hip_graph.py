@@ -153,9 +153,11 @@ class HipGraph(LooplessGraph):
 
     def _make_linear(self, graph: Any) -> None:
         """Replace a captured graph's edges by one path, if its library forked streams."""
-        device, doing = self._device, "ordering a captured graph"
-        sources, targets = device.call(doing, list_handles, "hipGraphGetEdges", graph, 2)
-        order = TopologicalSorter(dict.fromkeys(device.call(doing, device.driver.nodes, graph), ()))
+        device, action = self._device, "ordering a captured graph"
+        sources, targets = device.call(action, list_handles, "hipGraphGetEdges", graph, 2)
+        order = TopologicalSorter(
+            dict.fromkeys(device.call(action, device.driver.nodes, graph), ())
+        )
         for source, target in zip(sources, targets, strict=True):
             order.add(target, source)
         edges, path = set(zip(sources, targets, strict=True)), set(pairwise(order.static_order()))
@@ -165,7 +167,7 @@ class HipGraph(LooplessGraph):
         ):
             if pairs:
                 ends = map(device.driver.dependencies, zip(*pairs, strict=True))
-                device.call(doing, change, graph, *ends, len(pairs))
+                device.call(action, change, graph, *ends, len(pairs))
 
     def _join_sides(self, stream: GpuStream) -> None:
         """After a replay that was cut short: what it did start must still precede later work."""

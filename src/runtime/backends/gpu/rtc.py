@@ -53,12 +53,12 @@ class RuntimeCompiler(ABC):
 
 
 def _read(program: Any, measure: Call, fetch: Call) -> bytes:
-    doing = "reading the compiler's output"
-    size = expect(doing, measure(program))
+    action = "reading the compiler's output"
+    size = expect(action, measure(program))
     # One byte more, for a terminator that the size may not count.
     output = bytearray(size + 1)
     if size:
-        expect(doing, fetch(program, output))
+        expect(action, fetch(program, output))
     return bytes(output[:size])
 
 

@@ -94,8 +94,8 @@ class GpuStream(Stream):
                 status = call()[0]
                 leave()
             if status:
-                doing = f"launching {function.describe(launch)}"
-                raise self._device.error(doing, status, KernelError)
+                action = f"launching {function.describe(launch)}"
+                raise self._device.error(action, status, KernelError)
 
         return issue
 

@@ -1,4 +1,5 @@
 """The host back end: threads stand in for streams, and a C++ compiler builds the kernels.
 
+`device` opens it, `stream` runs launches, `graph` replays DAGs of them, and `compiler` compiles.
 This folder imports only `backends.interface`, `concurrency`, `errors` and `limits`.
 """

@@ -19,6 +19,7 @@ from runtime.backends.host.compiler import HostCompiler
 from runtime.backends.host.graph import HostGraph
 from runtime.backends.host.stream import HostEvent, HostFunction, HostStream
 from runtime.backends.interface import (
+    ALIGNMENT,
     Advice,
     Device,
     DeviceInfo,
@@ -84,10 +85,10 @@ class HostDevice(Device):
 
     def allocate(self, nbytes: int, memory: Memory) -> int:
         try:
-            owner = np.empty(nbytes + 256, np.uint8)
+            owner = np.empty(nbytes + ALIGNMENT, np.uint8)
         except MemoryError as error:
             raise OutOfMemory(f"the host cannot allocate {nbytes:,} bytes") from error
-        address: int = -(-owner.ctypes.data // 256) * 256
+        address: int = self.target.aligned(owner.ctypes.data)
         self._allocations[address] = owner, memory
         return address
 
@@ -101,7 +102,7 @@ class HostDevice(Device):
 
     def pointer_attribute(self, address: int) -> PointerAttribute:
         for start, (owner, memory) in list(self._allocations.items()):
-            if start <= address < start + owner.nbytes - 256:
+            if start <= address < start + owner.nbytes - ALIGNMENT:
                 return PointerAttribute(memory, 0, address, address)
         return PointerAttribute("unregistered", None, address, None)
 

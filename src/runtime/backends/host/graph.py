@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
-from runtime.backends.host.stream import BRIEF, HostEvent, HostStream, revised
+from runtime.backends.host.stream import BRIEF, HostEvent, HostStream, updated_estimate
 from runtime.backends.interface import Copy, Event, Launch, NativeGraph, Replay, Stream
 from runtime.concurrency.workers import CORES, workers
 
@@ -60,7 +60,7 @@ class HostGraph(NativeGraph):
         return self._add(launch.function.bind(launch), launch.cost, after)
 
     def add_join(self, after: Sequence[_Node]) -> _Node:
-        return self._add(tuple, 0, after)
+        return self._add(lambda: None, 0, after)
 
     def add_record(self, event: Event, after: Sequence[_Node]) -> _Node:
         assert isinstance(event, HostEvent)
@@ -157,16 +157,16 @@ class HostGraph(NativeGraph):
             for node in self._nodes:
                 node.call()
         else:
-            _Replay(self._roots, self._needs, self._costs).run()
+            _Traversal(self._roots, self._needs, self._costs).run()
         if 0 < self._cost < math.inf:
             took = time.perf_counter() - start
-            self._seconds_per_cost = revised(self._seconds_per_cost, took, self._cost)
+            self._seconds_per_cost = updated_estimate(self._seconds_per_cost, took, self._cost)
 
     def close(self) -> None:
         pass
 
 
-class _Replay:
+class _Traversal:
     """One pass over a DAG. Short chains go first, and a thread about to start a long one calls
     another only if a second long one is ready."""
 
@@ -197,7 +197,7 @@ class _Replay:
                 node.call()
             if cost < math.inf:
                 took = time.perf_counter() - start
-                chain.seconds_per_cost = revised(chain.seconds_per_cost, took, cost)
+                chain.seconds_per_cost = updated_estimate(chain.seconds_per_cost, took, cost)
 
     def _next(self, done: _Chain | None) -> _Chain | None:
         with self._lock:

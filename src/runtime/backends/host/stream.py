@@ -22,7 +22,7 @@ _Cursor = ctypes.c_uint64 * 3
 _running: set[int] = set()  # the threads that are inside a launch that is not brief
 
 
-def revised(estimate: float, measured: float, amount: float = 1) -> float:
+def updated_estimate(estimate: float, measured: float, amount: float = 1) -> float:
     """The seconds for each of `amount`. Being descheduled once moves that only a little."""
     each = measured / amount
     return each if measured > 10 * _LONG else min(each, 1.5 * estimate)
@@ -70,7 +70,7 @@ class HostFunction:
             self._call(words, None)
         work = (time.perf_counter() - start) * (helpers + 1)
         _running.remove(thread)
-        self._seconds_per_cost = revised(self._seconds_per_cost, work, cost)
+        self._seconds_per_cost = updated_estimate(self._seconds_per_cost, work, cost)
 
     def _split(self, words: bytes, helpers: int) -> None:
         cursor, finished = _Cursor(0, 0, helpers + 1), threading.Lock()

@@ -38,7 +38,7 @@ class _Assignment(NamedTuple):
 
 
 def place(dag: Dag, partition: Partition) -> StreamMap:
-    """`partition` is one of `dag`'s, and marks no outputs.
+    """`partition` is one of `dag`'s, with no events for outputs.
 
     The outermost streams keep their numbers. The first stream of a segment or of a loop's body
     continues the stream that holds it, and the others take the next free numbers.

@@ -131,6 +131,8 @@ def _unsupported(format, tiff_tags):
         return f"a compressed, big-endian TIFF of {number} values"
     if planes and bits > 8 and not compressed:
         return f"a TIFF with a {bits}-bit plane for each colour"
+    if planes and compressed and tiff_tags[Tag.SamplesPerPixel] == 2:
+        return "a compressed TIFF with planes for grey and alpha"
     return None
 
 

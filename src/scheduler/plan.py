@@ -58,7 +58,7 @@ class Plan:
         return await run.results()
 
     async def submit(self, /, **inputs: object) -> Run:
-        """Return once a run is queued, which fixes its order. The inputs may then be reused."""
+        """Return once a run is queued, which fixes its order. NumPy inputs may then be reused."""
         run = await self._start(inputs, self._submitted)
         run.poll()  # the host may have run it already, and others may be in line for its instance
         return Run(run)

@@ -33,8 +33,9 @@ class Caller:
 class AsyncCall:
     """An async function that a worker thread runs on its caller's event loop, and waits for.
 
-    If that loop closes or stays stopped before it has started the function, the worker runs it on
-    a loop of its own. Other callers' work may be queued behind it, and must not be stranded.
+    Other callers' work may be queued behind it, and must not be stranded. So if that loop closes or
+    stays stopped before it has started the function, the worker runs it on a loop of its own. If it
+    stops later, and others are kept waiting, the function is given up.
     """
 
     def __init__(self, caller: Caller, function: Callable[[], Awaitable[object]]) -> None:
@@ -43,20 +44,28 @@ class AsyncCall:
         self._scope: tuple[Any, anyio.CancelScope] | None = None
         self._cancelled = self._ended = self._refused = False
         self._result: object = None
-        self._error: BaseException | None = RuntimeError("its event loop shut down during a task")
+        self._error: BaseException | None = RuntimeError(
+            "its event loop stopped in the middle of a task"
+        )
         self._changed = Condition()
 
-    def run(self) -> object:
-        """Block until the function has ended, and return or raise what it did."""
+    def run(self, longest_wait: Callable[[], float]) -> object:
+        """Block until the function has ended, and return or raise what it did.
+
+        `longest_wait` gives the seconds for which a task of another loop has been waiting.
+        """
         event_loop, seen_running = self._caller.event_loop, time.monotonic()
         self._refused = not (event_loop and call_soon(event_loop, self._spawn))
         while not self._ended:
             if not (stopped := is_stopped(event_loop)):
                 seen_running = time.monotonic()
             closed = stopped and event_loop.is_closed()
+            idle = time.monotonic() > seen_running + _PATIENCE
             if self._started.locked():
-                self._ended |= closed
-            elif self._refused or closed or time.monotonic() > seen_running + _PATIENCE:
+                if closed or (stopped and self._cancelled) or (idle and longest_wait() > _PATIENCE):
+                    self.cancel()
+                    break
+            elif self._refused or closed or idle:
                 on_trio = event_loop and not isinstance(event_loop, asyncio.AbstractEventLoop)
                 anyio.run(self._call, backend="trio" if on_trio else "asyncio")
             self._changed.block(lambda: self._ended, _LOOK_EVERY)

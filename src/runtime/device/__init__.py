@@ -3,6 +3,7 @@
 From the bottom up: `resources` is all that an open runner owns, and `queue` submits commands.
 `transfer` copies values, with `values` to convert them and `staging` for pinned memory. `interop`
 shares them, through `dlpack`. `tasks` are the commands that call users' code; `host_command` is
-their interface, and `recording` captures one. `array` and `runner` are the public classes over all
+their interface, `recording` captures one, and `libraries` looks after PyTorch and CuPy.
+ `array` and `runner` are the public classes over all
 that. It may import every other folder of the runtime.
 """

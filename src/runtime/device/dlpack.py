@@ -74,6 +74,8 @@ def _open(capsule: object) -> tuple[_DLTensor, int]:
 
 def read(producer: Any, stream: int | None) -> Tensor:
     """Take its memory, which the producer makes ready for `stream`."""
+    if getattr(producer, "is_neg", bool)():  # PyTorch would export it with the opposite sign
+        producer = producer.resolve_neg()
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # the standard's way to find a producer older than versions

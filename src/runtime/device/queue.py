@@ -15,6 +15,7 @@ from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import CONTEXT, LaunchCommand, RunCommand
 from runtime.model.size import MAXIMA
+from runtime.streams.claims import Results
 from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure, clock
 from runtime.streams.ordered_stream import Fence
@@ -147,7 +148,7 @@ class RunQueue:
         launch = resources.loader.launch(command, resources.locate, MAXIMA, context)
         claims = self._tracked.claims(command.reads, command.writes)
         operation = DriverCall(
-            self._stream.native.prepare(launch), claims, workspace, command.replaces
+            self._stream.native.prepare(launch), claims, workspace, _results(command)
         )
         command.prepared = {self._id: (prepared := _Prepared(operation, launch, may_fail))}
         return prepared
@@ -190,10 +191,16 @@ class RunQueue:
             tracked.submit_host(
                 partial(task.run, placement=placement, may_write=lambda: True),
                 tracked.claims(original.reads + task.reads, task.writes),
-                task.replaces,
+                _results(task),
                 task.needs_results(resources.target),
             )
         log.debug("task %s", task.name)
+
+
+def _results(command: RunCommand) -> Results:
+    fresh = [b for b in command.writes if not any(map(b.overlaps, command.reads))]
+    replaced = [b for b in command.replaces if not any(map(b.overlaps, command.reads))]
+    return Results(replaced, [b for b in fresh if b not in replaced])
 
 
 def _locate(storage: Storage) -> tuple[int, object]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cache, partial
+from typing import TypeAlias
 
 from runtime.backends.interface import NativeGraph, Node, Stream
+from runtime.concurrency.wakeups import run_blocking
+from runtime.device.array import borrow
 from runtime.device.host_command import Placement
+from runtime.device.libraries import private_cupy_memory
+from runtime.device.resources import address_of
+from runtime.device.transfer import copy_of
 from runtime.model.buffer import Buffer, Storage
-from runtime.streams.pool import Block
+
+_ValuesOf: TypeAlias = Callable[[Storage], Buffer | None]
+"""Gives the buffer, if any, that already has the values that a storage will have in a run."""
 
 
 class Recording:
@@ -28,45 +34,34 @@ class Recording:
         self._stream = placement.resources.device.stream(0)
         self._kept: list[object] = []
 
-    def add_to(
-        self, graph: NativeGraph, after: Sequence[Node], has_values: Callable[[Storage], bool]
-    ) -> Node:
-        """`has_values` says whether a storage holds its real values already. It blocks."""
-        self._warm_up(has_values)
-        with ExitStack() as routing:
-            if cupy := sys.modules.get("cupy"):
-                routing.enter_context(self._private_cupy_memory(cupy))
-                self._warm_up(has_values)  # a pool cannot grow during a capture
+    def add_to(self, graph: NativeGraph, after: Sequence[Node], values_of: _ValuesOf) -> Node:
+        """It blocks."""
+        self._warm_up(values_of)
+        with self._placement.resources.device, private_cupy_memory(self._kept) as has_pool:
+            if has_pool:  # which cannot grow during a capture
+                self._warm_up(values_of)
             work = partial(self._call, self._stream, self._placement)
             return graph.add_captured(self._stream, work, after)
 
-    @contextmanager
-    def _private_cupy_memory(self, cupy: Any) -> Iterator[None]:
-        """CuPy would reuse or free what the graph still uses: temporaries, and the FFT plans that
-        it caches for this thread. The back end does the same for PyTorch."""
-        with self._placement.resources.device:
-            pool = cupy.cuda.MemoryPool()
-            _take_fft_plans(cupy)
-            try:
-                with cupy.cuda.using_allocator(pool.malloc):
-                    yield
-            finally:
-                self._kept = [pool, *_take_fft_plans(cupy)]
-
-    def _warm_up(self, has_values: Callable[[Storage], bool]) -> None:
+    def _warm_up(self, values_of: _ValuesOf) -> None:
         """Libraries set themselves up on first use, which a capture forbids. So the function first
         runs for real, and writes only memory that does not matter."""
         (resources, locate, _), stream = self._placement, self._stream
         written = {buffer.storage for buffer in self._writes}
-        scratch: dict[Storage, Block] = {}
 
+        @cache
         def stand_in(storage: Storage) -> tuple[int, object]:
-            if storage not in written and has_values(storage):
+            if storage in written or (source := values_of(storage)) is None:
+                block = resources.pool.allocate_now(storage.nbytes())
+                stream.zero(block.address, storage.nbytes())
+                return block.address, block
+            if source.storage is storage:
                 return locate(storage)
-            if storage not in scratch:
-                scratch[storage] = resources.pool.allocate_now(storage.nbytes())
-                stream.zero(scratch[storage].address, storage.nbytes())
-            return scratch[storage].address, scratch[storage]
+            original = borrow(resources, source, *locate(source.storage))
+            copy = run_blocking(copy_of(resources, original, None))
+            (arrival := resources.tracked_stream()).touch([copy])
+            arrival.end().block()
+            return address_of(copy), copy
 
         with closing(resources.device.event(False)) as warmed_up:
             try:
@@ -78,11 +73,3 @@ class Recording:
     def close(self) -> None:
         self._kept.clear()
         self._stream.close()
-
-
-def _take_fft_plans(cupy: Any) -> list[object]:
-    """Empty this thread's cache of them. Its `clear` would run the garbage collector."""
-    entries = list(cache := cupy.fft.config.get_plan_cache())
-    for key, _ in entries:
-        del cache[key]
-    return [node.plan for _, node in entries]

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -18,8 +19,10 @@ from runtime.concurrency.wakeups import run_blocking
 from runtime.device import dlpack
 from runtime.device.array import Array, borrow
 from runtime.device.host_command import HostCommand, Placement
+from runtime.device.libraries import streams_over
 from runtime.device.recording import Recording
 from runtime.device.resources import extent_of
+from runtime.device.values import Converter
 from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Program
@@ -53,11 +56,16 @@ class _Task(HostCommand):
         pairs = zip(self.args, arguments, strict=True)
         return [given for access, given in pairs if isinstance(access, Access) and access.writes]
 
-    def _returned_error(self, result: object) -> TypeError:
-        return TypeError(
-            f"the task {self.name} returned a {type(result).__name__}, which would be lost: "
-            "store results in an argument, as in `out[...] = result`, and return None"
-        )
+    def _check_returned(self, result: object, written: Sequence[tuple[int, int]]) -> None:
+        """Functions with `out=` return a view of that argument, which loses nothing."""
+        address = result.ctypes.data if isinstance(result, np.ndarray) else _address(result)
+        if address is None or not any(
+            0 <= address - start < max(length, 1) for start, length in written
+        ):
+            raise TypeError(
+                f"the task {self.name} returned a {type(result).__name__}, which would be lost: "
+                "store results in an argument, as in `out[...] = result`, and return None"
+            )
 
 
 class HostTask(_Task):
@@ -100,8 +108,8 @@ class HostTask(_Task):
         elif inspect.isawaitable(result := step.call(call)):
             result = step.call_async(lambda awaitable=result: awaitable)  # type: ignore[misc]
         written = self._written(arguments)
-        if result is not None and not any(result is values for values in written):
-            raise self._returned_error(result)
+        if result is not None:
+            self._check_returned(result, [(w.ctypes.data, w.nbytes) for w in written])
         if may_write():
             for array, values in zip(self._written(arrays), written, strict=True):
                 _copy_in(array, values)
@@ -143,17 +151,24 @@ class StreamTask(_Task):
     caption = "stream task"
 
     def __init__(
-        self, function: Callable[..., object], args: Sequence[object], capture: bool
+        self,
+        function: Callable[..., object],
+        args: Sequence[object],
+        capture: bool,
+        waits: bool = False,
     ) -> None:
         super().__init__(function, args)
-        self.captured = capture
+        self.captured, self._waits = capture, waits
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"{self.name} is async, and a stream_task runs in a worker thread")
         if capture and self.variables:
             raise ValueError(f"{self.name} cannot be captured: a recording has one size for good")
 
     def needs_results(self, target: Target) -> bool:
-        return not target.driver_streams
+        return self._waits or not target.driver_streams
+
+    def skippable(self) -> StreamTask:
+        return StreamTask(self.function, self.args, capture=False, waits=True)
 
     def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> StreamTask:
         def swapped(each: object) -> object:
@@ -161,7 +176,7 @@ class StreamTask(_Task):
                 return each
             return replace(each, buffer=private(each.buffer, not each.trusted))
 
-        return StreamTask(self.function, list(map(swapped, self.args)), self.captured)
+        return StreamTask(self.function, list(map(swapped, self.args)), self.captured, self._waits)
 
     def recording(self, placement: Placement) -> Recording:
         return Recording(self.call, self.writes, placement)
@@ -169,13 +184,14 @@ class StreamTask(_Task):
     def call(self, stream: Stream, placement: Placement) -> None:
         """Have the function enqueue its work."""
         arguments, device = self._arguments(placement), placement.resources.device
-        with device:
-            result = self.function(TaskStream(stream.handle), *arguments)
-            # Functions with `out=` return that argument, which loses nothing.
-            if result is not None and _address(result, device.target) not in {
-                array.address for array in self._written(arguments)
-            }:
-                raise self._returned_error(result)
+        with device, ExitStack() as current:
+            ours = TaskStream(stream.handle)
+            # Work that a function forgot to put on our stream would race with its neighbours.
+            for library_stream in streams_over(ours, device.info.id) if ours.handle else ():
+                current.enter_context(library_stream)
+            result = self.function(ours, *arguments)
+            if result is not None:
+                self._check_returned(result, list(map(extent_of, self._written(arguments))))
 
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
         if may_write():
@@ -188,9 +204,13 @@ class StreamTask(_Task):
                     step.wait_for_device()
 
 
-def _address(value: object, target: Target) -> int | None:
+def _address(value: Any) -> int | None:
     try:
-        return dlpack.read(value, dlpack.NO_ORDERING if target.driver_streams else None).address
+        if hasattr(value, "data_ptr"):  # PyTorch does not export a tensor that needs gradients
+            return int(value.data_ptr())
+        return dlpack.read(
+            value, dlpack.NO_ORDERING if Converter.on_device(value) else None
+        ).address
     except Exception:  # it is no array that we know
         return None
 

@@ -28,6 +28,7 @@ from runtime.kernels.primitives import copy
 from runtime.kernels.reducers import Max
 from runtime.limits import MAX_INLINE_COPY
 from runtime.model.buffer import Buffer, as_dtype, as_shape
+from runtime.streams.claims import Results
 from runtime.streams.pool import Block, host_view
 from runtime.streams.tracked_stream import DriverCall, TrackedStream
 
@@ -189,10 +190,12 @@ async def download(array: Buffer) -> NDArray[Any]:
             await resources.staging.reserve_chunks()
         move = read if direct else fetch
         stream.submit_host(
-            lambda _: run_blocking(_in_pieces(values, array, move, not direct)), claims, (), True
+            lambda _: run_blocking(_in_pieces(values, array, move, not direct)),
+            claims,
+            needs_results=True,
         )
     elif direct and resources.target.separate_memory:  # a driver's copy from pinned memory blocks
-        stream.submit_host(lambda _: read(values, address), claims, (), True)
+        stream.submit_host(lambda _: read(values, address), claims, needs_results=True)
     else:
         bounce = await resources.staging.bounce(nbytes)
 
@@ -223,5 +226,5 @@ async def assign(array: Buffer, values: ArrayLike) -> None:
     await resources.reserve([array])
     stream = resources.tracked_stream()
     issue = _copy(stream, address_of(packed), address_of(array), packed.storage.nbytes())
-    stream.submit(DriverCall(issue, stream.claims([packed], [array]), replaced=[array]))
+    stream.submit(DriverCall(issue, stream.claims([packed], [array]), results=Results([array])))
     return await stream

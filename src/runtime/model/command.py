@@ -117,6 +117,10 @@ class RunCommand:
         that its code is `untrusted` to leave alone, and those that need a fixed address."""
         return self
 
+    def skippable(self) -> RunCommand:
+        """The command, in a form that an earlier failure prevents from running, if it has one."""
+        return self
+
     def helpers(self, target: Target) -> Sequence[Program]:
         """The kernels that it launches from the host, which must be loaded beforehand."""
         return ()

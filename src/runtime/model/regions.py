@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Generic, TypeAlias, TypeVar
 
@@ -11,6 +13,7 @@ Box: TypeAlias = tuple[range, ...]
 """A region of a storage: the indices that it takes along each axis."""
 
 _FEW = 8  # up to this many regions of one storage, a scan beats an index
+_MAX_COMPARISONS = 10_000
 
 
 def _ranges_meet(first: range, second: range) -> bool:
@@ -110,4 +113,18 @@ class Coverage:
         near = self._regions.meeting(box) if all(box) else []
         pieces = [each for each in near if self._regions.values[each] and box_holds(box, each)]
         tiled = sum(math.prod(map(len, each)) for each in pieces) == math.prod(map(len, box))
-        return tiled or any(box_holds(each, box) for each in near)
+        return tiled or any(box_holds(each, box) for each in near) or _cover(near, box)
+
+
+def _cover(boxes: list[Box], box: Box) -> bool:
+    """Cut `box` at the ends of a few others, and see whether one of them holds each piece."""
+    cuts = []
+    for axis, span in enumerate(box):
+        span = span if span.step > 0 else span[::-1]
+        extremes = [sorted((each[axis][0], each[axis][-1])) for each in boxes]
+        ends = [end for low, high in extremes for end in (low, high + 1)]
+        places = sorted({0, len(span), *(bisect_left(span, end) for end in ends)})
+        cuts.append([span[start:stop] for start, stop in itertools.pairwise(places)])
+    if math.prod(map(len, cuts)) * len(boxes) > _MAX_COMPARISONS:
+        return False
+    return all(any(box_holds(each, piece) for each in boxes) for piece in itertools.product(*cuts))

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol, TypeAlias, cast
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.regions import Box, Coverage, Regions, box_holds, boxes_meet
@@ -43,8 +43,10 @@ _Table: TypeAlias = Regions[dict[object, Claim]]
 
 
 class _Taint:
-    def __init__(self, box: Box, outcome: Outcome) -> None:
+    def __init__(self, box: Box, outcome: Outcome, only_stale: bool) -> None:
         self.box, self.outcome, self.overwritten = box, outcome, Coverage()
+        self.only_stale = only_stale
+        """If so, the region holds no junk: the command that would have written it is skipped."""
 
     def applies_to(self, box: Box) -> bool:
         return boxes_meet(self.box, box) and not self.overwritten.holds(box)
@@ -129,19 +131,22 @@ class ClaimedStorage(Storage):
         self.taints = [taint for taint in self.taints if not taint.outcome.succeeded]
         return [taint.outcome for taint in self.taints if taint.applies_to(box)]
 
-    def taint(self, box: Box, outcome: Outcome) -> None:
+    def taint(self, box: Box, outcome: Outcome, only_stale: bool = False) -> None:
         def already_covers(taint: _Taint) -> bool:
             fails_too = taint.outcome is outcome or taint.outcome.failure is not None
-            return fails_too and box_holds(taint.box, box) and not taint.overwritten
+            lasts = taint.only_stale <= only_stale and not taint.overwritten
+            return fails_too and lasts and box_holds(taint.box, box)
 
         if all(box) and not any(map(already_covers, self.taints)):
-            self.taints = [*self.taints, _Taint(box, outcome)]
+            self.taints = [*self.taints, _Taint(box, outcome, only_stale)]
             for _, _, claim in self._conflicts(box, True):
                 claim.up_to_date = False
 
-    def overwrite(self, box: Box) -> bool:
-        """Lift the taints from a region, and say whether it had any."""
-        lifted = [taint for taint in self.taints if taint.applies_to(box)]
+    def overwrite(self, box: Box, partly: bool = False) -> bool:
+        """Lift the taints from a region, and say whether it had any. Junk needs a whole write."""
+        lifted = [
+            each for each in self.taints if each.applies_to(box) and each.only_stale >= partly
+        ]
         for taint in lifted:
             taint.overwritten.add(box)
         self.taints = [each for each in self.taints if not each.overwritten.holds(each.box)]
@@ -206,26 +211,34 @@ def order(
     return tainting_runs
 
 
-def spread_taints(
-    claims: Claims,
-    replaced: Iterable[Buffer],
-    tainting_runs: Sequence[Outcome],
-    own_outcome: Callable[[], Outcome] | None,
-) -> None:
-    """Move the taints of what some work reads to what it writes.
-
-    Regions that it has `replaced` lose their taints, or if the work could fail, stay tainted until
-    `own_outcome` is a success. What it updates in place is never tainted, so that one bad request
-    does not poison shared state.
-    """
-    for buffer in replaced:
+def overwrite(regions: Iterable[Buffer], own_outcome: Callable[[], Outcome] | None) -> None:
+    """Lift the taints from regions that some work replaces. If the work could fail, and so leave
+    the old values there, they stay tainted until `own_outcome` is a success."""
+    for buffer in regions:
         storage = claimed(buffer)
         if storage.taints and storage.overwrite(buffer.bounds) and own_outcome:
             storage.taint(buffer.bounds, own_outcome())
-    reads = (
-        [buffer for claim, buffer in claims.items() if not claim.writing] if tainting_runs else []
-    )
-    for claim, buffer in claims.items() if tainting_runs else ():
-        if claim.writing and not any(buffer.overlaps(read) for read in reads):
-            for outcome in tainting_runs:
+
+
+class Results(NamedTuple):
+    """The regions that a command computes afresh. All its other writes are updates in place, which
+    are never tainted, so that one bad request does not poison shared state."""
+
+    replaced: Sequence[Buffer] = ()
+    """No old value survives in these."""
+    refreshed: Sequence[Buffer] = ()
+    """It writes these, perhaps only in part, and does not read them."""
+
+    def spread_taints(
+        self, tainting_runs: Sequence[Outcome], own_outcome: Callable[[], Outcome] | None
+    ) -> None:
+        """Lift their old taints, and give them those of the command's inputs."""
+        overwrite(self.replaced, own_outcome)
+        for buffer in self.refreshed:
+            if claimed(buffer).taints:
+                claimed(buffer).overwrite(buffer.bounds, partly=True)
+        for outcome in tainting_runs:
+            for buffer in self.replaced:
                 claimed(buffer).taint(buffer.bounds, outcome)
+            for buffer in self.refreshed:
+                claimed(buffer).taint(buffer.bounds, outcome, only_stale=True)

@@ -28,9 +28,10 @@ class Failure:
     def visible_to(self, wait_began: int) -> bool:
         return self._raised_at is None or wait_began < self._raised_at
 
-    def mark_raised(self) -> BaseException:
-        """Note that it is being raised, and give the error."""
-        (self._original or self)._heard = True
+    def mark_raised(self, error: BaseException | None = None) -> BaseException:
+        """Note that it is being raised, and give the error. If another `error` is raised in its
+        place, it is left to be logged."""
+        (self._original or self)._heard |= error is None or error is self.error
         if self._raised_at is None:
             self._raised_at = next(clock)
         return self.error

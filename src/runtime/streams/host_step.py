@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from runtime.concurrency.caller import AsyncCall, Caller
@@ -100,7 +101,7 @@ class HostStep:
     def call_async(self, function: Callable[[], Awaitable[object]]) -> object:
         """As `call`, on the event loop of whoever queued the step."""
         call = AsyncCall(self._caller, function)
-        return self.call(call.run, call.cancel)
+        return self.call(partial(call.run, self._engine.poller.longest_wait), call.cancel)
 
     def cancel(self, reason: BaseException) -> None:
         """From any thread. Only a user's function is cut short; anything else runs to its end."""

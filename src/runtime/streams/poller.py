@@ -17,7 +17,7 @@ from typing import Protocol
 
 import anyio
 
-from runtime.concurrency.wakeups import Condition, Waker, checkpoint, running_event_loop
+from runtime.concurrency.wakeups import Condition, Waker, checkpoint, is_stopped, running_event_loop
 from runtime.concurrency.workers import workers
 
 # In seconds.
@@ -93,6 +93,7 @@ class Poller:
     def __init__(self, engine: Polled) -> None:
         self._engine = engine
         self._waiters: dict[object, _Waiters] = {}
+        self._waiting_since: dict[object, tuple[object, float]] = {}
         self._spare_alarms: list[_Alarm] = []
         self._next_probe = 0.0
 
@@ -110,15 +111,35 @@ class Poller:
             if rest:
                 engine.progressed.block(holds, rest)
 
-    async def until(self, holds: Callable[[], object], changed: Condition) -> None:
+    async def until(
+        self, holds: Callable[[], object], changed: Condition, began: float = 0
+    ) -> None:
         """Return once `holds`, which only the device's progress can bring about.
 
-        Whoever makes it true notifies `changed`. Raises if the device faults.
+        Whoever makes it true notifies `changed`. Raises if the device faults. A caller that waits
+        in several calls says when it `began`.
         """
         if (event_loop := running_event_loop()) is None:
             return self.block(holds)
-        if not self._engine.polled:
-            return await changed.until(holds)
+        self._waiting_since[wait := object()] = event_loop, began or time.monotonic()
+        try:
+            await (
+                self._poll(event_loop, holds, changed)
+                if self._engine.polled
+                else changed.until(holds)
+            )
+        finally:
+            del self._waiting_since[wait]
+        return None
+
+    def longest_wait(self) -> float:
+        """The seconds for which some task has been waiting, on an event loop that is running."""
+        waits = list(self._waiting_since.values())
+        return max((time.monotonic() - at for loop, at in waits if not is_stopped(loop)), default=0)
+
+    async def _poll(
+        self, event_loop: object, holds: Callable[[], object], changed: Condition
+    ) -> None:
         if (waiters := self._waiters.get(event_loop)) is None:
             waiters = self._waiters[event_loop] = _Waiters(self._take_alarm())
         waiters.wakers[ticket := object()] = None
@@ -140,7 +161,6 @@ class Poller:
                 waiters.leader = next(reversed(waiters.wakers))
                 if successor := waiters.wakers[waiters.leader]:
                     successor.wake()
-        return None
 
     def _take_alarm(self) -> _Alarm:
         try:

@@ -9,7 +9,7 @@ from typing import Protocol
 from runtime.backends.interface import Event
 from runtime.errors import DeviceError
 from runtime.model.buffer import Buffer
-from runtime.streams.claims import Claims, claimed, claims_on, order, spread_taints
+from runtime.streams.claims import Claims, claimed, claims_on, order, overwrite
 from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure
 from runtime.streams.ordered_stream import OrderedStream
@@ -84,7 +84,7 @@ class Submission(Point):
 
     def _order(self, work: Work) -> int:
         self.tainting_runs = order(self.claims, self.stream, self.expect)
-        spread_taints(self.claims, work.replaced, (), self.outcome)
+        overwrite(work.replaced, self.outcome)
         if self.tainting_runs and work.has_effects:
             self.stepwise = True  # it must learn how those end before it changes anything
         return self.stream.accepted + 1
@@ -121,7 +121,7 @@ class Submission(Point):
     def raise_failure(self) -> None:
         if self.failure:
             for failure in self._inherited:
-                failure.mark_raised()
+                failure.mark_raised(self.failure.error)
             raise self.failure.mark_raised()
 
     def inherit_failure(self) -> BaseException | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 
 from runtime.concurrency.caller import Caller
 from runtime.concurrency.wakeups import checkpoint
-from runtime.model.buffer import Buffer
-from runtime.streams.claims import Claims, claims_on, order, spread_taints
+from runtime.model.buffer import Buffer, Storage
+from runtime.streams.claims import Claims, Results, claims_on, order
 from runtime.streams.failure import Failure, clock
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import DeferredStep, Fence, StreamPool
@@ -78,9 +79,11 @@ class Batch(Point):
         return [failure for _, failure in self.failures if failure.visible_to(wait_began)]
 
     def raise_error(self, wait_began: int) -> None:
-        """Raise the first error that had not been raised when a wait began. All count as raised."""
-        if errors := [failure.mark_raised() for failure in self.errors(wait_began)]:
-            raise errors[0]
+        """Raise the first error that had not been raised when a wait began. The rest are logged."""
+        if failures := self.errors(wait_began):
+            for failure in failures:
+                failure.mark_raised(failures[0].error)
+            raise failures[0].error
 
     def result(self, wait_began: int) -> Generator[Any, None, None]:
         """What `await` does on a queue or an event."""
@@ -99,8 +102,7 @@ class DriverCall(NamedTuple):
     issue: Callable[[], object]
     claims: Claims
     hold: object = None
-    replaced: Sequence[Buffer] = ()
-    """The regions of which no old value survives."""
+    results: Results = Results()
 
 
 class TrackedStream:
@@ -109,6 +111,7 @@ class TrackedStream:
     def __init__(self, streams: StreamPool, priority: int = 0) -> None:
         self.stream = stream = streams.take(priority)
         self.engine, self._streams, self._owner = stream.engine, streams, object()
+        self._suspects: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.last = Batch()
         self.last.stream, self.last.position, self.last.finished = stream, 0, True
 
@@ -179,18 +182,43 @@ class TrackedStream:
     def _order_and_issue(
         self, operation: DriverCall, ask: Callable[[], Sequence[Failure]] | None
     ) -> None:
-        tainting_runs = order(operation.claims, self.stream, self._expect)
-        deferred = self.stream.accept(operation.issue)
+        claims, results = operation.claims, operation.results
+        tainting_runs = self._order(claims, bool(ask))
+        written = [buffer for claim, buffer in claims.items() if claim.writing]
+        if tainting_runs and any(each not in results.replaced for each in written):
+            # Junk must not reach memory that will not be marked as holding it.
+            self._enqueue_host(lambda step: operation.issue(), claims, tainting_runs, False)
+            deferred = None
+        else:
+            deferred = self.stream.accept(operation.issue)
         batch, position = self._open(), self.stream.accepted
         batch.held.append(operation)
         if deferred:
+            self._suspects.update(buffer.storage for buffer in written)
             batch.expect(ErrorCheck(position, partial(self._deferred_error, deferred)))
         if ask:
             batch.expect(ErrorCheck(position, ask))
-        for claim in operation.claims:
+        for claim in claims:
             claim.errors = batch
-        own_outcome = self._outcome if ask else None
-        spread_taints(operation.claims, operation.replaced, tainting_runs, own_outcome)
+        results.spread_taints(tainting_runs, self._outcome if ask else None)
+
+    def _order(self, claims: Claims, may_fail: bool) -> list[Outcome]:
+        """As `order`. It also notes which arrays an error on this stream could have reached."""
+        if not self.last.may_fail:
+            self._suspects.clear()
+        inherited: list[ErrorCheck] = []
+        tainting_runs = order(claims, self.stream, inherited.append)
+        for check in inherited:
+            self._expect(check)
+        if may_fail or inherited or self._uses_suspect(claims):
+            at_risk = (
+                claims.items() if inherited else [(c, b) for c, b in claims.items() if c.writing]
+            )
+            self._suspects.update(buffer.storage for _, buffer in at_risk)
+        return tainting_runs
+
+    def _uses_suspect(self, claims: Claims) -> bool:
+        return any(b.storage in self._suspects for claim, b in claims.items() if not claim.writing)
 
     def call(self, issue: Callable[[], object], claims: Claims, hold: object = None) -> None:
         """Submit one driver call that cannot fail."""
@@ -204,33 +232,45 @@ class TrackedStream:
         self,
         work: Callable[[HostStep], None],
         claims: Claims,
-        replaced: Sequence[Buffer] = (),
+        results: Results = Results(),  # noqa: B008
         needs_results: bool = False,
     ) -> None:
         """Run `work` as a host step. If it `needs_results` of earlier work, it waits for that work
-        to finish, and is skipped if that has failed."""
+        to finish. It is skipped if what it reads comes from work that has failed."""
+        with self.engine.lock:
+            tainting_runs = self._order(claims, False)
+            self._enqueue_host(work, claims, tainting_runs, needs_results)
+            self._suspects.update(b.storage for claim, b in claims.items() if claim.writing)
+            results.spread_taints(tainting_runs, self._outcome)
+            self.end()
+
+    def _enqueue_host(
+        self,
+        work: Callable[[HostStep], object],
+        claims: Claims,
+        tainting_runs: Sequence[Outcome],
+        needs_results: bool,
+    ) -> None:
         engine, failures = self.engine, list[Failure]()
+        at_risk = needs_results and self._uses_suspect(claims)
 
         def run(step: HostStep) -> None:
-            if needs_results:
+            if needs_results or any(outcome.pending for outcome in tainting_runs):
                 before.block()
-            if not (needs_results and before.errors(queued_at)):
+            tainted = any(outcome.failure for outcome in tainting_runs)
+            if not (tainted or (at_risk and before.errors(queued_at))):
                 work(step)
 
         step = HostStep(self.stream, Caller(), run, lambda e: failures.append(engine.failure(e)))
-        with engine.lock:
-            tainting_runs = order(claims, self.stream, self._expect)
-            self._open()
-            before, queued_at = self.end(), next(clock)
-            step.enqueue()
-            batch, position = self._open(), self.stream.accepted
-            batch.held.append(claims)
-            batch.host_steps = [step]
-            for claim in claims:
-                claim.position, claim.errors = position, batch
-            batch.expect(ErrorCheck(position, failures.copy))
-            spread_taints(claims, replaced, tainting_runs, self._outcome)
-            self.end()
+        self._open()
+        before, queued_at = self.end(), next(clock)
+        step.enqueue()
+        batch, position = self._open(), self.stream.accepted
+        batch.held.append(claims)
+        batch.host_steps = [step]
+        for claim in claims:
+            claim.position, claim.errors = position, batch
+        batch.expect(ErrorCheck(position, failures.copy))
 
     def follow(self, other: Batch) -> None:
         """Order later work after a batch of another stream, and inherit its errors."""

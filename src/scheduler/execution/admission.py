@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -91,6 +92,7 @@ class Admission:
                     f"all {self.capacity} instances of the plan are in use, and the callers "
                     f"in line are at the limit of max_waiting={self._max_waiting}"
                 )
+        poller, began = self._engine.poller, time.monotonic()
         while True:
             self.check_open()
             with self.lock:
@@ -100,9 +102,9 @@ class Admission:
             try:
                 while self._many_loops and not ticket.answered:
                     with anyio.move_on_after(_LOOK_EVERY):
-                        await self._engine.poller.until(ticket.is_answered, ticket.changed)
+                        await poller.until(ticket.is_answered, ticket.changed, began)
                     self._take_back_from_stopped_loops()
-                await self._engine.poller.until(ticket.is_answered, ticket.changed)
+                await poller.until(ticket.is_answered, ticket.changed, began)
                 self.check_open()
             except BaseException:
                 with self.lock:

@@ -45,7 +45,7 @@ class _GraphBuilder:
                     memory = self._memory
                     placement = Placement(memory.resources, lambda s: (memory.address(s), memory))  # noqa: B023
                     recording = parts.natives.own(cast(HostCommand, command).recording(placement))
-                    native = recording.add_to(graph, after, memory.layout.has_values)
+                    native = recording.add_to(graph, after, memory.layout.values_of)
             natives.append(native)
 
     def _launch(

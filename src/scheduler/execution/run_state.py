@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -245,6 +246,10 @@ class RunState(Submission):
         super().expect(check)
         self.slow_finish = True
 
+    def outcome(self) -> Any:
+        self.slow_finish = True
+        return super().outcome()
+
     def finish(self) -> None:
         instance = self.instance
         admission = self.admission
@@ -300,4 +305,5 @@ def _note_place(error: BaseException, node: Hashable, sizes: Sizes) -> None:
     values = ", ".join(f"{size} = {value}" for size, value in sizes.items())
     note = f"It was raised in the graph's node {node!r}" + f", where {values}" * bool(sizes) + "."
     if note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+        with suppress(Exception):  # a frozen dataclass takes none
+            error.add_note(note)

@@ -20,6 +20,8 @@ class Temporary(Storage):
 
     loops: tuple[str, ...] = ()
     """The keys of the loops in whose bodies it was made."""
+    original: Buffer | None = None
+    """The buffer of which it is a task's private copy."""
 
 
 def made_in(storage: Storage, loop: Hashable) -> bool:

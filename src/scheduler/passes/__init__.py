@@ -11,13 +11,13 @@ from scheduler.ir.dag import Dag, simplify
 from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.fill import fill_zeros, postpone_fills
 from scheduler.passes.fuse import fuse_kernels
-from scheduler.passes.isolate import isolate_reads
+from scheduler.passes.isolate import isolate_tasks
 from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
 
 
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
-    dag = isolate_reads(deliver_outputs(snapshot, target))
+    dag = isolate_tasks(deliver_outputs(snapshot, target))
     if optimize:
         return postpone_fills(fuse_kernels(fill_zeros(prune(dag)), target))
     return fill_zeros(simplify(dag))

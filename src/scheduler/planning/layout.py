@@ -51,7 +51,9 @@ class PlanLayout:
         top = [node.command for node in dag if node.command is not None]
         self.array_reads = _regions([b for command in top for b in command.reads])
         self.array_writes = _regions([b for command in top for b in command.writes])
-        self.arrays_replaced = [b for c in top for b in c.replaces if isinstance(b, Array)]
+        self.arrays_replaced = [
+            b for c in top for b in c.replaces if b.storage.resident and b.fixed
+        ]
         self.written = {array.storage for array in self.array_writes}
         self.has_effects = bool(self.written) or any(command.opaque for command in top)
         """Whether a run does anything but compute its results."""
@@ -102,9 +104,11 @@ class PlanLayout:
             and ready.buffer.storage.nbytes(sizes) <= self.target.copied_result_bytes
         )
 
-    def has_values(self, storage: Storage) -> bool:
-        """Whether it holds its values before any run has started."""
-        return not isinstance(storage, Input | Temporary)
+    def values_of(self, storage: Storage) -> Buffer | None:
+        """The buffer, if any, that has a storage's values before any run has started."""
+        original = storage.original if isinstance(storage, Temporary) else None
+        source = Buffer(storage) if original is None else original
+        return None if isinstance(source.storage, Input | Temporary) else source
 
     def _reserve(self, nbytes: int) -> int:
         offset, self.device_bytes = self.device_bytes, self.device_bytes + Target.aligned(nbytes)

@@ -96,7 +96,11 @@ async def test_cupy_allocates_from_a_pool_that_the_recording_keeps(simulated, mo
         copy_on_stream(stream, source, target)
 
     cupy = SimpleNamespace(
-        cuda=SimpleNamespace(MemoryPool=Pool, using_allocator=using_allocator),
+        cuda=SimpleNamespace(
+            MemoryPool=Pool,
+            using_allocator=using_allocator,
+            Stream=SimpleNamespace(from_external=nullcontext),
+        ),
         fft=SimpleNamespace(config=SimpleNamespace(get_plan_cache=Cache)),
     )
     monkeypatch.setitem(sys.modules, "cupy", cupy)
@@ -109,13 +113,30 @@ async def test_cupy_allocates_from_a_pool_that_the_recording_keeps(simulated, mo
     await until(lambda: not any(pool() or fft() for pool, fft, _ in used))
 
 
+async def test_a_library_sets_itself_up_on_the_real_constants(gpu):
+    packed, calls = await gpu.array([0, 0]), []
+    await packed.numpy()
+
+    def pack_once(stream, weights, y):
+        if not calls:
+            copy_on_stream(stream, weights, packed)
+        calls.append(None)
+        copy_on_stream(stream, packed, y)
+
+    g = Graph()
+    weights, y = g.constant([5, 0, 6])[::2], g.zeros(2, "int64")
+    g.add(stream_task(pack_once, read(weights), write(y), capture=True))
+    g.output("y", y)
+    same((await g.run(gpu))["y"], np.array([5, 6]))
+
+
 async def test_a_real_model_survives_empty_cache(gpu, real):
     torch = pytest.importorskip("torch")
     layers = torch.nn.Linear(64, 8192), torch.nn.ReLU(), torch.nn.Linear(8192, 10)
     model, x = torch.nn.Sequential(*layers).cuda(), torch.rand(1024, 64)
 
     def infer(stream, x, y):
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)), torch.inference_mode():
+        with torch.inference_mode():  # the stream is already current
             torch.from_dlpack(y).copy_(model(torch.from_dlpack(x)))
 
     plan = await captured(infer, x.shape, "float32", (1024, 10)).compile(gpu, instances=2)

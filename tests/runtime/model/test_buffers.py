@@ -8,6 +8,7 @@ import pytest
 
 from runtime import Buffer, Size
 from runtime.lowlevel import HazardTracker, Storage
+from runtime.model.regions import Coverage
 from runtime.model.size import least, minimum, resolve
 
 
@@ -130,3 +131,21 @@ def test_hazards_order_every_conflict_and_nothing_else(seed):
         ancestors.append(set(edges).union(*(ancestors[each] for each in edges)))
         assert set(edges) <= conflicts <= ancestors[-1]
         accesses.append((writes, touched))
+
+
+def test_coverage_agrees_with_marking_each_element():
+    rng = np.random.default_rng(0)
+
+    def box(steps):
+        return tuple(
+            range(6)[slice(*sorted(rng.choice(7, 2, replace=False)))][:: rng.choice(steps)]
+            for _ in "xy"
+        )
+
+    for steps in [[1, -1], [1, 2, -3]] * 150:
+        coverage, marked = Coverage(), np.zeros((6, 6), bool)
+        for _ in range(rng.integers(8)):
+            coverage.add(added := box(steps))
+            marked[np.ix_(*added)] = True
+        held, truly = coverage.holds(asked := box(steps)), marked[np.ix_(*asked)].all()
+        assert held == truly or (2 in steps and truly)  # with gaps, it may underestimate

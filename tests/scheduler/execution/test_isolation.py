@@ -2,14 +2,16 @@
 
 import gc
 import logging
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import anyio
 import numpy as np
 import pytest
 import simulator
-from support import bump, copy_on_stream, gather, ignore, run, same, shift, until
+from support import axpy, bump, closed_gate, copy_on_stream, gather, ignore, run, same, shift, until
 
-from runtime import copy, fill, host_task, read, stream_task, write
+from runtime import copy, fill, host_task, kernel, read, stream_task, write
 from scheduler import Graph
 
 GOOD, BAD = [3, 2, 1, 0], [0, 9, 9, 9]
@@ -63,6 +65,7 @@ async def test_a_task_that_returns_a_value_is_an_error(runner, task):
 async def test_a_task_may_return_the_argument_that_it_wrote(runner):
     g = Graph()
     g.add(host_task(np.negative, read(g.constant([1, 2])), write(y := g.zeros(2, "int64"))))
+    g.add(host_task(lambda y: y[1:], y))
     g.output("y", y)
     same((await g.run(runner))["y"], np.array([-1, -2]))
 
@@ -122,6 +125,96 @@ async def test_what_is_computed_from_it_raises_until_overwritten(runner):
     same(await first.numpy(), np.array([7, 7, 8, 8]))
     await second.assign([1, 2, 3, 4])
     same(await second.numpy(), np.array([1, 2, 3, 4]))
+
+
+@kernel
+def reverse_positives(i, x, out):
+    if x[i] > 0:
+        out[3 - i] = x[i]
+
+
+async def test_a_partial_write_from_it_raises_until_the_next_good_one(runner):
+    junk, out = await failed_output(runner), await runner.array([9, 9, 9, 9])
+    with pytest.raises(IndexError):
+        await run(runner, reverse_positives.command(4, junk, out))
+    with pytest.raises(IndexError):
+        await out.numpy()
+    good = await runner.array([1, 0, 0, 2])
+    await run(
+        runner, reverse_positives.command(4, good, out), reverse_positives.command(4, good, junk)
+    )
+    same(await out.numpy(), np.array([2, 9, 9, 1]))
+    with pytest.raises(IndexError):  # that left some of the junk in place
+        await junk.numpy()
+    await junk[:3].assign([1, 2, 3])
+    await junk[2:].assign([3, 4])
+    same(await junk.numpy(), np.array([1, 2, 3, 4]))
+
+
+@pytest.mark.parametrize("places", [GOOD, BAD])
+async def test_an_update_in_place_waits_to_learn_whether_its_input_is_junk(runner, places):
+    state, x = await runner.array([1, 1, 1, 1]), await runner.array([1, 2, 3, 4])
+    await run(runner, axpy.command(4, 0, x, state))
+    plan, queue = await gathering().compile(runner), runner.queue()
+    async with closed_gate(runner) as gate:
+        await runner.queue().submit(gate.command(x))
+        await queue.submit(
+            axpy.command(4, 1, await (await plan.submit(x=x, places=places))["y"], state)
+        )
+    with pytest.raises(IndexError) if places is BAD else nullcontext():
+        await queue
+    same(await state.numpy(), np.array([1, 1, 1, 1] if places is BAD else [5, 4, 3, 2]))
+
+
+async def test_a_write_of_varying_size_does_not_count_as_overwriting(runner):
+    junk, g = await failed_output(runner), Graph()
+    n = g.size(max=4)
+    g.add(copy(g.input("x", n, "int64"), junk[:n]))
+    await g.run(runner, x=[7])
+    with pytest.raises(IndexError):
+        await junk.numpy()
+
+
+@pytest.mark.parametrize("capture", [False, True])
+async def test_a_stream_task_after_a_failed_kernel_changes_no_array(runner, mode, capture):
+    g, state = Graph(), runner.zeros(4, "int64")
+    g.add(gather.command(4, g.constant(GOOD), g.input("at", 4, "int64"), y := g.zeros(4, "int64")))
+    g.add(stream_task(copy_on_stream, read(y), write(state), capture=capture))
+    plan = await g.compile(runner, mode=mode)
+    await plan(at=GOOD)
+    with pytest.raises(IndexError):
+        await plan(at=BAD)
+    same(await state.numpy(), np.arange(4))
+
+
+async def test_a_queue_skips_only_the_tasks_that_would_read_a_failure(runner, caplog):
+    x, bad, seen = await runner.array(GOOD), await runner.array(BAD), []
+    failed, derived, small = (
+        runner.zeros(4, "int64"),
+        runner.zeros(4, "int64"),
+        runner.zeros(4, "int8"),
+    )
+    commands = [gather.command(4, x, bad, failed), shift.command(4, failed, 1, derived)]
+    commands += [host_task(seen.append, read(each)) for each in (derived, x)]
+    commands.append(copy(await runner.array([1, 2, 3, 400]), small))
+    with pytest.raises(IndexError):
+        await run(runner, *commands)
+    same(seen, np.array([GOOD]))
+    await runner.aclose()
+    assert [record.exc_info[0] for record in caplog.records] == [OverflowError]
+
+
+async def test_an_error_that_takes_no_note_still_arrives(runner):
+    @dataclass(frozen=True)
+    class Rejected(Exception):
+        code: int
+
+    def check():
+        raise Rejected(400)
+
+    (g := Graph()).add(host_task(check))
+    with pytest.raises(Rejected):
+        await g.run(runner)
 
 
 async def test_one_bad_request_does_not_poison_state_that_is_updated_in_place(runner, mode):

@@ -114,3 +114,33 @@ async def test_a_caller_in_line_whose_loop_stops_holds_up_nobody(runner):
     await in_threads(lambda _: loop.run_until_complete(frozen.result()), 1)  # it has lost nothing
     np.testing.assert_array_equal(await state.numpy(), [3])
     loop.close()
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+async def test_a_loop_that_stops_in_the_middle_of_its_task_strands_nobody(runner, stateful):
+    loop, entered = asyncio.new_event_loop(), asyncio.Event()
+
+    async def store(y, x):
+        if x[0]:
+            entered.set()
+            await anyio.sleep_forever()
+
+    g, state = Graph(), runner.zeros(1, "int64")
+    first = [g.add(bump.command(1, state))] if stateful else []
+    arguments = write(y := g.zeros(1, "int64")), read(g.input("x", 1, "int64"))
+    g.add(host_task(store, *arguments), after=first)
+    g.output("y", y)
+    plan = await g.compile(runner, instances=1)
+
+    async def give_up():
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: plan(x=[1]))
+            await entered.wait()
+            group.cancel_scope.cancel()
+
+    await in_threads(lambda _: loop.run_until_complete(give_up()), 1)
+    with anyio.fail_after(20):
+        assert (await plan(x=[0]))["y"] == 0
+    await in_threads(lambda _: loop.run_until_complete(asyncio.sleep(0.01)), 1)
+    assert not asyncio.all_tasks(loop)
+    loop.close()

@@ -1,7 +1,9 @@
 """What a body's own buffers hold in each pass, and which uses of Python names it may make."""
 
 import random
+from collections import deque
 from contextlib import ExitStack, contextmanager
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -160,6 +162,16 @@ REFUSED = {
     "a tuple": ("pair = a, b\nwith loop(): step(*pair); pair = pair[::-1]", r"pair\[0\]"),
     "a dict": ("d = {'x': a}\nwith loop(): d['x'] = stepped(d['x'])", r"d\['x'\]"),
     "an attribute": ("s = Namespace(x=a)\nwith loop(): s.y = s.x = stepped(s.x)", r"s\.x"),
+    "a deque": ("d = deque([a, b])\nwith loop(): step(*d); d.rotate()", r"d\[0\]"),
+    "a slot": ("s = Slotted(a)\nwith loop(): s.x = stepped(s.x)", r"s\.x"),
+    "a member's member": (
+        "s = Namespace(p=[a, b])\nwith loop(): step(*s.p); s.p.reverse()",
+        r"s\.p\[0\]",
+    ),
+    "a dict that grows": (
+        "d = {'x': a}\nwith loop(): d['x'] = d['y'] = stepped(d['x'])",
+        r"d\['x'\]",
+    ),
     "an inner read": ("with loop():\n  with loop(): step(a, b)\n  a = b", "a"),
     "a wrapper": ("with wrapped(): a = stepped(a)", "a"),
     "a stack": ("with ExitStack() as stack: stack.enter_context(loop()); a = stepped(a)", "a"),
@@ -169,6 +181,8 @@ REFUSED = {
 ALLOWED = {
     "two swaps": "with loop():\n  for _ in range(2): step(a, b); a, b = b, a",
     "a copy back": "with loop(): b = stepped(a); g.add(copy(b, a))",
+    "a second name, copied back": "h = a\nwith loop(): h = stepped(h); g.add(copy(h, a))",
+    "a counter": "k, w = 0, [a, b]\nwith loop(): step(w[k], w[1]); step(w[1], w[0]); k += 1",
     "a scratch name": "t = a\nwith loop(): t = new(); step(a, t); step(t, a)",
     "a loop variable": "for x in b, a: pass\nwith loop():\n  for x in a, b: step(x, new())",
     "a buffer that was overwritten first": "with loop(): step(a, b); b = stepped(b); step(b, a)",
@@ -199,6 +213,7 @@ def build(program, in_function):
             yield
 
     names = dict(locals(), ExitStack=ExitStack, Namespace=SimpleNamespace, copy=copy, fill=fill)
+    names |= {"deque": deque, "Slotted": make_dataclass("Slotted", ["x"], slots=True)}
     names |= {"loop": lambda: g.loop(max_iterations=5), "when": lambda: g.when(g.constant(True))}
     lines = ["a, b = new(), new()", *program.splitlines()]
     exec("\n  ".join(["def f():", *lines]) + "\nf()" if in_function else "\n".join(lines), names)
@@ -217,6 +232,13 @@ def test_a_name_cannot_carry_a_buffer_out_of_a_pass(case, in_function):
 @pytest.mark.parametrize("case", ALLOWED)
 def test_other_uses_of_names_are_left_alone(case, in_function):
     assert any(node.nested for node in build(ALLOWED[case], in_function).snapshot().dag)
+
+
+@pytest.mark.parametrize("pair", ["[a, b]", "g.zeros((2, len(a)), 'int64')"])
+def test_an_index_cannot_flip_between_two_buffers(pair):
+    program = f"pair, k = {pair}, 0\nwith loop(): step(pair[k], pair[1 - k]); k = 1 - k"
+    with pytest.raises(ValueError, match=r"changes `k` while it reads one part of `pair`"):
+        build(program, in_function=True)
 
 
 def test_a_condition_may_rebind_a_name_that_nothing_uses_afterwards():

@@ -95,6 +95,7 @@ async def compile_plan(
     await resources.reserve(layout.array_reads + layout.array_writes, layout.array_writes)
     device = await resources.pool.allocate(count * layout.device_bytes)
     pinned = await resources.pool.allocate(count * layout.pinned_bytes, "pinned")
+    pinned.share()  # callers copy through it with no lock, even while the runner closes
     await resources.loader.load(await engine.offload(factory.programs).result())
     constants: dict[Storage, Array] = {}
     for storage in layout.constants:

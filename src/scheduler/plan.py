@@ -60,7 +60,8 @@ class Plan:
     async def submit(self, /, **inputs: object) -> Run:
         """Return once a run is queued, which fixes its order. NumPy inputs may then be reused."""
         run = await self._start(inputs, self._submitted)
-        run.poll()  # the host may have run it already, and others may be in line for its instance
+        if run.poll():  # the host has run it already, and a loop of these must not hog the thread
+            await checkpoint()
         return Run(run)
 
     async def profile(self, /, **inputs: object) -> Trace:
@@ -78,12 +79,12 @@ class Plan:
             instance = None
         if instance is None:
             instance = await self._wait_for_instance(inputs)
+        run = kind(admission, instance)
         try:
             if self._wrong_names(inputs):
                 raise self._signature.mismatch(inputs)
             if self._sized:
                 instance.resize(inputs)
-            run = kind(admission, instance)
             for port in instance.ports.inputs:
                 if pending := port.stage(inputs[port.name], run):
                     await self._await_in_turn(pending, instance)
@@ -105,7 +106,10 @@ class Plan:
             return run
         except BaseException:
             admission.end_turn(instance)
-            admission.give_back(instance)
+            if run.started:
+                run.poll()
+            else:
+                admission.give_back(instance)
             raise
 
     async def _await_in_turn(self, pending: Awaitable[object], instance: Instance) -> None:

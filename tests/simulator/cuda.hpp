@@ -187,6 +187,7 @@ CALL(cuEventDestroy, (Handle event), destroy<Event>(event))
 CALL(cuEventRecord, (Handle event, Handle stream), record(event, stream))
 CALL(cuEventSynchronize, (Handle event), synchronize_event(event))
 CALL(cuEventElapsedTime, (float* ms, Handle start, Handle end), *ms = elapsed_ms(start, end))
+EXPORT int cuStreamQuery(Handle stream) { return query_stream("cuStreamQuery", top(), stream); }
 EXPORT int cuEventQuery(Handle event) { return query("cuEventQuery", top(), event); }
 
 #define NODE Handle *node, Handle graph, const Handle *after

@@ -131,6 +131,9 @@ CALL(hipEventCreateWithFlags, (Handle* event, unsigned flags),
 CALL(hipEventDestroy, (Handle event), destroy<Event>(event))
 CALL(hipEventRecord, (Handle event, Handle stream), record(event, stream))
 CALL(hipEventElapsedTime, (float* ms, Handle start, Handle end), *ms = elapsed_ms(start, end))
+EXPORT int hipStreamQuery(Handle stream) {
+  return remember(query_stream("hipStreamQuery", selected, stream));
+}
 EXPORT int hipEventQuery(Handle event) { return remember(query("hipEventQuery", selected, event)); }
 
 #define NODE Handle *node, Handle graph, const Handle *after, size_t count

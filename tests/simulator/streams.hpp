@@ -212,6 +212,19 @@ inline int query(const char* name, Gpu* gpu, Handle handle) {
   return pending ? NOT_READY : status;
 }
 
+inline int query_stream(const char* name, Gpu* gpu, Handle handle) {
+  bool pending = false;
+  int status = serve(name, gpu, [&] {
+    unsafe_in_capture();
+    current();
+    auto stream = find_stream(handle);
+    forbid_in_capture(*stream);
+    pending = stream->tail && !stream->tail->done;
+    if (unfinished) hurry();
+  });
+  return pending ? NOT_READY : status;
+}
+
 inline void synchronize_event(Handle event) {
   unsafe_in_capture();
   await(current(), recorded(event)->last, "to synchronise");

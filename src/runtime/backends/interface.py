@@ -199,6 +199,9 @@ class Stream(ABC):
     def launch(self, launch: Launch) -> None:
         self.prepare(launch)()
 
+    def check(self) -> None:  # noqa: B027
+        """Raise if the device has faulted. It never blocks."""
+
     @abstractmethod
     def signal(self, count: int) -> None:
         """Store `count` in `progress` once the host can see the results of all earlier work."""

@@ -10,10 +10,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from functools import partial
 from operator import attrgetter
-from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, TypeVar, cast
 
@@ -26,8 +25,10 @@ def running_event_loop() -> Any:
     """This thread's asyncio loop or trio token, or None."""
     if loop := _asyncio_loop():
         return loop
-    trio = sys.modules.get("trio")
-    return trio.lowlevel.current_trio_token() if trio and trio.lowlevel.in_trio_run() else None
+    try:
+        return sys.modules["trio"].lowlevel.current_trio_token()
+    except (KeyError, AttributeError, RuntimeError):  # not imported, half imported, or not running
+        return None
 
 
 def call_soon(event_loop: Any, function: Callable[[], object]) -> bool:
@@ -131,11 +132,16 @@ class Condition:
 
     def block(self, holds: Callable[[], object], timeout: float | None = None) -> None:
         """Block this thread until `holds`, or until nothing has notified for `timeout` seconds."""
-        notices: SimpleQueue[None] = SimpleQueue()
-        self.listeners[listener := partial(notices.put, None)] = None
+        # Not a SimpleQueue: before Python 3.13, its `get` can miss a timeout and wait for ever.
+        (quiet := threading.Lock()).acquire()
+
+        def listener() -> None:
+            with contextlib.suppress(RuntimeError):  # it has been notified already
+                quiet.release()
+
+        self.listeners[listener] = None
         try:
-            with contextlib.suppress(Empty):
-                while not holds():
-                    notices.get(timeout=timeout)
+            while not holds() and quiet.acquire(timeout=-1 if timeout is None else timeout):
+                pass
         finally:
             del self.listeners[listener]

@@ -78,7 +78,7 @@ def _hand_over(array: Buffer, stream: int | None) -> int:
     consumer = None
     if on_stream and resources.target.driver_streams:
         consumer = resources.device.foreign_stream(stream)
-    own, began = resources.tracked_stream(), next(clock)
+    own, began = resources.tracked_stream(), clock()
     own.touch([array], [array])
     batch, fence = own.fence()
     # The consumer cannot be told of an error later, so a run that could fail must end first.

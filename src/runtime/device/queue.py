@@ -23,7 +23,7 @@ from runtime.streams.reduce_memory import ReduceMemory
 from runtime.streams.tracked_stream import Batch, DriverCall
 
 _CAPACITY = MAX_DEPTH // 2  # unfinished driver calls beyond which `submit` waits
-_PAUSES = [False] * 63 + [True]  # at which submissions to let other tasks run, and look for room
+_PAUSE_EVERY = 128  # driver calls, after which `submit` lets other tasks run and looks for room
 _STATUS_WORDS = 1024  # more than can be unfinished, so that each launch has its own
 
 
@@ -31,7 +31,7 @@ class RunQueueEvent:
     """The point that a queue had reached when `record` was called, and no other."""
 
     def __init__(self, batch: Batch, fence: Fence | None) -> None:
-        self._batch, self._fence, self._recorded_at = batch, fence, next(clock)
+        self._batch, self._fence, self._recorded_at = batch, fence, clock()
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._batch.result(self._recorded_at)
@@ -79,12 +79,12 @@ class RunQueue:
         self._resources, self._id = resources, next(_queue_ids)
         self._tracked = resources.tracked_stream(priority)
         self._stream, self._stats = self._tracked.stream, resources.engine.stats
-        self._pause_is_due = itertools.cycle(_PAUSES).__next__
+        self._pause_at = self._stream.accepted + _PAUSE_EVERY
         self._statuses: tuple[int, memoryview] | None = None
         self._status_slots = itertools.cycle(range(_STATUS_WORDS))
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self._tracked.last.result(next(clock))
+        return self._tracked.last.result(clock())
 
     def record(self, timer: bool = False) -> RunQueueEvent:
         """Mark all the work submitted so far."""
@@ -109,7 +109,7 @@ class RunQueue:
             if isinstance(command, HostCommand):
                 return await self._submit_task(command)
             prepared = await self._prepare(command)
-        if self._pause_is_due():
+        if self._stream.accepted >= self._pause_at:
             await self._make_room()
         if prepared.may_fail:
             self._submit_checked(command, prepared)
@@ -127,6 +127,7 @@ class RunQueue:
             if stream.accepted - oldest.position < _CAPACITY:
                 break
             await oldest.wait()
+        self._pause_at = stream.accepted + _PAUSE_EVERY
 
     async def _reserve(self, command: RunCommand) -> None:
         if command.variables:

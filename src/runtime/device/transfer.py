@@ -106,13 +106,18 @@ async def upload(
             send(piece, address, chunk.block, chunk.offset)
             chunk.in_use_until = stream.end()
 
+    def at_once(move: Callable[..., None], *staging: Block) -> None:
+        with resources.engine.lock:  # so that another thread cannot close the runner meanwhile
+            resources.engine.check()
+            move(values, address_of(array), *staging)
+
     if direct:
-        write(values, address_of(array)) if small else await _in_pieces(values, array, write, False)
+        at_once(write) if small else await _in_pieces(values, array, write, False)
         return array
     stream = resources.housekeeping if small else resources.tracked_stream()
     claims = stream.claims([], [array])
     if small:
-        send(values, address_of(array), await resources.staging.bounce(storage.nbytes()))
+        at_once(send, await resources.staging.bounce(storage.nbytes()))
         stream.end()
     else:
         await resources.staging.reserve_chunks()

@@ -33,12 +33,17 @@ class Closable(Protocol):
 
 
 class Dependent(Protocol):
+    def refuse_work(self) -> None:
+        """Take no more, since the runner has begun to close."""
+
     def disconnect(self) -> None:
         """Stop touching the device's memory, which is about to go."""
 
 
 class InFlight(Protocol):
     """Unfinished work, as its engine sees it. `Point` documents the methods."""
+
+    stream: Any
 
     @property
     def issued(self) -> bool: ...
@@ -123,8 +128,6 @@ class Engine:
         """Events that are free to record again: plain ones, and timers."""
         self._natives: dict[Closable, None] = {}
         device.connect(self.poll, self.in_flight)
-        self._probe = self.own(device.event(False))
-        self.own(device.stream(0)).record(self._probe)
         _engines.add(self)
 
     def check(self) -> None:
@@ -136,8 +139,10 @@ class Engine:
 
     def probe(self) -> None:
         """As `check`, but it asks the driver, since a fault shows only to someone who asks."""
-        self.check()
-        self._probe.done()
+        with self.lock:  # closing destroys the streams
+            self.check()
+            busy = (work.stream for work in list(self.in_flight) if work.issued)
+            next(busy, self.streams[0]).native.check()
 
     def failure(self, error: BaseException) -> Failure:
         """A new failure, which is logged if nobody has heard of it when the runner closes."""
@@ -220,14 +225,15 @@ class Engine:
     def shut_down(self, free_memory: Callable[[], None]) -> None:
         """Drop the host steps, wait for what the device has, and release it all. It blocks."""
         self.closing = RuntimeError("the runner was closed before all of this work had run")
-        while self.in_flight and not self.device.fault:
+        with self.lock:
+            for dependent in list(self.dependents):
+                dependent.refuse_work()
+        while not self._break_if_idle():
             for work in list(self.in_flight):
                 work.interrupt(self.closing)
             with suppress(DeviceError):
                 for work in self.unfinished():
                     work.block()
-        with self.lock:
-            self._break(self.device.fault or RuntimeError("this runner is closed"))
         for work in list(self.in_flight):
             work.interrupt(self.closing)
         self.jobs.ended.block(self.jobs.is_idle)
@@ -241,6 +247,12 @@ class Engine:
             self.device.close()
 
         self._stalling(release)()
+
+    def _break_if_idle(self) -> bool:
+        with self.lock:
+            if self.device.fault or not self.in_flight:
+                self._break(self.device.fault or RuntimeError("this runner is closed"))
+            return bool(self.broken)
 
     def _break(self, error: Exception) -> None:
         self.broken = error

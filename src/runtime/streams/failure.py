@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 
-clock = itertools.count()
+clock = itertools.count().__next__
 """Orders the moments at which waits begin and errors are raised."""
 
 
@@ -33,7 +33,7 @@ class Failure:
         place, it is left to be logged."""
         (self._original or self)._heard |= error is None or error is self.error
         if self._raised_at is None:
-            self._raised_at = next(clock)
+            self._raised_at = clock()
         return self.error
 
     def log_unless_heard(self) -> None:

@@ -50,6 +50,7 @@ class DeferredStep:
     """It can be issued only once this has been."""
     on_host: bool = False
     """If so, `issue` runs in a thread of its own, and calls `end_host_step`."""
+    may_need_loop: bool = False
     error: Exception | None = None
 
 
@@ -77,6 +78,9 @@ class OrderedStream:
         self._awaiting_issue: list[tuple[int, Callable[[], object]]] = []
         engine.dependents.add(self)
         engine.streams.append(self)
+
+    def refuse_work(self) -> None:
+        self.room_until = -1
 
     def disconnect(self) -> None:
         self.progress, self.room_until, self.lock = [0], -1, self.engine.lock
@@ -109,14 +113,15 @@ class OrderedStream:
         """Update `room_until`, and say whether calls up to a position can be issued at once."""
         self.engine.check()
         held_back = self.backlog or self.engine.stalls.running
-        self.room_until = -1 if held_back else self.progress[0] + MAX_DEPTH
-        return end <= self.room_until
+        limit = -1 if held_back else self.progress[0] + MAX_DEPTH
+        self.room_until = -1 if self.engine.closing else limit  # the slow path refuses new work
+        return end <= limit
 
     def enqueue_host(self, run: Callable[[], object], calls: int) -> None:
         """Call `run` in a thread once all before it is issued, and issue nothing more meanwhile."""
         with self.lock:
             self._fence_unfinished_work()
-            self._defer(DeferredStep(self.accepted, calls, run, on_host=True))
+            self._defer(DeferredStep(self.accepted, calls, run, on_host=True, may_need_loop=True))
 
     def signal(self) -> int:
         """Have the device report when all work so far has finished. Gives that position."""
@@ -127,8 +132,8 @@ class OrderedStream:
             else:
                 self.native.signal(position)
                 self.accepted = position
-            if batch := self.open_batch:
-                batch.position = position
+            if self.open_batch:
+                self.open_batch.position = position
                 self.open_batch = None
             return position
 
@@ -194,7 +199,7 @@ class OrderedStream:
                 for step in stream.backlog:
                     if step.start < position and step not in seen:
                         seen.add(step)
-                        if step.on_host:
+                        if step.may_need_loop:
                             raise RuntimeError(
                                 "this would block on work that needs the event loop; "
                                 "await the queue, event or run first"

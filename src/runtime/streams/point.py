@@ -112,7 +112,8 @@ class Point:
                 return LONGEST_SLEEP  # the poller is woken when more is issued
             self._first_seen, self._expected = now, stream.expected_seconds
         # A lower bound: an estimate that included the poller's own sleep would never shrink.
-        stream.expected_seconds = age = now - self._first_seen
+        # Another thread may have seen it first, but after `now`.
+        stream.expected_seconds = age = max(now - self._first_seen, 0)
         return sleep_for(age, self._expected)
 
     async def wait(self) -> None:

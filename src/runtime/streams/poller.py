@@ -106,7 +106,8 @@ class Poller:
         """Block this thread until `holds`. Raises if the device faults or its runner closes."""
         engine, start = self._engine, time.perf_counter()
         while not holds():
-            engine.probe()  # a driver call, which also lets other threads have the GIL
+            engine.probe()
+            time.sleep(0)  # lets other threads have the GIL, and the engine's lock
             rest = sleep_for(time.perf_counter() - start, 0) if engine.polled else LONGEST_SLEEP
             if rest:
                 engine.progressed.block(holds, rest)

@@ -145,6 +145,7 @@ class Pool:
         self._engine.unfinished()  # finished work may still hold a block
         while not (block := shelf.take()):  # another task may take what this one adds
             await self._replenish(shelf)
+            self._engine.check()
         return block
 
     def allocate_now(self, nbytes: int, memory: Memory = "device") -> Block:
@@ -198,6 +199,8 @@ class Pool:
     def close(self) -> None:
         """Free all but what callers and other libraries still use. It blocks."""
         self._closed = True
+        for shelf in list(self._shelves.values()):
+            shelf.idle.clear()
         self._free([address for address in list(self._owned) if address not in self.shared])
 
     def _await_default_stream(self) -> None:

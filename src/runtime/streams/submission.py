@@ -13,7 +13,7 @@ from runtime.streams.claims import Claims, claimed, claims_on, order, overwrite
 from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure
 from runtime.streams.ordered_stream import OrderedStream
-from runtime.streams.point import Outcome, Point
+from runtime.streams.point import OPEN, Outcome, Point
 
 
 class Work(Protocol):
@@ -60,14 +60,14 @@ class Submission(Point):
         """Claim its arrays and queue it. This fixes its order among all work on those arrays."""
         stream = self.stream
         with stream.lock:
-            stream.in_flight[self] = owner
-            position = stream.accepted + 1
-            for claim in self.claims:
-                claim.position = position
-                if not claim.up_to_date:
-                    position = self._order(work)
-                    break
             try:
+                stream.in_flight[self] = owner
+                position = stream.accepted + 1
+                for claim in self.claims:
+                    claim.position = position
+                    if not claim.up_to_date:
+                        position = self._order(work)
+                        break
                 if self.stepwise or (
                     position > stream.room_until and not stream.has_room(position)
                 ):
@@ -76,8 +76,8 @@ class Submission(Point):
                 else:
                     work.replay(position)
                     self.position = stream.accepted = position
-            except Exception as error:
-                self.position = self._fail_to_start(error)
+            except BaseException as error:
+                self._fail_to_start(error)
         stream.stats.launches += work.kernel_count
         if may_log_launches():
             log.debug("launch %s", work.kernel_names)
@@ -89,14 +89,21 @@ class Submission(Point):
             self.stepwise = True  # it must learn how those end before it changes anything
         return self.stream.accepted + 1
 
-    def _fail_to_start(self, error: Exception) -> int:
+    def _fail_to_start(self, error: BaseException) -> None:
+        """Some of its work may have been issued, so it ends as any run does."""
         try:
             position = self._signal_end()
         except Exception:  # the device has faulted, or the runner has closed
-            del self.stream.engine.in_flight[self]
+            self.stream.in_flight.pop(self, None)
             raise
         self.fail(error)
-        return position
+        self.position = position
+        if not isinstance(error, Exception):  # such as KeyboardInterrupt
+            self.raise_failure()
+
+    @property
+    def started(self) -> bool:
+        return self.position != OPEN
 
     def _signal_end(self) -> int:
         position = self.stream.signal()

@@ -44,7 +44,7 @@ class Batch(Point):
         if self.checks:
             found = list(self.previous.failures) if self.previous else []
             found = [(at, each) for at, each in found if each.visible_to(self.opened_at)]
-            found += [(at, each) for at, ask, _ in self.checks for each in ask()]
+            found += self._ask()
             # Keep each failure once, at the position where it first appears.
             first = {failure: at for at, failure in reversed(found)}
             self.failures = [(first[each], each) for each in dict.fromkeys(f for _, f in found)]
@@ -55,8 +55,15 @@ class Batch(Point):
             self.previous = None
         del self.held
 
+    def _ask(self) -> list[tuple[int, Failure]]:
+        engine = self.stream.engine
+        with engine.lock:  # closing frees the memory that checks read
+            if engine.broken:
+                return [(0, engine.failure(engine.broken))]
+            return [(at, each) for at, ask, _ in self.checks for each in ask()]
+
     def continue_from(self, previous: Batch) -> None:
-        self.previous, self.opened_at = previous, next(clock)
+        self.previous, self.opened_at = previous, clock()
         self.expect(ErrorCheck(0, list, previous))
         self.may_fail = previous.may_fail and not (previous.finished and not previous.failures)
 
@@ -66,7 +73,7 @@ class Batch(Point):
 
     def error_check(self, position: int, reader_position: int) -> ErrorCheck | None:
         """A check that gives a later reader its errors up to `position`, if it can have any."""
-        now = next(clock)
+        now = clock()
 
         def inherited() -> list[Failure]:
             return [each for at, each in self.failures if at <= position and each.visible_to(now)]
@@ -103,6 +110,8 @@ class DriverCall(NamedTuple):
     claims: Claims
     hold: object = None
     results: Results = Results()
+    writes_nothing: bool = False
+    """If so, its claims only fix an order."""
 
 
 class TrackedStream:
@@ -120,7 +129,7 @@ class TrackedStream:
             self._streams.give_back(self.stream)
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self.last.result(next(clock))
+        return self.last.result(clock())
 
     def end(self) -> Batch:
         """The batch that ends with all the work so far."""
@@ -143,10 +152,9 @@ class TrackedStream:
         return self.last if self.stream.open_batch else self._new_batch()
 
     def _new_batch(self) -> Batch:
-        last = self.last
-        batch = self.last = Batch()
-        stream = batch.stream = self.stream
-        stream.open_batch = batch
+        last, stream = self.last, self.stream
+        batch = self.last = stream.open_batch = Batch()
+        batch.stream = stream
         batch.held = [self]
         stream.in_flight[batch] = True
         if not last.finished or last.failures:
@@ -185,9 +193,11 @@ class TrackedStream:
         claims, results = operation.claims, operation.results
         tainting_runs = self._order(claims, bool(ask))
         written = [buffer for claim, buffer in claims.items() if claim.writing]
-        if tainting_runs and any(each not in results.replaced for each in written):
+        keeps_old_values = any(each not in results.replaced for each in written)
+        if tainting_runs and keeps_old_values and not operation.writes_nothing:
             # Junk must not reach memory that will not be marked as holding it.
             self._enqueue_host(lambda step: operation.issue(), claims, tainting_runs, False)
+            self.stream.backlog[-1].may_need_loop = False
             deferred = None
         else:
             deferred = self.stream.accept(operation.issue)
@@ -204,6 +214,9 @@ class TrackedStream:
 
     def _order(self, claims: Claims, may_fail: bool) -> list[Outcome]:
         """As `order`. It also notes which arrays an error on this stream could have reached."""
+        if self.engine.closing:
+            self.engine.check()
+            raise RuntimeError("this runner is closed")
         if not self.last.may_fail:
             self._suspects.clear()
         inherited: list[ErrorCheck] = []
@@ -226,7 +239,7 @@ class TrackedStream:
 
     def touch(self, reads: Sequence[Buffer], writes: Sequence[Buffer] = ()) -> None:
         """Take a place in the order of work on these arrays, without doing anything to them."""
-        self.call(lambda: None, self.claims(reads, writes))
+        self.submit(DriverCall(lambda: None, self.claims(reads, writes), writes_nothing=True))
 
     def submit_host(
         self,
@@ -263,7 +276,7 @@ class TrackedStream:
 
         step = HostStep(self.stream, Caller(), run, lambda e: failures.append(engine.failure(e)))
         self._open()
-        before, queued_at = self.end(), next(clock)
+        before, queued_at = self.end(), clock()
         step.enqueue()
         batch, position = self._open(), self.stream.accepted
         batch.held.append(claims)

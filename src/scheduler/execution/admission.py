@@ -80,7 +80,7 @@ class Admission:
     def check_open(self) -> None:
         self._engine.check()
         if self._closed:
-            raise RuntimeError("this plan is closed")
+            raise RuntimeError(f"this {'runner' if self._engine.closing else 'plan'} is closed")
 
     async def take(self) -> Instance:
         """Wait in line for an instance."""
@@ -126,6 +126,7 @@ class Admission:
             self.give_back(instance)
 
     def _take_back_from_stopped_loops(self) -> None:
+        self._engine.poll()  # a run that the host made in its caller waits for that caller to look
         with self.lock:
             for ticket in list(self._lent):
                 if ticket.caller.is_stopped:
@@ -179,16 +180,24 @@ class Admission:
             ticket.changed.notify()
         self.has_waiters = bool(line) or self._closed
 
-    def disconnect(self) -> None:
+    def refuse_work(self) -> None:
         """Refuse all callers from now on, and those in line."""
         self.ready, self._closed, self.has_waiters = [], True, True
         if not self._engine.forked:
             with self.lock:
                 self._serve()
 
+    def disconnect(self) -> None:
+        """Drop the instances. Their pinned memory goes once no other thread is using it."""
+        self.refuse_work()
+        self._owned = 0
+        if not self._engine.forked:
+            self.free.clear()
+            self._returned.notify()
+
     async def close(self, wait: bool) -> list[Instance]:
         """Refuse all callers, and hand over the instances once their runs have ended."""
-        self.disconnect()
+        self.refuse_work()
         try:
             if not wait:
                 self._cancel_runs()

@@ -187,6 +187,7 @@ def _driver(cu: Any) -> Driver:
         create_event=lambda timer: cu.cuEventCreate(0 if timer else untimed),
         destroy_event=cu.cuEventDestroy,
         query=cu.cuEventQuery,
+        query_stream=cu.cuStreamQuery,
         synchronize=cu.cuEventSynchronize,
         elapsed=cu.cuEventElapsedTime,
         load_module=cu.cuModuleLoadData,

@@ -36,7 +36,7 @@ FORK_ADVICE = (
 
 # Besides allocating and freeing: the calls that wait for the device, or that may allocate or free.
 _UNSAFE_IN_CAPTURE = (
-    *("query", "synchronize", "elapsed", "memory_info", "advise"),
+    *("query", "query_stream", "synchronize", "elapsed", "memory_info", "advise"),
     *("create_stream", "destroy_stream", "create_event", "destroy_event"),
     *("load_module", "unload_module", "get_function", "instantiate", "destroy_executable"),
 )
@@ -119,6 +119,7 @@ class Driver:
     """Takes whether the event is a timer."""
     destroy_event: Call
     query: Call
+    query_stream: Call
     synchronize: Call
     elapsed: Call
 

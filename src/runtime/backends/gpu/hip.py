@@ -151,6 +151,7 @@ def _driver(hip: Any) -> Driver:
         ),
         destroy_event=hip.hipEventDestroy,
         query=hip.hipEventQuery,
+        query_stream=hip.hipStreamQuery,
         synchronize=synchronize,
         elapsed=hip.hipEventElapsedTime,
         load_module=hip.hipModuleLoadData,

@@ -117,6 +117,9 @@ class HipGraph(LooplessGraph):
                 events = [self._start]
             calls += [partial(driver.wait, on.native, event.native, 0) for event in events]
             calls += [graph.launcher(on)] if graph else []
+            # Recorded inside the graph, it could let the run end while that launch is in flight.
+            if chain.nodes and (end := self._events.get(chain.nodes[-1])):
+                calls.append(partial(driver.record, end.native, on.native))
 
         def launch() -> Any:
             for call in calls:
@@ -147,7 +150,7 @@ class HipGraph(LooplessGraph):
             if (node := self._nodes[index]).add:
                 last = [node.add(graph, last)]
                 node.placed = graph, last[0]
-            if index in self._events:
+            if index in self._events and index != chain.nodes[-1]:
                 last = [graph.add_record(self._events[index], last)]
         graph.instantiate()
 

@@ -99,6 +99,12 @@ class GpuStream(Stream):
 
         return issue
 
+    def check(self) -> None:
+        with self._device:
+            (status,) = self._device.try_call(self._driver.query_stream, self.native)
+        if status and status != NOT_READY:
+            raise self._device.error("querying a stream", status)
+
     def signal(self, count: int) -> None:
         if not (status := self._enter()):
             status = self.write_progress(count, 0)[0]

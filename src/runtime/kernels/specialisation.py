@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runtime.language.analysis.divergence import Divergence, check_group
 from runtime.language.analysis.integer_flow import EXTENT
+from runtime.language.analysis.precision import faster_math
 from runtime.language.analysis.races.rules import Race, races
 from runtime.language.analysis.races.updates import Update, made_atomic
 from runtime.language.analysis.summary import Summary, analyse
@@ -63,7 +64,7 @@ class Specialisation:
                 check_group(kernel)
         except Divergence as error:
             raise translation.error(error, error.statement) from None
-        summary = analyse(kernel)
+        summary = analyse(faster_math(kernel))
         positions = [use.memory.position for use in summary.uses]
         numbers = {scalar: number for number, scalar in enumerate(summary.scalars)}
         return Version(

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from runtime.language import tree
 from runtime.language.tree import Apply, Constant, Expression, Index, Interval, Scalar, Variable
 from runtime.language.types import Type
 from runtime.limits import MAX_ELEMENTS
@@ -21,6 +22,10 @@ _MONOTONIC: dict[str, Callable[..., Any]] = {
     "multiply": operator.mul,
     **dict.fromkeys(("pick_lesser", "minimum"), min),
     **dict.fromkeys(("pick_greater", "maximum"), max),
+}
+_RANGES: dict[str, Interval] = {
+    **dict.fromkeys(("sin", "cos", "tanh", "math_erf"), (-1, 1)),
+    **dict.fromkeys(("exp", "exp2", "cosh", "sqrt"), (0, math.inf)),
 }
 
 
@@ -45,6 +50,38 @@ def interval(value: Expression) -> Interval:
         overflows = value.type.overflow <= max(map(abs, span)) < math.inf
         return _whole(value.type) if overflows else span
     return span if within(span, value.type) else _whole(value.type)
+
+
+def growth(block: tree.Block, total: Variable) -> Interval | None:
+    """How much a block can add to an integer. None unless it only adds, a known number of times."""
+    low: float = 0
+    high: float = 0
+    for statement in block:
+        match statement:
+            case tree.Assign(target, value) if target == total != value:
+                parts = [_step(value, total)]
+            case tree.Access() if statement.target == total:
+                return None
+            case _:
+                parts = [growth(each, total) for each in tree.blocks(statement)]
+        for part in parts:
+            times = statement.trips if isinstance(statement, tree.For) else 1
+            if isinstance(statement, tree.While | tree.ForItems):
+                times = None
+            if part is None or (times is None and part != (0, 0)):
+                return None
+            low, high = low + min(part[0], 0) * (times or 0), high + max(part[1], 0) * (times or 0)
+    return low, high
+
+
+def _step(value: Expression, total: Variable) -> Interval | None:
+    """What `value` adds to `total`."""
+    match value:
+        case Apply("add", (first, second)) if total in (first, second):
+            return interval(second if first == total else first)
+        case Apply("subtract", (first, second), type) if first == total:
+            return interval(Apply("negative", (second,), type))
+    return None
 
 
 def _whole(type: Type) -> Interval:
@@ -76,13 +113,16 @@ def _of_one(name: str, span: Interval, source: Type, result: Type) -> Interval |
         return -high, -low
     if name in ("absolute", "fabs"):
         return max(low, -high, 0), max(-low, high)
+    if name in _RANGES:
+        return _RANGES[name]
+    if name == "square":
+        return 0, max(low * low, high * high)
     if max(-low, high) == math.inf:
         return None
-    if name == "cast":  # NaN becomes 0
+    if name in ("cast", "truncate", "whole_part"):  # NaN becomes 0
         return min(math.trunc(low), 0), max(math.trunc(high), 0)
-    if name in ("floor", "ceil", "trunc", "rint"):
-        return math.floor(low), math.ceil(high)
-    return (0, max(low * low, high * high)) if name == "square" else None
+    rounds = name in ("floor", "ceil", "trunc", "rint")
+    return (math.floor(low), math.ceil(high)) if rounds else None
 
 
 def _of_two(name: str, left: Interval, right: Interval, result: Type) -> Interval | None:

@@ -84,7 +84,6 @@ UFUNCS = frozenset({
     "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
     "square",
 })  # fmt: skip
-_LIBRARY = {*TRANSCENDENTAL, "power", "fmod"}
 _WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
 
 TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
@@ -117,31 +116,10 @@ def cast(value: Expression, type: Type) -> Expression:
                     return Constant(type.dtype.type(number).item(), type)
             except OverflowError:
                 raise Refusal(f"a constant is too large for {type.dtype}") from None
-    if source == FLOAT and type in (FLOAT16, FLOAT32) and (single := _in_float32(value)):
-        return cast(single, type)
+    if type.kind == "f" and isinstance(value, Apply) and value.operation == "truncate":
+        # As in `x - math.floor(x)`. Many processors have no vector conversion of 64-bit integers.
+        return cast(Apply("whole_part", value.operands, value.operands[0].type), type)
     return value if source == type else Apply("cast", (value,), type)
-
-
-def _in_float32(value: Expression) -> Expression | None:
-    """For a cast to float32: a `math` function of float32 values, computed in float32."""
-    match value:
-        case Apply("widen", (narrow,)):
-            return narrow
-        case Apply(name, (narrow,)) if name.startswith("wide_"):
-            return Apply(name.removeprefix("wide_"), (cast(narrow, FLOAT32),), FLOAT32)
-        case Apply(name, operands) if name in ("fabs", "copysign") or (
-            (name in _LIBRARY or name.startswith("math_"))
-            and any(isinstance(each, Apply) for each in operands)
-            and all(map(_is_float32, operands))
-        ):
-            return Apply(name, tuple(cast(each, FLOAT32) for each in operands), FLOAT32)
-    return None
-
-
-def _is_float32(value: Expression) -> bool:
-    if isinstance(value, Constant):
-        return abs(value.value) < FLOAT32.overflow and float(np.float32(value.value)) == value.value
-    return isinstance(value, Apply) and value.operation == "widen"
 
 
 def truth(value: Expression) -> Expression:
@@ -311,9 +289,7 @@ def float_function(name: str, *operands: Expression) -> Expression:
     first = operands[0]
     if first.type.kind == "f" and name in PREDICATES | ROUNDINGS:  # exact in any float type
         return _build(name, [first], BOOL if name in PREDICATES else first.type)
-    if name in VECTORISED and first.type in (FLOAT16, FLOAT32):
-        return Apply(f"wide_{name}", (first,), FLOAT)
-    # "widen" is a cast that `_in_float32` may undo.
+    # "widen" is a cast that analysis/precision.py may undo.
     floats = [
         Apply("widen", (each,), FLOAT)
         if each.type in (FLOAT16, FLOAT32) and not isinstance(each, Constant)

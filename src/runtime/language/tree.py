@@ -6,9 +6,9 @@ Expressions have no effects. Whatever touches memory is a statement, so effects 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 from runtime.language.types import INT, Type
 
@@ -147,12 +147,16 @@ class For:
     step: Expression
     body: Block
 
-    def at_most(self, trips: int) -> bool:
-        """Whether its range is constant and no longer than this."""
+    @property
+    def trips(self) -> int | None:
+        """The length of its range, if that is constant."""
         match self.start, self.stop, self.step:
             case Constant(int(start)), Constant(int(stop)), Constant(int(step)) if step:
-                return not range(start, stop, step)[trips:]
-        return False
+                return max(-((start - stop) // step), 0)
+        return None
+
+    def at_most(self, trips: int) -> bool:
+        return self.trips is not None and self.trips <= trips
 
 
 @dataclass(frozen=True)
@@ -291,9 +295,45 @@ def expressions(*roots: Expression) -> Iterator[Expression]:
             pending += expression.operands
 
 
+def substituted(value: Expression, values: Mapping[Expression, Expression]) -> Expression:
+    """The expression with some of its variables replaced."""
+    if isinstance(value, Apply):
+        return replace(value, operands=tuple(substituted(e, values) for e in value.operands))
+    return values.get(value, value)
+
+
 def evaluated(block: Block) -> Iterator[Expression]:
     """Every expression and subexpression in the block."""
     return expressions(*(operand for each in statements(block) for operand in operands(each)))
+
+
+def rewritten(block: Block, change: Callable[[Expression], Expression]) -> Block:
+    """The block with each expression that a statement evaluates put through `change`."""
+
+    def part(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(part, value))
+        if isinstance(value, Statement):
+            names = vars(value).keys() - {"target", "counter"}
+            return replace(value, **{name: part(getattr(value, name)) for name in names})
+        return change(value) if isinstance(value, Expression) else value
+
+    return tuple(map(part, block))
+
+
+def replaced(block: Block, changes: Mapping[int, Block]) -> Block:
+    """The block with some of its statements, which are given by id, each replaced by others."""
+    result: list[Statement] = []
+    for each in block:
+        if id(each) in changes:
+            result += changes[id(each)]
+        elif isinstance(each, If):
+            result.append(If(each.condition, *(replaced(arm, changes) for arm in blocks(each))))
+        elif isinstance(each, AnyLoop | Labelled):
+            result.append(replace(each, body=replaced(each.body, changes)))
+        else:
+            result.append(each)
+    return tuple(result)
 
 
 def accesses(block: Block) -> list[Access]:

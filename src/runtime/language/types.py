@@ -70,7 +70,7 @@ class Type:
 
 BOOL, INT, FLOAT = Type("b", 1, True), Type("i", 8, True), Type("f", 8, True)
 WIDENED_BOOL, WIDENED_INT = Type("b", 1, True, True), Type("i", 8, True, True)
-NUMPY_BOOL, INT64, UINT64 = Type("b", 1), Type("i", 8), Type("u", 8)
+NUMPY_BOOL, INT32, INT64, UINT64 = Type("b", 1), Type("i", 4), Type("i", 8), Type("u", 8)
 FLOAT16, FLOAT32, FLOAT64 = Type("f", 2), Type("f", 4), Type("f", 8)
 
 

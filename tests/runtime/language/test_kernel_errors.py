@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from oracle import assert_same, in_python, load, run
+from oracle import assert_agrees, assert_same, in_python, load, on_device, run
 from samples import buffer
 from support import python
 
@@ -32,6 +32,10 @@ FAILURES = [
     ("out[i] = round(x) + math.floor(-x)", 0, -1e30, OverflowError, "64-bit int"),
     ("out[i] = x", 0, 1e19, OverflowError, "int64"),
     ("small[i] = float(x)", 0, 256.0, OverflowError, "uint8"),
+    ("words[i] = int(x)", 0, 2.0**31, OverflowError, "int32"),
+    ("words[i] = math.floor(x)", 0, -(2.0**31) - 0.5, OverflowError, "int32"),
+    ("small[i] = round(x)", 0, -math.inf, OverflowError, "uint8"),
+    ("out[i] = x - math.floor(x)", 0, math.inf, OverflowError, "64-bit int"),
     ("small[i] = n", 256, 0, OverflowError, "uint8"),
     ("small[i] = n", -1, 0, OverflowError, "uint8"),
     ("words[i] = ns[i]", 2**31, 0, OverflowError, "int32"),
@@ -80,6 +84,23 @@ async def test_an_item_stops_at_its_error_and_the_await_raises_it(runner, tmp_pa
         assert out[40] < 1000, line
         assert_same(np.delete(out, 40), np.delete(expected[2], 40), line)
     assert runner.healthy
+
+
+@kernel
+def truncate(i, x, small, words, out, floats):
+    small[i], floats[i] = int(x[i] % 256), float(int(x[i]))
+    words[i] = int(x[i])
+    out[i] = int(x[i] * 2**32) if x[i] >= -(2**31) else 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+async def test_a_float_at_the_edge_of_an_integers_range_fits(runner, dtype):
+    edges = [2.0**31 - 0.5, -(2.0**31) - 0.5] if dtype == "float64" else [2.0**31 - 128]
+    x = np.array([*edges, -(2.0**31), -0.5, 255.9, -7.5], dtype)
+    outputs = [np.zeros(len(x), each) for each in ("u1", "i4", "i8", "f8")]
+    await assert_agrees(runner, truncate, len(x), x, *outputs)
+    _, *results = await on_device(runner, truncate, len(x), x * np.nan, *[e + 1 for e in outputs])
+    assert not np.any(results)
 
 
 @kernel

@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 import pytest
-from oracle import assert_agrees, assert_same, assert_within, in_python, on_device, run
+from oracle import assert_agrees, assert_same, assert_within, in_python, load, on_device, run
 from samples import buffer
 
 from runtime import ArgMax, Min, kernel
 from runtime.backends.interface import host_target
+from runtime.language.tree import assigned
+from runtime.language.types import FLOAT
 
 RANDOM = np.random.default_rng(0)
 
@@ -127,8 +129,9 @@ async def test_math_and_merges_keep_the_range_and_precision_of_python_numbers(ru
 
 
 @kernel
-def wide_functions(i, x, exp, log, tanh):
+def wide_functions(i, x, exp, log, tanh, undone):
     exp[i], log[i], tanh[i] = math.exp(x[i]), math.log(x[i]), math.tanh(x[i])
+    undone[i] = math.log(math.exp(x[i]))
 
 
 async def test_exp_log_and_tanh_of_a_float32_are_as_precise_as_pythons(runner):
@@ -136,18 +139,106 @@ async def test_exp_log_and_tanh_of_a_float32_are_as_precise_as_pythons(runner):
     x = np.concatenate(
         [x, np.float32([np.inf, -np.inf, -0.0]), np.linspace(-750, 712, 9999, dtype="f4")]
     )
-    _, *results = await on_device(runner, wide_functions, len(x), x, *[np.zeros(len(x))] * 3)
+    _, *results, undone = await on_device(
+        runner, wide_functions, len(x), x, *[np.zeros(len(x))] * 4
+    )
     with np.errstate(all="ignore"):
         for actual, function in zip(results, (np.exp, np.log, np.tanh), strict=True):
             assert_within(actual, function(x.astype("float64")), 4)
+        assert_within(undone, np.log(results[0]), 4)
 
 
-@pytest.mark.parametrize(("dtype", "widens"), [("float32", False), ("float64", True)])
-def test_math_is_computed_in_float32_where_its_result_is_rounded_to_that(dtype, widens):
-    @kernel
-    def scaled(i, x, y):
-        y[i] = math.copysign(math.exp(x[i]), x[i])
-        y[i] += math.hypot(x[i], 2) * x[i]
+# Of a float32 `v`, stored to float32. The first need no float64, and the others would be wrong.
+IN_FLOAT32 = [
+    "math.copysign(math.exp(v), v) + v * math.hypot(v, 2)",
+    "1 / (1 + math.exp(-v))",
+    "v * sigmoid(v)",
+    "255 * sigmoid(v) / 2",
+    "0.5 * v * (1 + math.tanh(0.8 * (v + 0.04 * v * v * v)))",
+    "gelu(v)",
+    "0.5 * v * (1.0 + math.erf(v / math.sqrt(2)))",
+    "1 / math.sqrt(v * v + 1)",
+    "-20 * math.log10(abs(v)) if v else 0",
+    "math.sin(v) * math.cos(v)",
+]
+IN_FLOAT64 = [
+    "math.log(1 + math.exp(v))",
+    "math.exp(v) / (1 + math.exp(v))",
+    "math.exp(v) * math.exp(1 - v)",
+    "0.001 * math.exp(v)",
+    "math.exp(v) / 1000",
+    "1e30 * math.exp(-v)",
+    "0.001 / math.exp(-v)",
+    "1 - math.cos(v / 64)",
+    "1 - sigmoid(v / 8)",
+    "used_twice(v / 8)",
+]
+HELPERS = """
+def sigmoid(v):
+    power = math.exp(-v)
+    return 1 / (1 + power)
+def gelu(v):
+    t = math.tanh(v)
+    return v / 2 * (t + 1)
+def used_twice(v):
+    s = sigmoid(v)
+    return np.float32(s) * (1 - s)
+"""
 
-    source = scaled.command(4, buffer(4), buffer(4, dtype)).program.source(host_target(1))
-    assert ("wide_exp(x_" in source) == widens and "np_hypot(f64(" not in source
+
+def kernel_of(directory, formulas):
+    lines = "".join(f"    y[i, {k}] = {each}\n" for k, each in enumerate(formulas))
+    return load(directory, f"@kernel\ndef work(i, x, y):\n    v = x[i]\n{lines}{HELPERS}").work
+
+
+@pytest.mark.parametrize("formula", IN_FLOAT32)
+def test_math_whose_result_is_rounded_to_float32_needs_no_float64(tmp_path, formula):
+    command = kernel_of(tmp_path, [formula]).command(4, buffer(4), buffer((4, 1)))
+    body = command.program.parts[0].summary.kernel.body
+    assert FLOAT not in {each.type for each in assigned(body)}
+    assert "'widen'" not in repr(body)
+
+
+async def test_math_in_float32_is_within_a_few_units_of_pythons_result(runner, tmp_path):
+    work = kernel_of(tmp_path, IN_FLOAT32[1:] + IN_FLOAT64)
+    x = np.float32([*np.linspace(-120, 120, 481), *np.linspace(-6, 6, 200)])
+    y = np.zeros((len(x), len(IN_FLOAT32[1:] + IN_FLOAT64)), "float32")
+    (_, expected), _ = in_python(work, len(x), x, y)
+    _, actual = await on_device(runner, work, len(x), x, y)
+    # Python's own `1 + tanh` and `1 - cos` are exact only to 1e-16.
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-15)
+
+
+@kernel
+def box(i, x, mean, sums):
+    total, rest = 0, 2295
+    for row in range(3):
+        for column in range(3):
+            total += int(x[i + row, column])
+            if column:
+                rest = rest - int(x[i, column])
+    mean[i], sums[i] = total // 9, rest
+
+
+@kernel
+def overfull(i, x, mean, case):
+    total = 0
+    for k in range(3):
+        total += int(x[i, k])
+        if case == 1:
+            total *= 2
+    more = 0
+    for _ in range(2):
+        for k in range(3):
+            more += int(x[i, k])
+    mean[i] = total // 3 if case else more // 3
+
+
+async def test_a_total_over_a_constant_range_is_checked_only_if_it_may_not_fit(runner):
+    x = np.full((6, 3), 255, "uint8")
+    command = box.command(4, buffer(x.shape, "u1"), buffer(4, "u1"), buffer(4, "u2"))
+    assert not command.may_fail and "np_floor_divide(i32(" in command.program.source(host_target(1))
+    await assert_agrees(runner, box, 4, x, np.zeros(4, "u1"), np.zeros(4, "u2"))
+    for case in range(2):
+        with pytest.raises(OverflowError):
+            await on_device(runner, overfull, 4, x, np.zeros(4, "u1"), case)

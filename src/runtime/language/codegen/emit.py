@@ -11,11 +11,13 @@ from runtime.language import tree
 from runtime.language.analysis.divergence import check_group
 from runtime.language.analysis.lockstep import LockstepLoop, Steps
 from runtime.language.analysis.summary import Summary
+from runtime.language.intervals import interval, within
 from runtime.language.operations import COMPARISONS, OPERATORS
-from runtime.language.types import FLOAT16, FLOAT32, FLOAT64, INT64, Type
+from runtime.language.types import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Type
 
 _SPELLINGS = {
     "widen": "f64({})",
+    "whole_part": "whole_part({})",
     "not": "!{}",
     "select": "({} ? {} : {})",
     "order": "order({}, {})",
@@ -29,6 +31,8 @@ _SPELLINGS = {
     "active_item": "group.active_item({})",
     "is_device": "bool(AB_ON_DEVICE)",
 }
+_DIVISIONS = ("floor_divide", "remainder")
+"""In 64 bits these do not vectorise on the host, and take a GPU many instructions."""
 _SHORT_LOOP = 64  # iterations; a loop this short does not test for a failure, so that it unrolls
 VARIANTS = ("CHECKED", "UNCHECKED", "INTERIOR")
 """The forms of an item's function: `Variant` in memory.hpp."""
@@ -85,6 +89,8 @@ def expression(node: tree.Expression) -> str:
     operands = list(map(expression, node.operands))
     if node.operation == "cast":
         return converted(operands[0], node.operands[0].type, node.type)
+    if node.operation == "truncate":
+        return f"truncated<{value_type(node.type)}>({operands[0]})"
     text = _operation(node, operands)
     return f"round_to_half({text})" if node.type == FLOAT16 else text
 
@@ -93,11 +99,17 @@ def _operation(node: tree.Apply, operands: list[str]) -> str:
     name = node.operation
     if name in _SPELLINGS:
         return _SPELLINGS[name].format(*operands)
+    if name in _DIVISIONS and node.type.signed_64 and _fit_32_bits(node, *node.operands):
+        return f"i64(np_{name}(i32({operands[0]}), i32({operands[1]})))"
     native = name in COMPARISONS or (name in OPERATORS and node.type.kind == "f")
     if native and (symbol := OPERATORS[name].symbol):
         return f"({operands[0]} {symbol} {operands[1]})"
     prefix = "" if name.startswith(("math_", "wide_")) else "np_"
     return f"{prefix}{name}({', '.join(operands)})"
+
+
+def _fit_32_bits(*values: tree.Expression) -> bool:
+    return all(within(interval(each), INT32) for each in values)
 
 
 def _memory(memory: tree.Memory) -> str:

@@ -70,8 +70,7 @@ def _index(builder: ExpressionTranslator, value: Expression) -> Value:
 
 
 def _int(builder: ExpressionTranslator, number: Expression) -> Value:
-    builder.require_fit(number, INT)
-    return cast(number, INT)
+    return builder.checked_cast(number, INT)
 
 
 def _round(name: str, builder: ExpressionTranslator, number: Expression) -> Value:
@@ -79,8 +78,7 @@ def _round(name: str, builder: ExpressionTranslator, number: Expression) -> Valu
 
 
 def _math(name: str, builder: ExpressionTranslator, *numbers: Expression) -> Expression:
-    # A large operand is saved first. Saving the call instead would fix it in float64.
-    return float_function(name, *(builder.shallow(each, room=8) for each in numbers))
+    return float_function(name, *numbers)
 
 
 def _operator(name: str, builder: ExpressionTranslator, *numbers: Expression) -> Value:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from runtime.language import tree
@@ -32,11 +33,13 @@ def fits(value: tree.Expression, type: Type) -> Iterator[Requirement]:
     first, last = type.values[0], type.values[-1]
     conditions = []
     if value.type.kind == "f":
-        if low <= first - 1:  # below -2^24, `first - 1` is not a float32
-            name, bound = ("less_equal", first - 1) if first > -(1 << 24) else ("less", first)
-            conditions.append(negation(_compare(name, value, float(bound))))
-        if high >= last + 1:
-            conditions.append(negation(_compare("greater_equal", value, float(last + 1))))
+        # The least int32 and int64 are floats exactly, but one less than them may not be.
+        exact = abs(first) < 2 ** (24 if value.type.size < 8 else 53)
+        name, bound = ("less_equal", first - 1) if exact else ("less", first)
+        beyond = [_compare(name, value, float(bound))] if low <= first - 1 else []
+        beyond += [_compare("greater_equal", value, float(last + 1))] if high >= last + 1 else []
+        if beyond:
+            conditions.append(negation(reduce(partial(apply_operator, "bitwise_or"), beyond)))
     else:
         conditions += [_compare("greater_equal", value, first)] if low < first else []
         conditions += [_compare("less_equal", value, last)] if high > last else []

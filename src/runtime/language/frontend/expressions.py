@@ -275,8 +275,9 @@ class ExpressionTranslator(TreeBuilder, ABC):
     ) -> None:
         """As in NumPy, a NumPy scalar wraps into an unsigned element, and other values must fit."""
         type = memory.type
-        if not type.integral or (not value.type.widened and (value.type.weak or type.kind == "i")):
-            self.require_fit(value, type)
+        wraps = value.type.widened or (type.kind == "u" and not value.type.weak)
+        if not (type.integral and wraps):
+            value = self.checked_cast(value, type)
         self.access("store", memory, indices, value, subscript)
 
     def integer(self, value: Value, role: str) -> int:

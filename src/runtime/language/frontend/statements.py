@@ -237,6 +237,8 @@ class StatementTranslator(ExpressionTranslator):
         runs = (by[0] > 0 and first[1] < last[0]) or (by[1] < 0 and first[0] > last[1])
         counter = self.temporary(INT, "k")
         value = replace(counter, interval=(low, high))
+        before = self.frame.reaching
         body = self._loop_body(node, lambda: self._assign(node.target, value), empty=not runs)
         loop = tree.ForItems(counter, body) if items else tree.For(counter, start, stop, step, body)
         self.emit(loop)
+        self.bound_totals(loop, before)

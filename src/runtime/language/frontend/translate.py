@@ -142,7 +142,8 @@ class _Attempt(StatementTranslator):
             raise Refusal(f"the reducer {name} returns a {result.type}, which {type} cannot hold")
         if tree.accesses(body):
             raise Refusal(f"the reducer {name} can index a tuple only with constants")
-        result, identity = cast(result, type), cast(constant(rule[1]), type)
+        last, result = self.collect(lambda: self.saved(cast(result, type)))
+        body, identity = body + last, cast(constant(rule[1]), type)
         if not isinstance(identity, tree.Constant):
             raise Refusal(f"the identity of {name} is not a value of {type}")
         return tree.Reduction(

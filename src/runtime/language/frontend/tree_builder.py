@@ -24,7 +24,7 @@ from runtime.language.frontend.definitions import (
 )
 from runtime.language.frontend.outside import OutsideValues
 from runtime.language.frontend.source import Source
-from runtime.language.intervals import interval
+from runtime.language.intervals import growth, interval, within
 from runtime.language.operations import FALSE, TRUE, cast, common
 from runtime.language.types import BOOL, UINT64, Refusal, TooLarge, Type
 from runtime.limits import MAX_KERNEL_NESTING, MAX_KERNEL_OPERATIONS
@@ -176,6 +176,24 @@ class TreeBuilder:
             elif isinstance(value, tree.Constant) and abs(value.value) < math.inf:
                 raise TooLarge(f"the constant {value.value} is too large for {type}")
 
+    def checked_cast(self, value: tree.Expression, type: Type) -> tree.Expression:
+        """A conversion that fails the item if the value does not fit."""
+        match value:
+            case tree.Apply("truncate", (source,)) if type.integral and type.size < 8:
+                # `int(x)` goes straight to a narrower type, so that a vector holds more items.
+                # The narrower type's check takes the place of the one that was just emitted.
+                wider = [each.condition for each in checks.fits(source, value.type)]
+                last = self.block[-1] if self.block else None
+                if isinstance(last, tree.Require) and last.condition in wider:
+                    self.block.pop()
+                value = source
+        self.require_fit(value, type)
+        result = cast(value, type)
+        truncates = value.type.kind == "f" and type.integral and type != UINT64
+        if truncates and isinstance(result, tree.Apply):
+            return replace(result, operation="truncate")  # a cast that need not saturate
+        return result
+
     def collect(self, make: Callable[[], _Result]) -> tuple[tree.Block, _Result]:
         """Call `make`, and return the statements that it emits instead of appending them."""
         outer, self.block = self.block, []
@@ -200,9 +218,9 @@ class TreeBuilder:
         self.emit(tree.Assign(variable, cast(value, value.type)))
         return replace(variable, interval=interval(value))
 
-    def shallow(self, value: tree.Expression, room: int = 0) -> tree.Expression:
-        """The value, saved if it is too large to leave `room` for more nodes around it."""
-        large = len(list(tree.expressions(value))) + room > _LARGEST_EXPRESSION
+    def shallow(self, value: tree.Expression) -> tree.Expression:
+        """The value, saved if it is a large expression."""
+        large = len(list(tree.expressions(value))) > _LARGEST_EXPRESSION
         return self.saved(value) if large else value
 
     def merged(self, value: tree.Expression, type: Type) -> tree.Expression:
@@ -254,6 +272,25 @@ class TreeBuilder:
         # Intervals are dropped at a merge: round a loop they could grow in every attempt.
         span = next(iter(definitions)).interval if len(definitions) == 1 else None
         return replace(self._variable(local, name, type), interval=span)
+
+    def bound_totals(self, loop: tree.AnyLoop, before: Reaching) -> None:
+        """After a loop, work out the interval of each integer that it only added to.
+
+        So the mean of nine pixels is known to fit a pixel, and needs no check.
+        """
+        frame = self.frame
+        for name, value in frame.names.items():
+            local = frame.path, name
+            first, last = before.get(local, frozenset()), frame.reaching.get(local, frozenset())
+            # With several values before it, an outer loop could grow the interval in every attempt.
+            if len(first) != 1 or last <= first or not all(e.type.integral for e in first | last):
+                continue
+            total = self._variable(local, name, common([(e.type, e.interval) for e in last]))
+            if total.type.integral and (added := growth((loop,), total)):
+                low, high = next(iter(first)).interval
+                if within(span := (low + added[0], high + added[1]), total.type):
+                    self._read(local, name, value)  # so that every assignment sets `total`
+                    self._define(local, name, replace(total, interval=span), False)
 
     def from_buffer(self, name: str) -> bool:
         """Whether Python could still have a 0-d array under this name."""

@@ -85,23 +85,7 @@ def made_atomic(kernel: tree.Tree, updates: Collection[Update]) -> tree.Tree:
         changes[id(update.steps[0])] = _sum(update, place) or _retried(
             update, place, variable, uses
         )
-    return replace(kernel, body=_replaced(kernel.body, changes))
-
-
-def _replaced(block: tree.Block, changes: Mapping[int, tree.Block]) -> tree.Block:
-    result: list[tree.Statement] = []
-    for each in block:
-        if id(each) in changes:
-            result += changes[id(each)]
-        elif isinstance(each, tree.If):
-            result.append(
-                tree.If(each.condition, *(_replaced(b, changes) for b in tree.blocks(each)))
-            )
-        elif isinstance(each, tree.AnyLoop | tree.Labelled):
-            result.append(replace(each, body=_replaced(each.body, changes)))
-        else:
-            result.append(each)
-    return tuple(result)
+    return replace(kernel, body=tree.replaced(kernel.body, changes))
 
 
 def _sum(update: Update, place: tree.Access) -> tree.Block | None:
@@ -120,22 +104,14 @@ def _sum(update: Update, place: tree.Access) -> tree.Block | None:
         if read.isdisjoint(derived):
             before.append(step)
         elif isinstance(step, tree.Assign) and len(derived) <= _MOST_COPIES:
-            derived[step.target] = _substituted(step.value, derived)
+            derived[step.target] = tree.substituted(step.value, derived)
             after.append(step)
         else:
             return None
-    amount = _amount(_substituted(store.value, derived), update.old)
+    amount = _amount(tree.substituted(store.value, derived), update.old)
     if amount is None or update.old in tree.expressions(amount):
         return None
     return (*before, replace(place, action="atomic_add", value=amount), *after)
-
-
-def _substituted(
-    value: tree.Expression, values: Mapping[tree.Expression, tree.Expression]
-) -> tree.Expression:
-    if isinstance(value, tree.Apply):
-        return replace(value, operands=tuple(_substituted(e, values) for e in value.operands))
-    return values.get(value, value)
 
 
 def _amount(new: tree.Expression, old: tree.Variable) -> tree.Expression | None:
@@ -187,7 +163,7 @@ def _retried(
         *map(tree.Assign, kept, saved),
         replace(place, action="atomic_load"),
         tree.Assign(element, update.old),
-        *_replaced(update.steps, changes),
+        *tree.replaced(update.steps, changes),
         replace(place, action="atomic_replace", value=element, expected=update.old, target=done),
         tree.If(done, (tree.BREAK,), ()),
     )

@@ -70,11 +70,11 @@ template <class T> AB_INLINE T np_exp(T x) { return library_exp(x); }
 template <class T> AB_INLINE T np_log(T x) { return library_log(x); }
 template <class T> AB_INLINE T np_tanh(T x) { return library_tanh(x); }
 
-// The `wide_` functions are `math`'s of a float32: their results have a double's precision.
+// The `wide_` functions are `math`'s of values that come from float32. See analysis/precision.py.
 #if AB_ON_DEVICE
-AB_INLINE f64 wide_exp(f32 x) { return library_exp(f64(x)); }
-AB_INLINE f64 wide_log(f32 x) { return library_log(f64(x)); }
-AB_INLINE f64 wide_tanh(f32 x) { return library_tanh(f64(x)); }
+AB_INLINE f64 wide_exp(f64 x) { return library_exp(x); }
+AB_INLINE f64 wide_log(f64 x) { return library_log(x); }
+AB_INLINE f64 wide_tanh(f64 x) { return library_tanh(x); }
 #else
 // A call into the library would keep a loop scalar. These have no branch and no table, so they
 // vectorise, and give the same bits when they do not.
@@ -112,37 +112,40 @@ template <class T> AB_INLINE Pair<i32, T> split_exp(T x) {
   return {i16(bits_as<Bits<T>>(shifted)), multiply_add(r * r, series, r)};
 }
 
-template <class T> AB_INLINE T inline_exp(f32 x, f32 low, f32 high) {
-  Pair<i32, T> parts = split_exp(T(greater(lesser(x, high), low)));
+template <class T> AB_INLINE T inline_exp(T x, T low, T high) {
+  Pair<i32, T> parts = split_exp(greater(lesser(x, high), low));
   i32 half = parts.first >> 1;  // two factors reach the subnormals and infinity
   return (1 + parts.second) * two_to_the<T>(half) * two_to_the<T>(parts.first - half);
 }
 
-template <class T> AB_INLINE T inline_tanh(f32 x, f32 saturated) {
-  Pair<i32, T> parts = split_exp(T(2 * lesser(np_fabs(x), saturated)));
+template <class T> AB_INLINE T inline_tanh(T x, T saturated) {
+  Pair<i32, T> parts = split_exp(2 * lesser(np_fabs(x), saturated));
   T scale = two_to_the<T>(parts.first), excess = multiply_add(scale, parts.second, scale - 1);
-  return np_copysign(excess / (excess + 2), T(x));
+  return np_copysign(excess / (excess + 2), x);
 }
 
-template <class T> AB_INLINE T inline_log(f32 x) {
-  constexpr u32 ROOT_HALF = 0x3f3504f3;
-  bool tiny = x < 0x1p-126f;
-  u32 bits = bits_as<u32>(x * (tiny ? 0x1p23f : 1.f)) - ROOT_HALF;
-  T n = f32(i32(bits) >> 23) - (tiny ? 23.f : 0.f);
+template <class T> AB_INLINE T inline_log(T x) {
+  constexpr int FRACTION = sizeof(T) == 4 ? 23 : 52;  // bits
+  constexpr Bits<T> ONE = Bits<T>(1) << FRACTION;
+  constexpr Bits<T> ROOT_HALF = sizeof(T) == 4 ? 0x3f3504f3 : 0x3fe6a09e667f3bcd;
+  bool subnormal = x < bits_as<T>(ONE);
+  Bits<T> bits = bits_as<Bits<T>>(x * (subnormal ? T(ONE) : T(1))) - ROOT_HALF;
+  i32 top = bits >> (8 * sizeof(T) - 32);
+  T n = T(top >> FRACTION % 32) - (subnormal ? T(FRACTION) : T(0));
   // log(1 + f) = 2 atanh(s), and 2s = f - fs keeps the leading term exact.
-  T f = bits_as<f32>((bits & 0x7fffff) + ROOT_HALF) - 1, s = f / (2 + f), z = s * s;
+  T f = bits_as<T>(bits % ONE + ROOT_HALF) - 1, s = f / (2 + f), z = s * s;
   T series = log_series<3, sizeof(T) == 4 ? 9 : 21>(z);
   T rest = multiply_add(s, multiply_add(z, series, -f), n * LN2_LOW<T>) + f;
-  f32 special = x == 0 ? lowest<f32>() : x < 0 ? bits_as<f32>(0x7fc00000u) : x;
-  return (x > 0) & (x < highest<f32>()) ? multiply_add(n, LN2_HIGH<T>, rest) : T(special);
+  T special = x == 0 ? lowest<T>() : x < 0 ? T(bits_as<f32>(0x7fc00000u)) : x;
+  return (x > 0) & (x < highest<T>()) ? multiply_add(n, LN2_HIGH<T>, rest) : special;
 }
 
 AB_INLINE f32 np_exp(f32 x) { return inline_exp<f32>(x, -104, 89); }
 AB_INLINE f32 np_log(f32 x) { return inline_log<f32>(x); }
 AB_INLINE f32 np_tanh(f32 x) { return inline_tanh<f32>(x, 10); }
-AB_INLINE f64 wide_exp(f32 x) { return inline_exp<f64>(x, -746, 710); }
-AB_INLINE f64 wide_log(f32 x) { return inline_log<f64>(x); }
-AB_INLINE f64 wide_tanh(f32 x) { return inline_tanh<f64>(x, 20); }
+AB_INLINE f64 wide_exp(f64 x) { return inline_exp<f64>(x, -746, 710); }
+AB_INLINE f64 wide_log(f64 x) { return inline_log<f64>(x); }
+AB_INLINE f64 wide_tanh(f64 x) { return inline_tanh<f64>(x, 20); }
 #endif
 
 }  // namespace anabranch

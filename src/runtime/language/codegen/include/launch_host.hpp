@@ -141,7 +141,9 @@ constexpr i64 SHORT_ROW = 8;
 template <Variant Which, int Axis, class Work, int Rank, class L>
 AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64 count, i64 step,
                        L& lanes, i64 lane) {
-  u32 worst = 0;
+  // Failures plus one. On a path that has no check, GCC would drop a maximum with 0, and it does not
+  // vectorise a maximum that only some paths take.
+  u32 worst = 1;
   for (i64 k = 0; k < count; ++k) {
     Index<Rank> index = first;
     index.along[Axis] += k;
@@ -149,9 +151,9 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
     auto state = lanes.get(lane + k * step);
     work.template item<Which>(index, flat + k * step, failure, state);
     lanes.set(lane + k * step, state);
-    worst = greater(worst, failure);
+    worst = greater(worst, failure + 1);
   }
-  return worst;
+  return worst - 1;
 }
 
 // What one item of a strip uses: its own element of an array of registers, or a whole buffer.

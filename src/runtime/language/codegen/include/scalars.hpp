@@ -111,9 +111,24 @@ AB_INLINE f32 round_to_half(f64 value) {
   return round_to_half(bits_as<f32>(bits | (f64(near) != value)));
 }
 
+// The signed type through which a float is converted to `To`.
+template <class To>
+using Through = typename Either<(sizeof(To) + !is_signed<To> > 4), i64, i32>::Type;
+
+// Truncates a value that has been checked to fit. NaN gives 0.
+template <class To, class From> AB_INLINE To truncated(From value) {
+  const From low = From(lowest<Through<To>>());
+  return To(Through<To>(np_fabs(value) < -low ? value : value <= low ? low : From(0)));
+}
+
+// What `truncated` gives, as a float. Adding 0 turns -0 into 0.
+template <class T> AB_INLINE T whole_part(T value) {
+  return np_trunc(value == value ? value : T(0)) + 0;
+}
+
 // Truncates, saturating in 32 or 64 bits and wrapping from there. NaN gives 0.
 template <class To, class From> AB_INLINE To to_integer(From value) {
-  using Wide = typename Either<(sizeof(To) + !is_signed<To> > 4), i64, i32>::Type;
+  using Wide = Through<To>;
   From limit = -From(lowest<Wide>());
   if constexpr (sizeof(To) == 8 && !is_signed<To>) {
     if (value >= limit) return value < 2 * limit ? To(value) : highest<To>();

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
 from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
 from runtime.model.size import MAXIMA, Dim, Size, Sizes, elements, least, variables
+
+_MOST_FUSED_HOST_BUFFERS = 24
+"""A loop over more arrays than this compiles very slowly, and runs no faster than several loops."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,16 @@ class FusionProfile(NamedTuple):
     strip: int = 0
     has_boundary: bool = False
     reduces: bool = False
+    most_buffers: int = MAX_WORDS
 
     def combined(
-        self, other: FusionProfile, buffers: Iterable[Buffer], saves_memory: bool
+        self, other: FusionProfile, buffers: Sequence[Buffer], saves_memory: bool
     ) -> FusionProfile | None:
         """The profile of both in one launch that takes `buffers`, or None if they should not be."""
         words = self.own_words + other.own_words
         if words + sum([most_buffer_words(each.ndim) for each in buffers]) > self.free_words:
+            return None
+        if len({each.storage for each in buffers if each.ndim}) > self.most_buffers:
             return None
         if self._slows(other, saves_memory) or other._slows(self, saves_memory):
             return None
@@ -71,6 +77,7 @@ class FusionProfile(NamedTuple):
             self.strip or other.strip,
             self.has_boundary or other.has_boundary,
             self.reduces or other.reduces,
+            self.most_buffers,
         )
 
     def _slows(self, other: FusionProfile, saves_memory: bool) -> bool:
@@ -133,7 +140,8 @@ class KernelCommand(LaunchCommand):
         common = MAX_WORDS - layout.common_words, layout.own_words, checked
         if not launch_model(target).runs_strips:
             return FusionProfile(*common)
-        return FusionProfile(*common, program.strip, program.has_boundary, bool(self.results))
+        loops = program.strip, program.has_boundary, bool(self.results)
+        return FusionProfile(*common, *loops, _MOST_FUSED_HOST_BUFFERS)
 
     @property
     def overwrites(self) -> tuple[Buffer, ...]:  # type: ignore[override]

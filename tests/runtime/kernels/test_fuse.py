@@ -6,7 +6,7 @@ from oracle import assert_same, run
 from samples import axpy, buffer
 
 from runtime import KernelError, Sum, WorkGroups, copy, kernel, reduce, reducer
-from runtime.backends.interface import gpu_target
+from runtime.backends.interface import gpu_target, host_target
 from runtime.lowlevel import fuse
 
 
@@ -94,3 +94,11 @@ def test_what_a_fused_command_says():
 def test_work_groups_and_fastmath_stand_alone():
     assert not kernel(lambda group: None).command(WorkGroups(1, 32)).fusable
     assert not kernel(fastmath=True)(lambda i: None).command(1).fusable
+
+
+def test_the_host_fuses_over_fewer_buffers_than_a_gpu():
+    def fits(target, count):
+        profile = copy(buffer(9), buffer(9)).fusion_profile(target)
+        return bool(profile.combined(profile, [buffer(9) for _ in range(count)], False))
+
+    assert fits(host_target(1), 24) and not fits(host_target(1), 25) and fits(gpu_target(1), 100)

@@ -41,13 +41,16 @@ _MANY_CHANGES = 100
 class Kernel:
     """Calling it runs the Python function; `command` describes a launch."""
 
-    def __init__(self, function: Callable[..., Any], *, fastmath: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *, fastmath: bool = False, check_races: bool = True
+    ) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"a kernel is made of a Python function, not {function!r}")
         functools.update_wrapper(self, function)
         self.name = function.__name__
         self.__kernel_function__ = function
         self._translator = Translator(function, fastmath)
+        self._check_races = check_races
         code = function.__code__
         self._parameters = code.co_varnames[1 : code.co_argcount]
         self._specialised: dict[Hashable, list[Specialisation]] = {}
@@ -172,7 +175,8 @@ class Kernel:
     def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> Specialisation:
         values = list(itertools.starmap(self._describe, enumerate(arguments)))
         self._translator.check_arity(len(values))
-        return Specialisation(self._translator.translate(rank, size, values), arguments)
+        translation = self._translator.translate(rank, size, values)
+        return Specialisation(translation, arguments, self._check_races)
 
     def _scalar(self, scalar: Scalar, argument: Any) -> Any:
         if scalar.axis is not None:
@@ -222,14 +226,20 @@ def check_writable(name: str, buffers: Sequence[Buffer]) -> None:
 @overload
 def kernel(function: Callable[..., Any], /) -> Kernel: ...
 @overload
-def kernel(*, fastmath: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(
-    function: Callable[..., Any] | None = None, /, *, fastmath: bool = False
+    *, fastmath: bool = False, check_races: bool = True
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    fastmath: bool = False,
+    check_races: bool = True,
 ) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
     """Make a kernel of a function whose first parameter is the index.
 
     With `fastmath`, a product and a sum in one expression may round once between them.
+    Without `check_races`, no update is made atomic and no race is refused.
     """
-    if function is None:
-        return functools.partial(Kernel, fastmath=fastmath)
-    return Kernel(function, fastmath=fastmath)
+    make = functools.partial(Kernel, fastmath=fastmath, check_races=check_races)
+    return make if function is None else make(function)

@@ -14,6 +14,7 @@ from runtime.language.analysis.summary import Summary, analyse
 from runtime.language.codegen.arguments import BufferParameter
 from runtime.language.codegen.program import KernelProgram, Part, program
 from runtime.language.frontend.translate import Translation
+from runtime.language.tree import Tree
 from runtime.language.types import Type, type_of
 from runtime.model.buffer import Buffer, Shape
 
@@ -32,11 +33,13 @@ class Version(NamedTuple):
 
 
 class Specialisation:
-    def __init__(self, translation: Translation, arguments: Sequence[Any]) -> None:
+    def __init__(
+        self, translation: Translation, arguments: Sequence[Any], check_races: bool
+    ) -> None:
         self.is_current = translation.outside.unchanged
         self._translation = translation
-        self._races = races(translation.kernel)
-        self._plain = self._version((), arguments)
+        self._races = races(translation.kernel) if check_races else None
+        self._plain = self._version(translation.kernel, arguments)
         self._atomic: dict[tuple[Update, ...], Version] = {}
 
     def for_launch(self, shape: Shape, arguments: Sequence[Any]) -> Version:
@@ -53,12 +56,11 @@ class Specialisation:
         except Race as race:
             raise self._translation.error(race, *race.statements) from None
         if updates and updates not in self._atomic:
-            self._atomic[updates] = self._version(updates, arguments)
+            self._atomic[updates] = self._version(made_atomic(found.kernel, updates), arguments)
         return self._atomic[updates] if updates else self._plain
 
-    def _version(self, updates: tuple[Update, ...], arguments: Sequence[Any]) -> Version:
+    def _version(self, kernel: Tree, arguments: Sequence[Any]) -> Version:
         translation = self._translation
-        kernel = made_atomic(translation.kernel, updates) if updates else translation.kernel
         try:
             if kernel.group_size:
                 check_group(kernel)

@@ -96,8 +96,6 @@ class Access:
     target: Variable | None = None
     expected: Expression | None = None
     """An "atomic_replace" stores only if the element holds this. `target` gets whether it did."""
-    call: str | None = field(default=None, compare=False, repr=False)
-    """The source text of its subscript, if that calls a function."""
 
     @property
     def atomic(self) -> bool:
@@ -263,6 +261,15 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
     return (statement.body,) if isinstance(statement, For | ForItems | While | Labelled) else ()
 
 
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """The statement with each block directly inside it put through `change`."""
+    if isinstance(statement, If):
+        return If(statement.condition, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, AnyLoop | Labelled):
+        return replace(statement, body=change(statement.body))
+    return statement
+
+
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     pending = list(reversed(block))
@@ -327,12 +334,8 @@ def replaced(block: Block, changes: Mapping[int, Block]) -> Block:
     for each in block:
         if id(each) in changes:
             result += changes[id(each)]
-        elif isinstance(each, If):
-            result.append(If(each.condition, *(replaced(arm, changes) for arm in blocks(each))))
-        elif isinstance(each, AnyLoop | Labelled):
-            result.append(replace(each, body=replaced(each.body, changes)))
         else:
-            result.append(each)
+            result.append(with_blocks(each, lambda inner: replaced(inner, changes)))
     return tuple(result)
 
 

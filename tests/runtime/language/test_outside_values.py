@@ -13,8 +13,8 @@ MODULE = """
 from types import SimpleNamespace
 GAIN, TAPS, DTYPE = 2.0, (1, 2), np.int64
 settings = SimpleNamespace(inner=SimpleNamespace(offset=1))
-def activate(v): return v + GAIN
-def negate(v): return -v
+def activate(v, bias=0): return v + GAIN + bias
+def negate(v, bias=0): return -v
 @kernel
 def apply(i, y):
     y[0] = activate(3) + TAPS[-1] + settings.inner.offset + DTYPE(i + 2.5) + abs(-4)
@@ -29,6 +29,7 @@ CHANGES = [
     "DTYPE = np.float32",
     "settings.inner.offset = 9",
     "settings.inner = SimpleNamespace(offset=20)",
+    "activate.__defaults__ = (3,)",
     "activate.__code__ = negate.__code__",
     "activate = abs",
     "abs = negate; activate = float",

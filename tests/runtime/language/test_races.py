@@ -8,7 +8,7 @@ from conftest import SIMULATED
 from oracle import assert_agrees, assert_same, atomic_buffers, load, on_device, run
 from samples import buffer
 
-from runtime import KernelError, Size, kernel
+from runtime import KernelError, Size, atomic_add, kernel
 from runtime.backends.interface import host_target
 from scheduler import Graph
 
@@ -95,6 +95,40 @@ async def test_an_update_knows_the_value_that_it_replaced(runner):
 
 
 @kernel
+def visit(i, targets, level, depths, queue, length, claims):
+    node = targets[i]
+    if node >= 0 and depths[node] < 0:
+        depths[node] = level
+        queue[atomic_add(length, (), 1)] = node
+        claims[i] = node + 1
+
+
+async def test_what_follows_a_guarded_update_runs_only_in_the_item_that_made_it(runner):
+    n = 2000 if runner.policy in SIMULATED else 200_000
+    targets, empty = np.arange(n) % 101 - 1, np.zeros(n, int)
+    arguments = targets, 7, np.full(100, -1), empty, np.zeros((), "i4"), empty
+    _, depths, queue, length, claims = await on_device(runner, visit, n, *arguments)
+    assert length == 100 and (depths == 7).all()
+    assert sorted(queue[:100]) == sorted(claims[claims > 0] - 1) == list(range(100))
+
+
+def scale_rows(row, starts, values, positive):
+    for k in range(starts[row], starts[row + 1]):
+        values[k] *= row - 1
+        positive[k] = values[k] > 0
+
+
+async def test_a_kernel_can_promise_that_its_items_share_nothing(runner):
+    arrays = np.array([0, 2, 2, 5]), np.arange(5.0), np.zeros(5, bool)
+    buffers = [buffer(each.shape, each.dtype) for each in arrays]
+    with pytest.raises(KernelError, match="check_races=False"):
+        kernel(scale_rows).command(3, *buffers)
+    promised = kernel(check_races=False)(scale_rows)
+    assert not atomic_buffers(promised.command(3, *buffers))
+    await assert_agrees(runner, promised, 3, *arrays)
+
+
+@kernel
 def scatter(i, cells, sums, products):
     sums[cells[i]] += 1
     products[cells[i] + 1] *= 2
@@ -156,6 +190,8 @@ UNTOUCHED = [
     "a[i] = a[p[i]]",
     "a[p[i]] = i",
     "a[0] = 1",
+    "a[find(p, i)] = a[find(p, i + 1)] + 1",
+    "k = 8 * i + 7\n    while k > 8 * i and a[k - 1] > 0: a[k] = a[k - 1]; k -= 1",
     "a[i[0] * 6 + i[1]] += 1",
     "if i[1] == 0: a[i[0]] += 1",
     "for k in range(i[1], 1): a[i[0]] += 1",
@@ -190,6 +226,9 @@ RETRIED = [
     "if a[p[i]] == 0: a[p[i]] = i",
     "total = a[p[i]]\n    for k in range(8): total += m[i, k]\n    a[p[i]] = total",
     "old = a[p[i]]; a[p[i]] = i; m[i, 0] = old",
+    "if i and a[p[i]] < i: a[p[i]] = i",
+    "if i < a[p[i]]: a[p[i]] = i; held[()] = 1",
+    "for k in range(8):\n        if a[k] == 0: a[k] = i + 1; break",
 ]
 UNSAFE = [
     "a[find(p, i)] = a[find(p, i)] + 1",
@@ -199,7 +238,10 @@ UNSAFE = [
     "a[p[i]] += 1; m[i, 0] = a[p[i]]",
     "atomic_add(a, p[i], 1); m[i, 0] = a[p[i]]",
     "if a[p[i]]: return\n    a[p[i]] = 1",
-    "if i and a[p[i]] < i: a[p[i]] = i",
+    "a[p[i] - 1 + s] = a[s + p[i] - 1] + 1",
+    "a[find(p, i)] = neighbour(a, find(p, i), 0) + 1",
+    "old = a[p[i]]; p[8] = 0; a[p[i]] = old + 1",
+    "if i > a[p[i]]: a[p[i]] = i; m[0, p[i]] = i",
     "old = a[p[i]]; a[p[i]] = old + 1; a[p[i]] = old + 2",
 ]
 READS = [
@@ -208,6 +250,8 @@ READS = [
     "if p[i] % 2 == 0: a[i] = a[i + 1]",
     "if i < held: a[i] = a[i + 1]",
     "a[i] = a[7 - i]",
+    "k = 1\n    while k <= i: a[i] += a[i - k]; k *= 2",
+    "k, total = i - 1, 0.0\n    while k >= 0: total += a[k]; k -= 1\n    a[i] = total",
     "a[i] += a[i + s]",
     "a[i] = a[(i + 1) % 8]",
     "a[i] /= a[0]",
@@ -221,8 +265,8 @@ READS = [
     "m[i] = min(m[i], m[i[0], 2] + m[2, i[1]])",
 ]
 HELPERS = """
-def neighbour(a, i):
-    return a[max(i - 1, 0)]
+def neighbour(a, i, step=1):
+    return a[max(i - 1, 0)] if step else a[i]
 def find(p, i):
     for k in range(8):
         if p[k] == i:
@@ -255,7 +299,7 @@ def test_a_shared_update_is_atomic_and_a_sum_needs_no_retry(tmp_path, lines):
 @pytest.mark.parametrize("lines", UNSAFE + READS)
 def test_a_race_is_refused_with_its_line_and_its_fix(tmp_path, lines):
     fix = "(atomic_max returns|reducer).*" if lines in UNSAFE else ""
-    with pytest.raises(KernelError, match=rf"(?s)element of '[am]'.*{fix}kernels.py\", line [67]"):
+    with pytest.raises(KernelError, match=rf"(?s)element of '[am]'.*{fix}kernels.py\", line [678]"):
         command_of(tmp_path, lines)
     assert command_of(tmp_path, lines, length=1).writes
 

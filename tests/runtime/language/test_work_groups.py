@@ -181,6 +181,12 @@ REFUSED = {
     "for i in group: x[i] = 1\ngroup.barrier()\nfor i in group: x[i] = x[63 - i]": "another writes",
     "t = group.local(32, 'f4')\nfor k in range(2):\n  for i in group: t[i % 32] = k\n"
     "  group.barrier()\n  for i in group: x[i] += t[31 - i % 32]": "put group.barrier",
+    "t = group.local(8, 'i4')\nfor i in group: atomic_add(t, int(x[i]), 1)\n"
+    "for i in group: x[i] = t[i % 8]": "put group.barrier",
+    "t = group.local(32, 'f4')\nfor i in group: t[i % 32] = 1\n"
+    "for i in group: x[i] = t[int(x[i])]": "put group.barrier",
+    "t, h = group.local(32, 'f4'), 1\nwhile h < 32:\n  for i in group:\n"
+    "    if i % 32 >= h: t[i % 32] += t[i % 32 - h]\n  group.barrier()\n  h *= 2": "put group.b",
     "for i in group: break": "cannot end early",
     "for i in group: return": "cannot end early",
     "for i in group:\n  for j in group: pass": "cannot be nested",

@@ -16,13 +16,14 @@ import numpy as np
 
 from runtime.language import tree
 from runtime.language.intervals import interval
-from runtime.language.operations import TRANSCENDENTAL, VECTORISED, cast, constant, ufunc
+from runtime.language.operations import TRANSCENDENTAL, VECTORISED, cast, constant, select, ufunc
 from runtime.language.tree import Apply, Assign, Constant, Expression, Variable
 from runtime.language.types import FLOAT, FLOAT16, FLOAT32
 
 _LIBRARY = TRANSCENDENTAL | {"power", "fmod", "math_erf", "math_erfc", "math_gamma", "math_lgamma"}
 _STAY_IN_RANGE = {"sqrt", "cbrt", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "math_erf"}
 """Of a float32, these give a value that neither overflows nor underflows float32."""
+_HARMLESS = {"negative", "absolute", "fabs", "copysign", "square", "pick_lesser", "pick_greater"}
 _MODERATE = 2.0**16  # a larger factor could make an underflow matter
 _MOST_ROUNDS = 8  # each moves the rounding past one more variable
 
@@ -128,6 +129,8 @@ def _single(value: Expression) -> Expression:
     match value:
         case Apply("widen", (narrow,)):
             return cast(narrow, FLOAT32)
+        case Apply("select", (condition, first, second)):
+            return select(condition, _single(first), _single(second))
         case Apply(name, operands) if _commutes_with_rounding(value):
             return Apply(name, tuple(map(_single, operands)), FLOAT32)
         # These two, which GELU has, cancel for a negative x. The equivalent forms do not.
@@ -157,7 +160,7 @@ def _commutes_with_rounding(value: Apply) -> bool:
         return _scales(_factor(first), last) or _scales(_factor(last), first)
     if name == "divide":
         return _factor(first) >= 1 or (_factor(last) > 0 and _scales(1 / _factor(last), first))
-    return name in ("negative", "absolute", "fabs", "copysign", "square")
+    return name in _HARMLESS
 
 
 def _factor(value: Expression) -> float:

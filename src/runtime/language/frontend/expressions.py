@@ -266,19 +266,13 @@ class ExpressionTranslator(TreeBuilder, ABC):
             )
         return tuple(as_index(self.number(part)) for part in parts)
 
-    def store(
-        self,
-        memory: Memory,
-        indices: tuple[Expression, ...],
-        value: Expression,
-        subscript: ast.expr,
-    ) -> None:
+    def store(self, memory: Memory, indices: tuple[Expression, ...], value: Expression) -> None:
         """As in NumPy, a NumPy scalar wraps into an unsigned element, and other values must fit."""
         type = memory.type
         wraps = value.type.widened or (type.kind == "u" and not value.type.weak)
         if not (type.integral and wraps):
             value = self.checked_cast(value, type)
-        self.access("store", memory, indices, value, subscript)
+        self.access("store", memory, indices, value)
 
     def integer(self, value: Value, role: str) -> int:
         if not isinstance(value, Constant) or not value.type.integral:
@@ -299,7 +293,7 @@ class ExpressionTranslator(TreeBuilder, ABC):
     def _subscript(self, owner: Value, node: ast.Subscript) -> Value:
         key = node.slice
         if isinstance(owner, Memory):
-            return self.access("load", owner, self.indices(owner, self.value(key)), subscript=key)
+            return self.access("load", owner, self.indices(owner, self.value(key)))
         if not isinstance(owner, tuple):
             raise Refusal(f"only buffers and tuples can be indexed, not {describe(owner)}")
         role = "a bound of a slice"

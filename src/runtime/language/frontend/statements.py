@@ -171,9 +171,7 @@ class StatementTranslator(ExpressionTranslator):
                     self._assign(each, part)
             case ast.Subscript():
                 number, memory = self.number(value), self._memory(target.value)
-                self.store(
-                    memory, self.indices(memory, self.value(target.slice)), number, target.slice
-                )
+                self.store(memory, self.indices(memory, self.value(target.slice)), number)
             case _:
                 raise unsupported(target)
 
@@ -193,7 +191,7 @@ class StatementTranslator(ExpressionTranslator):
             if new.type.integral and memory.type.integral:
                 self.access("store", memory, indices, new)  # it wraps, like the element's own type
             else:
-                self.store(memory, indices, new, target.slice)
+                self.store(memory, indices, new)
             return
         if isinstance(target, ast.Name) and isinstance(self.value(target), ReducerArgument):
             raise Refusal(f"a reducer takes values by {target.id}.combine(value)")

@@ -206,6 +206,7 @@ class _Attempt(StatementTranslator):
             else:
                 rest = parameter.kind == inspect.Parameter.VAR_POSITIONAL
                 value = () if rest else from_python(parameter.default)
+                self.outside.attribute(function, "__defaults__")
             self.bind(name, value, once=not source.assignments[name])
         body = self.translate_block(source.body)
         falls_through, frame.reaching = frame.reaching, frame.exits[RESULT].reaching

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -363,7 +362,6 @@ class TreeBuilder:
         memory: tree.Memory,
         indices: tuple[tree.Expression, ...],
         value: tree.Expression | None = None,
-        subscript: ast.expr | None = None,
     ) -> tree.Variable:
         """Emit an access. Returns the variable that a load or an atomic leaves the old value in."""
         problem = f"indexed {memory.name!r} out of range"
@@ -371,7 +369,5 @@ class TreeBuilder:
         old = self.temporary(memory.type, memory.name)
         stored = None if value is None else cast(value, memory.type)
         target = None if action == "store" else old
-        calls = subscript and any(isinstance(each, ast.Call) for each in ast.walk(subscript))
-        text = ast.unparse(subscript) if subscript and calls else None
-        self.emit(tree.Access(action, memory, indices, check, stored, target, call=text))
+        self.emit(tree.Access(action, memory, indices, check, stored, target))
         return old

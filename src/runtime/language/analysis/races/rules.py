@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, cast
 
 from runtime.language import tree
 from runtime.language.analysis.integer_flow import EXTENT
 from runtime.language.analysis.races.collisions import Collision, Region, collision
+from runtime.language.analysis.races.guards import with_plain_guards
 from runtime.language.analysis.races.terms import Term, Terms, Touch
 from runtime.language.analysis.races.updates import Update, find_updates
 from runtime.language.types import INT
@@ -24,7 +26,7 @@ _Ask = Callable[[Touch, Touch], Collision]
 
 class Race(Exception):
     def __init__(self, message: str, *touches: Touch) -> None:
-        super().__init__(message)
+        super().__init__(f"{message}. If you know it is harmless, use @kernel(check_races=False)")
         self.statements = [each.access for each in touches]
 
 
@@ -42,6 +44,25 @@ def _watched(kernel: tree.Tree) -> set[tree.Memory]:
     return watched
 
 
+def _writes(touches: list[Touch]) -> defaultdict[tree.Memory, list[Touch]]:
+    writes = defaultdict(list)
+    for touch in touches:
+        if touch.access.action != "load":
+            writes[touch.access.memory].append(touch)
+    return writes
+
+
+def _conflicts(
+    touches: list[Touch], is_atomic: Callable[[Touch], bool]
+) -> Iterator[tuple[Touch, Touch]]:
+    """Each access that reads, with each write that is not atomic together with it."""
+    writes = _writes(touches)
+    for read in touches:
+        for write in writes[read.access.memory] if read.access.action != "store" else ():
+            if not (is_atomic(read) and is_atomic(write)):
+                yield read, write
+
+
 def races(kernel: tree.Tree) -> Races | None:
     """None if no launch of the kernel can have one, as for most."""
     watched = _watched(kernel)
@@ -52,7 +73,9 @@ class Races:
     """`atomic_updates` takes the values of `lengths` and of `scalars`, which decide the indices."""
 
     def __init__(self, kernel: tree.Tree, watched: set[tree.Memory]) -> None:
-        self._kernel, self._terms = kernel, Terms(kernel, watched)
+        self.kernel = kernel = replace(kernel, body=with_plain_guards(kernel.body, watched))
+        """The form of the kernel that the updates are found in."""
+        self._terms = Terms(kernel, watched)
         self._touches = touches = self._terms.touches
         elements = {id(e.access): (e.access.memory, e.element) for e in touches}
         # Making one half of a swap atomic would gain nothing.
@@ -60,12 +83,17 @@ class Races:
         found_updates = find_updates(kernel.body, elements)
         self._updates = [each for each in found_updates if elements[id(each.load)] not in moved]
         self._update_of = {number: each for each in self._updates for number in each.accesses}
-        self._writes = defaultdict[tree.Memory, list[Touch]](list)
+        self._writes = _writes(touches)
+        self._item_loops = {
+            id(access): id(loop)
+            for loop in tree.statements(kernel.body)
+            if isinstance(loop, tree.ForItems)
+            for access in tree.accesses(loop.body)
+        }
         self._regions: dict[int, Region] = {}
         hulls: dict[object, Region] = {}
-        for touch in touches:
-            if touch.access.action != "load":
-                self._writes[touch.access.memory].append(touch)
+        every = list(itertools.chain(touches, *self._terms.first_passes))
+        for touch in every:
             self._regions[id(touch)] = new = self._region(touch)
             old = hulls.get(new[:4], new)
             low, high = tuple(map(min, old.low, new.low)), tuple(map(max, old.high, new.high))
@@ -73,7 +101,7 @@ class Races:
         self._hulls = hulls
         """Accesses that differ only by constant offsets, as one region."""
 
-        roots = [term for e in touches for term in (*e.element, e.reached, e.phase)]
+        roots = [term for e in every for term in (*e.element, e.reached, e.phase)]
         found = [each.detail for each in self._terms.beneath(*roots) if each.operation == "scalar"]
         found += [length for memory in watched if not memory.local for length in memory.shape]
         found += [tree.Scalar(EXTENT, axis, INT) for axis in range(kernel.rank)]
@@ -120,7 +148,7 @@ class Races:
         def of_regions(first: Region, second: Region) -> Collision:
             if next(asked) >= _MOST_QUESTIONS:
                 return Collision.MAYBE
-            return collision(self._kernel, self._terms.terms, known, first, second)
+            return collision(self.kernel, self._terms.terms, known, first, second)
 
         def ask(first: Touch, second: Touch) -> Collision:
             regions = self._regions[id(first)], self._regions[id(second)]
@@ -128,15 +156,9 @@ class Races:
 
         return ask
 
-    def _conflicts(self) -> Iterator[tuple[Touch, Touch]]:
-        """Each access that reads, with each write that is not atomic together with it."""
-        for read in self._touches:
-            for write in self._writes[read.access.memory] if read.access.action != "store" else ():
-                if not (read.access.atomic and write.access.atomic):
-                    yield read, write
-
     def _is_free_of_collisions(self, lengths: tuple[Any, ...]) -> bool:
-        return not any(itertools.starmap(self._asker(lengths), self._conflicts()))
+        pairs = _conflicts(self._touches, lambda touch: touch.access.atomic)
+        return not any(itertools.starmap(self._asker(lengths), pairs))
 
     def _decide(self, values: tuple[Any, ...]) -> tuple[Update, ...]:
         """An update is atomic if it could collide at any sizes. Refusals go by their maxima."""
@@ -149,36 +171,48 @@ class Races:
         }
         if any(isinstance(each, Size) for each in values):
             ask = self._asker(each.max if isinstance(each, Size) else each for each in values)
+
+        def is_atomic(touch: Touch) -> bool:
+            return touch.access.atomic or self._update_of.get(id(touch.access)) in shared
+
         order = {id(touch): number for number, touch in enumerate(self._touches)}
-        for read, write in self._conflicts():
+        for read, write in _conflicts(self._touches, is_atomic):
             first, second = (self._update_of.get(id(each.access)) for each in (read, write))
-            atomic_read = read.access.atomic or first in shared
-            atomic_write = write.access.atomic or second in shared
-            if atomic_read and atomic_write:
-                continue
             if self._same_element(read, write) and not (first and first is second):
-                if atomic_write:
+                if is_atomic(write):
                     updates = write.access.action in ("store", "atomic_add")
                 else:
                     updates = order[id(read)] < order[id(write)] and not self._only_moves(write)
                 shares = updates and self._is_shared(write, ask) and self._is_shared(read, ask)
                 if shares and not self._trusted(read, write, ask):
                     raise Race(_UNSAFE_UPDATE.format(read.access.memory.name), read, write)
-            computed = not (self._from_data(read) or self._from_data(write))
-            if computed and ask(read, write) == Collision.SEEN:
-                message = _GROUP_READ if self._kernel.group_size else _READ
-                raise Race(message.format(read.access.memory.name), read, write)
+            self._check_read(read, write, ask)
+        for first_pass in filter(None, self._terms.first_passes):
+            inside = {id(each.access) for each in first_pass}
+            outside = [each for each in self._touches if id(each.access) not in inside]
+            for read, write in _conflicts(first_pass + outside, is_atomic):
+                if id(read.access) in inside or id(write.access) in inside:
+                    self._check_read(read, write, ask)
         return tuple(each for each in self._updates if each in shared)
 
+    def _check_read(self, read: Touch, write: Touch, ask: _Ask) -> None:
+        """Refuse a read of what another item is seen to write."""
+        if self._from_data(read) or self._from_data(write):
+            racing = self._lacks_barrier(read, write) and ask(read, write) != Collision.NEVER
+        else:
+            racing = ask(read, write) == Collision.SEEN
+        if racing:
+            message = _GROUP_READ if self.kernel.group_size else _READ
+            raise Race(message.format(read.access.memory.name), read, write)
+
+    def _lacks_barrier(self, read: Touch, write: Touch) -> bool:
+        """Whether only the host, which ends one loop over a group before the next, orders them."""
+        loops = {self._item_loops.get(id(each.access)) for each in (read, write)}
+        return bool(read.access.memory.local) and read.phase == write.phase and len(loops) > 1
+
     def _same_element(self, read: Touch, write: Touch) -> bool:
-        """Two calls of a helper that loops give different terms, so those go by their text."""
-        if read.element == write.element:
-            return True
-        return bool(write.access.call and write.access.call == read.access.call) and any(
-            each.operation == "unknown"
-            or (each.operation == "iteration" and not cast(Any, each.detail)[1])
-            for each in self._terms.beneath(*write.element)
-        )
+        spelling = self._terms.spelling
+        return list(map(spelling, read.element)) == list(map(spelling, write.element))
 
     def _is_shared(self, touch: Touch, ask: _Ask) -> bool:
         """Whether another item may write its element."""
@@ -204,7 +238,7 @@ class Races:
 
     def _trusted(self, read: Touch, write: Touch, ask: _Ask) -> bool:
         """A work group divides up its own elements, often in ways too hard to follow."""
-        by_hand = self._kernel.group_size and not self._from_data(write)
+        by_hand = self.kernel.group_size and not self._from_data(write)
         return bool(by_hand) and ask(read, write) != Collision.SEEN
 
 

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Set
 from enum import IntEnum
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from runtime.language import tree
 from runtime.language.analysis.integer_flow import EXTENT
+from runtime.language.analysis.linear import Linear
 from runtime.language.types import BOOL, INT, Type
 
 
@@ -59,7 +60,8 @@ class _State(NamedTuple):
 
 _PHASE = tree.Variable("phase", INT)
 _COMMUTATIVE = ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
-_MOST_REPEATS = 3  # nested loops with barriers that are walked twice
+_DEEPEST_SPELLING = 100  # terms, to limit recursion
+_MOST_REPEATS = 3  # nested loops that are walked more than once
 
 
 class Terms:
@@ -68,8 +70,17 @@ class Terms:
     def __init__(self, kernel: tree.Tree, watched: Set[tree.Memory]) -> None:
         self.terms: list[Term] = []
         self.touches: list[Touch] = []
+        self.first_passes: list[list[Touch]] = []
+        """For each loop that may end at any time, the touches of its first iteration alone.
+
+        Nothing is sure about its later iterations, but a race in the first can be seen.
+        """
+        self._origins: dict[int, tuple[Hashable, list[int]]] = {}
+        """For a load, or what a loop leaves unknown: how it is found, and from which terms."""
         self._kernel, self._watched = kernel, watched
         self._numbers: dict[Term, int] = {}
+        self._spellings: dict[int, Linear] = {}
+        self._symbols: dict[Hashable, int] = {}
         self._serial = itertools.count()
         self._written = {e.memory for e in tree.accesses(kernel.body) if e.action != "load"}
         self._versions = {memory: next(self._serial) for memory in self._written}
@@ -86,6 +97,29 @@ class Terms:
             if term.operation != "load":
                 pending += set(term.operands) - seen
                 seen.update(term.operands)
+
+    def spelling(self, number: int, depth: int = 0) -> Linear:
+        """Equal for terms that are likely to have one value, although that cannot be shown.
+
+        It ignores the order of a sum, when a load happens, and which call of a helper ran a loop.
+        """
+        if number in self._spellings or depth > _DEEPEST_SPELLING:
+            return self._spellings.get(number, Linear.of(("term", number)))
+        name, operands, type, detail, _, _ = self.terms[number]
+        how, inputs = self._origins.get(number, ((name, detail), operands))
+        parts = [self.spelling(each, depth + 1) for each in inputs]
+        match name if type.integral else None, parts:
+            case "constant", _:
+                form = Linear(cast(int, detail))
+            case "cast", [inner] if self.terms[operands[0]].type.integral:
+                form = inner
+            case "add" | "subtract", [first, second]:
+                form = first + second * (1 if name == "add" else -1)
+            case "multiply", [first, second] if not second.terms:
+                form = first * second.constant
+            case _:
+                form = Linear.of(self._symbols.setdefault((how, *parts), len(self._symbols)))
+        return self._spellings.setdefault(number, form)
 
     def _term(
         self,
@@ -226,6 +260,8 @@ class Terms:
             detail = memory, next(self._serial) if access.atomic else self._versions.get(memory)
             loaded = self._term("load", *element, type=memory.type, detail=detail, sharing=sharing)
             state.values[access.target] = loaded
+            if not access.atomic:
+                self._origins[loaded] = memory, list(element)
 
     def _loop(self, loop: tree.AnyLoop, state: _State) -> None:
         """Walk the body for any one iteration. If it has a barrier, walk the next one too, since
@@ -234,22 +270,56 @@ class Terms:
         sharing = Sharing.GROUP if barrier else Sharing.ITEM
         ends_early = tree.jumps_out(loop.body, frozenset([tree.CONTINUE]))
         bounded = not (isinstance(loop, tree.While) or ends_early)
+        if not bounded and self._repeats < _MOST_REPEATS:
+            self._first_pass(loop, state)
+        code, inputs = self._description(loop, state)
+
+        def unknowns(when: str, block: tree.Block) -> dict[tree.Variable, int]:
+            terms = {each: self._unknown(each.type) for each in tree.assigned(block)}
+            for place, number in enumerate(terms.values()):
+                self._origins[number] = (code, when, place), inputs
+            return terms
+
         count = self._term("iteration", detail=(next(self._serial), bounded), sharing=sharing)
+        if not bounded:
+            self._origins[count] = code, inputs
         twice = barrier and self._repeats < _MOST_REPEATS
         self._repeats += twice
         for iteration in (count, self._term("add", count, self._constant(1)))[: 1 + twice]:
             self._forget_memory()
-            end = self._block(loop.body, self._iteration(loop, iteration, state))
+            changed = unknowns("during", loop.body)
+            end = self._block(loop.body, self._iteration(loop, iteration, state, changed))
             if barrier:
                 state.values[_PHASE] = end.values[_PHASE] if end else self._unknown(INT)
         self._repeats -= twice
         self._forget_memory()
-        state.values.update({each: self._unknown(each.type) for each in tree.assigned((loop,))})
+        state.values.update(unknowns("after", (loop,)))
 
-    def _iteration(self, loop: tree.AnyLoop, count: int, before: _State) -> _State:
-        """The state at the start of the body, after `count` iterations."""
-        term, reached = self._term, before.reached
-        values = before.values | {e: self._unknown(e.type) for e in tree.assigned(loop.body)}
+    def _first_pass(self, loop: tree.AnyLoop, state: _State) -> None:
+        kept = self.touches, self._exits
+        self.touches, self._exits = [], {}
+        self._repeats += 1
+        self._block(loop.body, self._iteration(loop, self._constant(0), state, {}))
+        self._repeats -= 1
+        self.first_passes.append(self.touches)
+        self.touches, self._exits = kept
+
+    def _description(self, loop: tree.AnyLoop, state: _State) -> tuple[Hashable, list[int]]:
+        """Its operations and its inputs. Two calls of a helper with equal arguments share both."""
+        nodes = list(tree.evaluated((loop,)))
+        operations = [each.operation for each in nodes if isinstance(each, tree.Apply)]
+        inputs = [
+            self._value(each, state)
+            for each in nodes
+            if each in state.values or not isinstance(each, tree.Apply | tree.Variable)
+        ]
+        return (*operations, *[each.memory for each in tree.accesses((loop,))]), inputs
+
+    def _iteration(
+        self, loop: tree.AnyLoop, count: int, before: _State, changed: dict[tree.Variable, int]
+    ) -> _State:
+        """The state at the start of the body, after `count` iterations have `changed` variables."""
+        term, reached, values = self._term, before.reached, before.values | changed
 
         def after(start: tree.Expression, operation: str, step: tree.Expression) -> int:
             moved = term("multiply", count, self._value(step, before))

@@ -9,6 +9,8 @@ import pytest
 from oracle import assert_agrees, assert_same, in_python, load, run
 from samples import buffer
 
+from runtime import KernelError
+
 DTYPES = ["bool_", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 DTYPES += ["float16", "float32", "float64"]
 ITEMS = 48
@@ -176,6 +178,36 @@ def test_a_kernel_whose_checks_are_proved_never_raises(tmp_path):
                 assert command.may_fail or not errors, (seed, count, r)
                 proven += not command.may_fail
     assert proven > 200
+
+
+def totalling_kernel(seed, directory):
+    """Loops that mostly add to two totals, which are then stored in a byte."""
+    rng = random.Random(seed)
+
+    def block(depth):
+        for _ in range(rng.randint(1, 2)):
+            name, other = rng.sample("uv", 2)
+            if depth and rng.random() < 0.6:
+                loops = [f"for k in range({each}):" for each in ("3", "9, 0, -4", "0", "i % 4")]
+                yield rng.choice([*loops, *loops[:2], "if i % 3:"])
+                yield from (f"    {line}" for line in block(depth - 1))
+            else:
+                amount = rng.choice(["int(x[i]) // 8", "int(x[i]) % 50", "20", "-3", other])
+                yield f"{name} {rng.choice(['+=', '+=', '+=', '-=', '='])} {amount}"
+
+    lines = ["u, v = 0, 100", *block(3), f"y[i] = {rng.choice('uv')}"]
+    return load(directory, "@kernel\ndef add(i, x, y):\n    " + "\n    ".join(lines)).add
+
+
+def test_a_total_that_is_not_checked_always_fits(tmp_path):
+    x, proven = np.uint8([0, 249, 255, 49] * 3), 0
+    for seed in range(300):
+        add = totalling_kernel(seed, tmp_path)
+        with contextlib.suppress(KernelError, OverflowError):  # a constant may not fit
+            if not add.command(12, buffer(12, "u1"), buffer(12, "u1")).may_fail:
+                assert not in_python(add, 12, x, x)[1], seed
+                proven += 1
+    assert proven > 100
 
 
 class Indexing:

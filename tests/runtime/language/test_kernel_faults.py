@@ -35,7 +35,7 @@ async def test_an_item_stops_at_its_bad_index(runner, bad):
     assert runner.healthy
 
 
-@kernel
+@kernel(check_races=False)
 def scan(i, x, huge):
     k = 0
     if i == 0:

@@ -227,7 +227,9 @@ def overfull(i, x, mean, case):
         total += int(x[i, k])
         if case == 1:
             total *= 2
-    more = 0
+    more, _last = 0, 300
+    for k in range(3):
+        _last = x[i, k]
     for _ in range(2):
         for k in range(3):
             more += int(x[i, k])

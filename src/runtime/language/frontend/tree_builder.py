@@ -278,18 +278,17 @@ class TreeBuilder:
         So the mean of nine pixels is known to fit a pixel, and needs no check.
         """
         frame = self.frame
-        for name, value in frame.names.items():
+        for name in frame.names:
             local = frame.path, name
-            first, last = before.get(local, frozenset()), frame.reaching.get(local, frozenset())
+            first = before.get(local, frozenset())
+            types = {each.type for each in frame.reaching.get(local, first) - first}
             # With several values before it, an outer loop could grow the interval in every attempt.
-            if len(first) != 1 or last <= first or not all(e.type.integral for e in first | last):
+            if len(first) != 1 or len(types) != 1 or not (type := types.pop()).integral:
                 continue
-            total = self._variable(local, name, common([(e.type, e.interval) for e in last]))
-            if total.type.integral and (added := growth((loop,), total)):
-                low, high = next(iter(first)).interval
-                if within(span := (low + added[0], high + added[1]), total.type):
-                    self._read(local, name, value)  # so that every assignment sets `total`
-                    self._define(local, name, replace(total, interval=span), False)
+            total, (low, high) = self._variable(local, name, type), next(iter(first)).interval
+            added = growth((loop,), total)
+            if added and any(added) and within(span := (low + added[0], high + added[1]), type):
+                self._define(local, name, replace(total, interval=span), False)
 
     def from_buffer(self, name: str) -> bool:
         """Whether Python could still have a 0-d array under this name."""

@@ -10,6 +10,7 @@ import numpy as np
 from runtime.backends.interface import Dim3, Target
 from runtime.errors import KernelError
 from runtime.kernels.kernel_command import first_element
+from runtime.kernels.raw_signature import check_arguments, parameters
 from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Shape, ShapeLike, Storage, as_shape
 from runtime.model.command import Bound, LaunchCommand
@@ -38,7 +39,7 @@ class RawKernel:
             raise TypeError(f"RawKernel takes C++ source and its function's name, not {name!r}")
         self.source = source
         self.name = name
-        self._program = _Source(source, name)
+        self._program, self._parameters = _Source(source, name), parameters(source, name)
 
     def command(
         self, grid: ShapeLike, block: ShapeLike, *args: object, shared_memory: int = 0
@@ -48,7 +49,9 @@ class RawKernel:
         A buffer is passed as a pointer, a NumPy scalar as its own type, a Python int or a size as
         `long long` and a Python float as `double`.
         """
-        return RawCommand(self._program, as_shape(grid), as_shape(block), args, shared_memory)
+        command = RawCommand(self._program, as_shape(grid), as_shape(block), args, shared_memory)
+        check_arguments(self.name, self._parameters, command.args)
+        return command
 
 
 class RawCommand(OpaqueCommand, LaunchCommand):

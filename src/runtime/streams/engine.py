@@ -192,9 +192,10 @@ class Engine:
 
     def release(self, natives: Sequence[Closable]) -> None:
         """Close these now. It blocks."""
-        for native in natives:
-            if self._natives.pop(native, True) is None:
-                native.close()
+        with self.lock:  # under which another thread may be querying one
+            owned = [native for native in natives if self._natives.pop(native, True) is None]
+        for native in owned:
+            native.close()
 
     def offload(self, call: Callable[[], Result], *, stalls: bool = False) -> Job[Result]:
         """Make a blocking call in a worker thread.

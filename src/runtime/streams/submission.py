@@ -165,20 +165,30 @@ class Submission(Point):
 class _Milestone(Point):
     """A point inside a submission. It is in flight only while somebody waits for it."""
 
-    def __init__(self, whole: Point, event: Event, stream: OrderedStream, position: int) -> None:
+    def __init__(
+        self, whole: Submission, event: Event, stream: OrderedStream, position: int
+    ) -> None:
         self._whole, self._event, self.stream, self.position = whole, event, stream, position
         stream.when_issued(position, lambda: event.watch(stream.engine.poll))
 
     def poll(self) -> bool:
-        with suppress(DeviceError):  # its waiter meets the fault for itself
-            if not self.finished and (self._whole.poll() or (self.issued and self._event.done())):
-                self.finished = True
-                self.changed.notify()
+        if not self.finished and (self._whole.poll() or self._is_recorded()):
+            self.finished = True
+            self.changed.notify()
         return self.finished
+
+    def _is_recorded(self) -> bool:
+        # The event may be destroyed once its run has left flight, but not while the lock is held.
+        with (engine := self.stream.engine).lock, suppress(DeviceError):  # its waiter raises that
+            if self._whole.in_flight and self.issued and not engine.broken:
+                return self._event.done()
+        return False
 
     async def wait(self) -> None:
         self.stream.engine.in_flight[self] = True
+        self._whole.changed.listeners[self.poll] = None
         try:
             await super().wait()
         finally:
             self.stream.engine.in_flight.pop(self, None)
+            del self._whole.changed.listeners[self.poll]

@@ -1,15 +1,18 @@
 """Runs one kernel on a runner and in CPython, from the same NumPy arguments."""
 
+import contextlib
 import importlib.util
 import itertools
 import textwrap
 
 import numpy as np
+import pytest
 
 from runtime.language.tree import accesses
 
+ERRORS = (AssertionError, IndexError, OverflowError, UnboundLocalError, ValueError)
 _modules = itertools.count()
-_IMPORTS = "import math\nimport numpy as np\nfrom runtime import *\n"
+_IMPORTS = "import cmath, math, typing\nimport numpy as np\nfrom runtime import *\n"
 
 
 def load(directory, text, name="kernels"):
@@ -44,7 +47,7 @@ def in_python(kernel, extent, *arguments):
         for index in range(extent) if isinstance(extent, int) else np.ndindex(extent):
             try:
                 kernel(index, *given)
-            except (IndexError, OverflowError, UnboundLocalError, ValueError) as error:
+            except ERRORS as error:
                 errors.add(type(error))
     return [a for a in given if isinstance(a, np.ndarray)], errors
 
@@ -76,3 +79,33 @@ async def assert_agrees(runner, kernel, extent, *arguments, reference=None):
     actual = await on_device(runner, kernel, extent, *arguments)
     for number, pair in enumerate(zip(actual, expected, strict=True)):
         assert_same(*pair, f"array {number} of {kernel.name}")
+
+
+async def assert_cases(runner, directory, bodies, arguments, helpers="", items=None, rtol=0):
+    """Each body, as a kernel of `i` and the named arguments, does and raises what Python does.
+
+    The host compiles each by itself. A GPU compiles them as the branches of one kernel.
+    """
+    names, values = ", ".join(arguments), list(arguments.values())
+    items = len(values[0]) if items is None else items
+    text = textwrap.dedent(helpers) + f"\n@kernel\ndef any_case(i, case, {names}):\n"
+    text += "".join(f"    if case == {k}: case{k}(i, case, {names})\n" for k in range(len(bodies)))
+    for k, body in enumerate(bodies):
+        text += f"@kernel\ndef case{k}(i, case, {names}):\n{indented(body)}"
+    module = load(directory, text)
+    for k, body in enumerate(bodies):
+        kernel = getattr(module, f"case{k}" if runner.policy == "thread" else "any_case")
+        expected, errors = in_python(kernel, items, k, *values)
+        given = [await runner.array(a) if isinstance(a, np.ndarray) else a for a in values]
+        with pytest.raises(tuple(errors)) if errors else contextlib.nullcontext():
+            await run(runner, kernel.command(items, k, *given))
+        arrays = [g for g, a in zip(given, values, strict=True) if g is not a]
+        for array, wanted in zip(arrays, expected, strict=True):
+            if rtol:
+                np.testing.assert_allclose(await array.numpy(), wanted, rtol, rtol, err_msg=body)
+            else:
+                assert_same(await array.numpy(), wanted, body)
+
+
+def indented(body):
+    return textwrap.indent(textwrap.dedent(body).strip("\n"), "    ") + "\n"

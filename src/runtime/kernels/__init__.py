@@ -1,7 +1,7 @@
 """The commands that launch kernels.
 
-`kernel` has the decorator. Its `command` checks arguments, picks a `specialisation` and makes a
-`kernel_command`, and `fusion` joins those. `primitives` has `copy`, `fill` and `reduce`, with
+`kernel` has the decorator. Its `command` checks its `arguments`, picks a `specialisation` and makes
+a `kernel_command`, and `fusion` joins those. `primitives` has `copy`, `fill` and `reduce`, with
 `reducers` and `axis_reduction`. `raw_kernel` takes C++, and `raw_signature` checks its arguments.
 This folder may import `language` and all that it may, but not `streams`.
 """

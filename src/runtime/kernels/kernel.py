@@ -13,6 +13,7 @@ from typing import Any, overload
 import numpy as np
 
 from runtime.errors import KernelWarning
+from runtime.kernels.arguments import describe, device_defaults, flatten, is_plain
 from runtime.kernels.kernel_command import KernelCommand, WorkGroups
 from runtime.kernels.reducers import Reducer
 from runtime.kernels.specialisation import Specialisation, program_for
@@ -20,22 +21,21 @@ from runtime.language.analysis.linear import Unpredictable
 from runtime.language.analysis.summary import Summary
 from runtime.language.codegen.program import KernelProgram
 from runtime.language.frontend.translate import Translator
-from runtime.language.frontend.tree_builder import ReducerArgument, Value
-from runtime.language.tree import Memory, Scalar
+from runtime.language.tree import Scalar
 from runtime.language.types import (
-    INT,
     INT64,
     UINT64,
     Type,
-    type_of,
-    type_of_number,
 )
 from runtime.limits import MAX_ELEMENTS
 from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
 from runtime.model.size import Size, resolve
 
-_REMEMBERED = 8  # sets of outside values, for each set of argument types
+_REMEMBERED = 24  # sets of outside values and short lengths, for each set of argument types
+_MOST_KEYS = 1024  # sets of argument types
 _MANY_CHANGES = 100
+_Outline = tuple[tuple[Hashable, ...], tuple[tuple[str, Hashable], ...]]
+"""The outlines of a command's positional arguments, and of its keywords."""
 
 
 class Kernel:
@@ -51,10 +51,9 @@ class Kernel:
         self.__kernel_function__ = function
         self._translator = Translator(function, fastmath)
         self._check_races = check_races
-        code = function.__code__
-        self._parameters = code.co_varnames[1 : code.co_argcount]
+        self._device_defaults = device_defaults(function)
         self._specialised: dict[Hashable, list[Specialisation]] = {}
-        """By argument types. There are several if a value from outside has changed."""
+        """By argument types. Several differ in outside values or in short lengths."""
         self._changes = 0
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -67,7 +66,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
-    def command(self, extent: ShapeLike | WorkGroups, *arguments: Any) -> KernelCommand:
+    def command(
+        self, extent: ShapeLike | WorkGroups, /, *arguments: Any, **keywords: Any
+    ) -> KernelCommand:
         """One call of the function for each index in `extent`. Nothing runs yet."""
         group_size = None
         if type(extent) is int and 0 <= extent <= MAX_ELEMENTS:
@@ -76,7 +77,10 @@ class Kernel:
             shape, group_size = (extent.count,), extent.size
         else:
             shape = self._shape(extent)
-        signature: list[object] = [len(shape), group_size]
+        outline = None
+        if keywords or self._device_defaults or not all(map(is_plain, arguments)):
+            outline, arguments = self._flattened(arguments, keywords)
+        signature: list[object] = [len(shape), group_size, outline]
         for each in arguments:
             if isinstance(each, Buffer):
                 signature.append((each.dtype, each.ndim, each.unit_stride))
@@ -85,32 +89,30 @@ class Kernel:
             else:
                 signature.append(type(each))
         key = tuple(signature)
-        for found in (earlier := self._specialised.get(key, [])):
-            if found.is_current():
+        for found in self._specialised.get(key, ()):
+            if found.is_current() and (not found.has_lengths or found.has_lengths(arguments)):
                 break
         else:
-            found = self._specialise(len(shape), group_size, arguments)
-            self._specialised[key] = [found, *earlier][:_REMEMBERED]
-            self._changes += bool(earlier)
-            if earlier and self._changes == _MANY_CHANGES:
-                problem = f"kernel {self.name} has been compiled again {_MANY_CHANGES} times"
-                fix = "because a value from outside it keeps changing; pass that as an argument"
-                warnings.warn(f"{problem}, {fix}", KernelWarning, stacklevel=2)
+            found = self._specialise(len(shape), group_size, outline, arguments)
+            self._remember(key, found, arguments)
         summary, launched, positions, reducers, rounded = found.for_launch(shape, arguments)
 
         buffers = [arguments[position] for position in positions]
         results = [arguments[position].result for position in reducers]
-        scalars = [self._scalar(each, arguments[each.position]) for each in summary.scalars]
+        labels = found.labels
+        scalars = [self._scalar(e, arguments[e.position], labels) for e in summary.scalars]
         for number, narrow, overflow in rounded:
             value = scalars[number]
+            if isinstance(value, bytes):
+                value = arguments[summary.scalars[number].position]
             if overflow <= abs(value.max if isinstance(value, Size) else value) < math.inf:
-                raise self._too_large(summary.scalars[number], value, narrow)
+                raise self._too_large(summary.scalars[number], value, narrow, labels)
         if summary.narrowings:
             self._check_ints(summary, scalars)
         for position in reducers:
             arguments[position].check_extent(shape)
         if len({buffer.storage for buffer in buffers + results}) < len(buffers) + len(results):
-            launched, buffers = self._merge(summary, shape, buffers, results)
+            launched, buffers = self._merge(summary, shape, buffers, results, labels)
         command = KernelCommand(launched, shape, buffers, scalars, results)
         check_writable(self.name, command.writes)
         return command
@@ -138,64 +140,72 @@ class Kernel:
                     "values and does not fit: widen those with int()"
                 )
 
-    def _too_large(self, scalar: Scalar, value: object, type: Type) -> ValueError:
-        name = "a length of " * (scalar.axis is not None) + repr(self._label(scalar.position))
+    def _too_large(
+        self, scalar: Scalar, value: object, type: Type, labels: list[str]
+    ) -> ValueError:
+        name = "a length of " * (scalar.axis is not None) + repr(labels[scalar.position])
         return ValueError(
             f"kernel {self.name}: {name} is {value}, which would be infinite in {type}: "
             "use a wider dtype, or pass math.inf"
         )
 
-    def _label(self, position: int) -> str:
-        names = self._parameters
-        return names[position] if position < len(names) else f"argument {position + 1}"
+    def _flattened(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[_Outline, tuple[Any, ...]]:
+        code = self.__kernel_function__.__code__
+        given = code.co_varnames[: min(len(arguments) + 1, code.co_argcount)]
+        named = {k: v for k, v in self._device_defaults.items() if k not in given} | keywords
+        leaves: list[Any] = []
+        positional = tuple([flatten(each, leaves) for each in arguments])
+        by_name = tuple([(name, flatten(each, leaves)) for name, each in named.items()])
+        return (positional, by_name), tuple(leaves)
 
-    def _describe(self, position: int, argument: object) -> Value:
-        name = self._label(position)
-        if isinstance(argument, Buffer):
-            return Memory(name, position, type_of(argument.dtype), argument.ndim)
-        if isinstance(argument, Reducer):
-            if argument.result.ndim:
-                raise ValueError(
-                    f"kernel {self.name}: the result of {name!r} needs a 0-d buffer or view, "
-                    f"such as x[0], not {argument.result!r}"
-                )
-            return ReducerArgument(position, argument.rule, type_of(argument.result.dtype))
-        if scalar := INT if isinstance(argument, Size) else type_of_number(argument):
-            return Scalar(position, None, scalar)
-        if isinstance(argument, np.ndarray):
-            raise TypeError(
-                f"kernel {self.name}: {name!r} is a NumPy array, which a kernel cannot reach; "
-                "pass the result of runner.array, g.input or g.constant"
-            )
-        raise TypeError(
-            f"kernel {self.name}: {name!r} must be a buffer, a number, a size or a reducer, "
-            f"not {type(argument).__name__}"
-        )
+    def _specialise(
+        self, rank: int, size: int | None, outline: _Outline | None, leaves: Sequence[Any]
+    ) -> Specialisation:
+        outlines, by_name = outline or ((None,) * len(leaves), ())
+        values, named, labels = describe(self.__kernel_function__, outlines, dict(by_name), leaves)
+        shapes = [each.shape if isinstance(each, Buffer) else () for each in leaves]
+        translation = self._translator.translate(rank, size, values, named, shapes)
+        return Specialisation(translation, leaves, labels, self._check_races)
 
-    def _specialise(self, rank: int, size: int | None, arguments: Sequence[Any]) -> Specialisation:
-        values = list(itertools.starmap(self._describe, enumerate(arguments)))
-        self._translator.check_arity(len(values))
-        translation = self._translator.translate(rank, size, values)
-        return Specialisation(translation, arguments, self._check_races)
+    def _remember(self, key: Hashable, new: Specialisation, arguments: Sequence[Any]) -> None:
+        earlier = self._specialised.get(key, [])
+        self._specialised[key] = [new, *earlier][:_REMEMBERED]
+        for old in list(self._specialised)[:-_MOST_KEYS]:  # each new closure makes another
+            self._specialised.pop(old, None)
+        if any(not each.has_lengths or each.has_lengths(arguments) for each in earlier):
+            self._changes += 1
+            if self._changes == _MANY_CHANGES:
+                problem = f"kernel {self.name} has been compiled again {_MANY_CHANGES} times"
+                fix = "because a value from outside it keeps changing; pass that as an argument"
+                warnings.warn(f"{problem}, {fix}", KernelWarning, stacklevel=3)
 
-    def _scalar(self, scalar: Scalar, argument: Any) -> Any:
+    def _scalar(self, scalar: Scalar, argument: Any, labels: list[str]) -> Any:
         if scalar.axis is not None:
             return argument.shape[scalar.axis]
+        if scalar.type.kind == "c":
+            return np.complex128(argument).tobytes()
         if isinstance(argument, np.generic):
-            return argument.tobytes() if scalar.type.copy_only else argument.item()
+            return argument.item()
         if isinstance(argument, int) and not -(1 << 63) <= argument < 1 << 63:
             advice = "; pass a numpy.uint64" * (argument in UINT64.values)
-            label = self._label(scalar.position)
+            label = labels[scalar.position]
             raise OverflowError(f"kernel {self.name}: {label!r} does not fit in {INT64}{advice}")
         return argument
 
     def _merge(
-        self, summary: Summary, shape: Shape, buffers: list[Buffer], results: list[Buffer]
+        self,
+        summary: Summary,
+        shape: Shape,
+        buffers: list[Buffer],
+        results: list[Buffer],
+        names: list[str],
     ) -> tuple[KernelProgram, list[Buffer]]:
         """Refuse arguments that overlap unsafely. A written view given twice becomes one buffer."""
-        labels = [self._label(use.memory.position) for use in summary.uses]
-        labels += [self._label(fold.position) for fold in summary.kernel.reductions]
-        alone = shape in ((), (1,))
+        labels = [names[use.memory.position] for use in summary.uses]
+        labels += [names[fold.position] for fold in summary.kernel.reductions]
+        alone = shape in ((), (1,)) and not summary.kernel.assumes_apart
         numbers = list(range(len(buffers)))
         for (one, first), (two, second) in itertools.combinations(enumerate(buffers + results), 2):
             uses = [summary.uses[number] for number in (one, two) if number < len(buffers)]

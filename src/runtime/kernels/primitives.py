@@ -11,11 +11,11 @@ from runtime.kernels.axis_reduction import AxisReduction
 from runtime.kernels.kernel import Kernel, check_writable
 from runtime.kernels.kernel_command import KernelCommand
 from runtime.kernels.reducers import Reducer, finite_scalar
-from runtime.language.frontend.calls import narrows
+from runtime.language.frontend.calls.parallel import narrows
 from runtime.language.intervals import interval
 from runtime.language.intrinsics import store_checked
 from runtime.language.tree import ARG_RULES, Scalar
-from runtime.language.types import same_kind, type_of, type_of_number
+from runtime.language.types import same_kind, stand_ins, type_of, type_of_number
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import LaunchCommand
 from runtime.model.size import Size, resolve
@@ -52,8 +52,8 @@ def _check_apart(name: str, source: Buffer, target: Buffer) -> None:
 
 
 def _check_cast(name: str, source: Buffer, target: Buffer) -> None:
-    copy_only = type_of(source.dtype).copy_only or type_of(target.dtype).copy_only
-    if not np.can_cast(source.dtype, target.dtype, "no" if copy_only else "same_kind"):
+    given, wanted = stand_ins([type_of(source.dtype), type_of(target.dtype)])
+    if not np.can_cast(given.dtype, wanted.dtype, "same_kind"):
         raise TypeError(f"{name} cannot convert {source!r} to {target.dtype}")
 
 
@@ -88,7 +88,7 @@ def fill(target: Buffer, value: Any) -> KernelCommand:
 def _element(value: Any, dtype: np.dtype[Any]) -> Any:
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
-    if type_of_number(value) is None and not isinstance(value, complex):
+    if type_of_number(value) is None:
         raise TypeError(f"fill takes a number or a 0-d buffer, not a {type(value).__name__}")
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, complex) and dtype.kind != "c":

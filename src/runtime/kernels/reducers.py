@@ -6,11 +6,12 @@ import contextlib
 import math
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsFloat, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from runtime.language.tree import ARG_RULES
 from runtime.language.types import type_of, type_of_number
 from runtime.model.buffer import Buffer, Shape, as_dtype
 from runtime.model.size import elements
@@ -29,12 +30,13 @@ class Reducer:
             )
         if not isinstance(result, Buffer):
             raise TypeError(f"{name} takes the buffer for its result, not {type(result).__name__}")
-        _numeric(name, result.dtype)
-        if not isinstance(self.rule, str) and result.dtype.kind == "f":
+        self.result_dtype(result.dtype)
+        if not isinstance(self.rule, str) and type_of(result.dtype).kind in "fc":
             finite_scalar(f"the identity of {name}", self.rule[1], result.dtype)
         elif not isinstance(self.rule, str):
             identity: Any = self.rule[1]
-            whole = math.isfinite(identity) and identity == int(identity)
+            real = not np.iscomplexobj(identity)
+            whole = real and math.isfinite(identity) and identity == int(identity)
             if not whole or int(identity) not in type_of(result.dtype).values:
                 raise ValueError(f"{name}: the identity {identity!r} is not a {result.dtype} value")
         self.result = result
@@ -45,7 +47,14 @@ class Reducer:
     @classmethod
     def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
         """The dtype that NumPy gives this reduction of a `source`."""
-        return _numeric(cls.__name__, source)
+        dtype = as_dtype(source)
+        if dtype.kind == "c" and cls.rule in ("Min", "Max", *ARG_RULES):
+            raise TypeError(f"{cls.__name__} needs values that have an order, not {dtype}")
+        return dtype
+
+    def combine(self, value: SupportsFloat | complex, index: SupportsIndex | None = None) -> None:
+        """In a kernel, contribute a value. `ArgMin` and `ArgMax` may be given its index too."""
+        raise TypeError(f"{self!r} takes values only in a kernel that is run as a command")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.result!r})"
@@ -62,18 +71,12 @@ def finite_scalar(what: str, number: Any, dtype: np.dtype[Any]) -> Any:
     raise ValueError(f"{what}: {number!r} is too large for {dtype}: use a wider dtype, or math.inf")
 
 
-def _numeric(name: str, given: DTypeLike) -> np.dtype[Any]:
-    dtype = as_dtype(given)
-    if type_of(dtype).copy_only:
-        raise TypeError(f"{name} works on booleans, integers and floats, not on {dtype}")
-    return dtype
-
-
 class _Widening(Reducer):
     @classmethod
     def result_dtype(cls, source: DTypeLike) -> np.dtype[Any]:
         dtype = super().result_dtype(source)
-        return dtype if dtype.kind == "f" else np.dtype("uint64" if dtype.kind == "u" else "int64")
+        kind = type_of(dtype).kind
+        return dtype if kind in "fc" else np.dtype("uint64" if kind == "u" else "int64")
 
 
 class _ArgReducer(Reducer):
@@ -139,7 +142,7 @@ def reducer(*, identity: object) -> Callable[[Callable[[Any, Any], Any]], type[R
 
     The function is written in the kernel subset, and reductions in the dtype of the result.
     """
-    if (kind := type_of_number(identity)) is None or kind.copy_only:
+    if type_of_number(identity) is None:
         raise TypeError(f"a reducer's identity is a number, not {identity!r}")
 
     def define(function: Callable[[Any, Any], Any]) -> type[Reducer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from runtime.language.analysis.divergence import Divergence, check_group
+from runtime.language.analysis.divergence import group_facts
 from runtime.language.analysis.integer_flow import EXTENT
 from runtime.language.analysis.precision import faster_math
 from runtime.language.analysis.races.rules import Race, races
@@ -34,9 +34,15 @@ class Version(NamedTuple):
 
 class Specialisation:
     def __init__(
-        self, translation: Translation, arguments: Sequence[Any], check_races: bool
+        self,
+        translation: Translation,
+        arguments: Sequence[Any],
+        labels: list[str],
+        check_races: bool,
     ) -> None:
         self.is_current = translation.outside.unchanged
+        self.has_lengths = translation.has_lengths
+        self.labels = labels
         self._translation = translation
         self._races = races(translation.kernel) if check_races else None
         self._plain = self._version(translation.kernel, arguments)
@@ -61,11 +67,8 @@ class Specialisation:
 
     def _version(self, kernel: Tree, arguments: Sequence[Any]) -> Version:
         translation = self._translation
-        try:
-            if kernel.group_size:
-                check_group(kernel)
-        except Divergence as error:
-            raise translation.error(error, error.statement) from None
+        if kernel.group_size and (problem := group_facts(kernel).problem):
+            raise translation.error(problem, problem.statement)
         summary = analyse(faster_math(kernel))
         positions = [use.memory.position for use in summary.uses]
         numbers = {scalar: number for number, scalar in enumerate(summary.scalars)}

@@ -39,8 +39,8 @@ def hull(*spans: Interval) -> Interval:
 
 
 def interval(value: Expression) -> Interval:
-    """A float's may be infinite, and says nothing of whether it is NaN."""
-    if value.type.copy_only:
+    """A float's may be infinite, and says nothing of whether it is NaN. Complex ones have none."""
+    if value.type.kind == "c":
         return 0, 0
     if isinstance(value, Constant):
         return _whole(value.type) if value.value != value.value else (value.value, value.value)
@@ -95,6 +95,8 @@ def _ignoring_overflow(value: Expression) -> Interval | None:
         case Index() | Scalar(axis=int()) | Apply("item"):
             return 0, MAX_ELEMENTS
         case Apply(name, operands) if operands and value.type.kind != "b":
+            if operands[0].type.kind == "c":
+                return (0, math.inf) if name == "magnitude" else None
             spans = list(map(interval, operands))
             if name == "select":
                 return hull(*spans[1:])

@@ -15,8 +15,8 @@ from runtime.language.intervals import interval, within
 from runtime.language.tree import Apply, Constant, Expression, Interval
 from runtime.language.types import (
     BOOL,
+    COMPLEX,
     FLOAT,
-    FLOAT16,
     FLOAT32,
     INT,
     INT64,
@@ -26,8 +26,9 @@ from runtime.language.types import (
     WIDENED_INT,
     Refusal,
     Type,
-    computable,
     promote,
+    restored,
+    stand_ins,
     type_of,
     type_of_number,
 )
@@ -82,8 +83,13 @@ _LOGICAL = {"logical_and": "bitwise_and", "logical_or": "bitwise_or", "logical_x
 UFUNCS = frozenset({
     *OPERATORS, *TRANSCENDENTAL, *ROUNDINGS, *PREDICATES, *_SCALINGS, *_LOGICAL,
     "logical_not", "minimum", "maximum", "fmin", "fmax", "fabs", "fmod", "copysign", "sign",
-    "square",
+    "square", "conjugate",
 })  # fmt: skip
+_OF_COMPLEX = frozenset({
+    "add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute", "square",
+    "equal", "not_equal", "conjugate", "exp", "log", "sqrt", "isnan", "isinf", "isfinite",
+})  # fmt: skip
+"""Those that take complex numbers. See complex.hpp."""
 _WIDEST_CONSTANT = 4096  # bits; folding `9 ** 9 ** 9` would never end
 
 TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
@@ -91,7 +97,7 @@ TRUE, FALSE = Constant(True, BOOL), Constant(False, BOOL)
 
 def constant(value: Any) -> Constant:
     type = type_of_number(value)
-    if type is None or type.copy_only:
+    if type is None:
         raise Refusal(f"a kernel cannot compute on the constant {value!r}")
     return Constant(type.python(value), type)
 
@@ -104,7 +110,8 @@ def _python(expression: Constant) -> Any:
 def cast(value: Expression, type: Type) -> Expression:
     """As NumPy's scalar constructors do, except that a value known only at run time wraps."""
     source = value.type
-    computable(*({source, type} if source != type else ()))
+    if source.kind == "c" and type.kind not in "bc":
+        raise Refusal(f"a {source} value cannot become {type}: take its .real, .imag or abs()")
     if isinstance(value, Constant):
         number = value.value
         exact = source.weak and not source.widened
@@ -113,7 +120,8 @@ def cast(value: Expression, type: Type) -> Expression:
         if not type.integral or (math.inf > abs(number) and int(number) in type.values):
             try:
                 with np.errstate(all="ignore"):
-                    return Constant(type.dtype.type(number).item(), type)
+                    exact_float = float(number) if type.bfloat else number
+                    return Constant(type.dtype.type(exact_float).item(), type)
             except OverflowError:
                 raise Refusal(f"a constant is too large for {type.dtype}") from None
     if type.kind == "f" and isinstance(value, Apply) and value.operation == "truncate":
@@ -145,7 +153,7 @@ def common(values: Collection[tuple[Type, Interval]]) -> Type:
     """One type for several values: their promotion, unless a Python number may not fit that."""
     type = reduce(promote, sorted({each for each, _ in values}, key=_by_kind))
     python = [(each, span) for each, span in values if each.weak and each.kind != "b"]
-    if type == FLOAT16 and python:
+    if type.half and python:
         type = FLOAT32
     if type == FLOAT32 and any(_beyond_float32(*each) for each in python):
         return FLOAT
@@ -159,15 +167,16 @@ def _beyond_float32(type: Type, span: Interval) -> bool:
     return any(limit <= abs(end) < math.inf for end in span)
 
 
-def _by_kind(type: Type) -> tuple[bool, str, int, bool]:
+def _by_kind(type: Type) -> tuple[bool, str, int, bool, bool]:
     """Promotion is not associative, so it needs an order. Floats come first, as in NumPy."""
-    return type.weak, type.kind, type.size, type.widened
+    return type.weak, type.kind, type.size, type.widened, type.bfloat
 
 
 def extreme(name: str, first: Expression, second: Expression) -> Expression:
     """Python's `min` ("lesser") or `max` ("greater"), which keeps the first of a tie or a NaN."""
     type, pick = promote(first.type, second.type), min if name == "lesser" else max
-    computable(type)
+    if type.kind == "c":
+        raise Refusal("complex numbers have no order: compare their abs(), .real or .imag")
     if isinstance(first, Constant) and isinstance(second, Constant):
         return pick(first, second, key=lambda each: each.value)
     if type.kind == "f":
@@ -214,6 +223,8 @@ def _compare_integers(name: str, left: Expression, right: Expression, result: Ty
 
 def _fold(name: str, operands: tuple[Expression, ...]) -> Constant | None:
     values = [_python(each) for each in operands if isinstance(each, Constant)]
+    if any(each.type.kind == "c" for each in operands):
+        _check_complex(name)
     if len(values) < len(operands):
         return None
     if name in ("power", "left_shift", "multiply") and all(type(each) is int for each in values):
@@ -229,8 +240,8 @@ def _fold(name: str, operands: tuple[Expression, ...]) -> Constant | None:
 
 
 def _widened(operands: tuple[Expression, ...]) -> tuple[Expression, ...]:
-    """float16 as float32, and 8- and 16-bit integers as Python ints unless beside a wider dtype."""
-    operands = tuple(cast(each, FLOAT32) if each.type == FLOAT16 else each for each in operands)
+    """16-bit floats as float32, and narrow integers as Python ints unless beside a wider dtype."""
+    operands = tuple(cast(each, FLOAT32) if each.type.half else each for each in operands)
     types = [each.type for each in operands]
     narrow = any(each.integral and each.size < 4 for each in types)
     if not narrow or not all(each.weak or each.size < 4 for each in types):
@@ -241,7 +252,6 @@ def _widened(operands: tuple[Expression, ...]) -> tuple[Expression, ...]:
 
 def apply_operator(name: str, *given: Expression) -> Expression:
     """A Python operator. On Python's own numbers it gives one too; otherwise it is the ufunc."""
-    computable(*(each.type for each in given))
     operands = _widened(given)
     if name == "invert" and operands[0].type == WIDENED_BOOL:  # as for NumPy's bool
         return cast(negation(*operands), WIDENED_BOOL)
@@ -253,21 +263,31 @@ def apply_operator(name: str, *given: Expression) -> Expression:
         return ufunc(name, *operands)
     type = reduce(promote, [each.type for each in operands])
     if name == "divide" or (name == "power" and interval(operands[-1])[1] < 0):
-        type = FLOAT
+        type = promote(type, FLOAT)
     elif type.kind == "b" and not name.startswith("bitwise"):
         type = promote(type, INT)
-    _resolve(name, (Type(type.kind, type.size),) * len(operands))
+    _resolve(name, (type.strong,) * len(operands))
     result = (WIDENED_BOOL if widened else BOOL) if name in COMPARISONS else type
+    if type == COMPLEX:  # Python rounds a quotient otherwise than NumPy does
+        name = "python_divide" if name == "divide" else name
+        result = FLOAT if name == "absolute" else result
     if name in COMPARISONS and type.integral:
         return _compare_integers(name, given[0], given[1], result)
     return _build(name, [cast(each, type) for each in operands], result)
 
 
+def _check_complex(name: str) -> None:
+    if name not in _OF_COMPLEX:
+        raise Refusal(f"{name} does not take complex numbers: use their .real, .imag or abs()")
+
+
 def _resolve(name: str, types: tuple[Type, ...]) -> list[Type]:
-    computable(*types)
-    dtypes = [each.python if each.weak and each.kind != "b" else each.dtype for each in types]
+    if any(each.kind == "c" for each in types):
+        _check_complex(name)
+    dtypes = [e.python if e.weak and e.kind != "b" else e.dtype for e in stand_ins(types)]
     try:
-        return list(map(type_of, getattr(np, name).resolve_dtypes((*dtypes, None))))
+        found = getattr(np, name).resolve_dtypes((*dtypes, None))
+        return [restored(type_of(each), types) for each in found]
     except TypeError:
         raise Refusal(f"{name} does not take {' and '.join(map(str, types))}") from None
 
@@ -285,14 +305,15 @@ def ufunc(name: str, *operands: Expression) -> Expression:
 
 def float_function(name: str, *operands: Expression) -> Expression:
     """A function from `math`, which computes in Python's float whatever it is given."""
-    computable(*(each.type for each in operands))
+    if any(each.type.kind == "c" for each in operands):
+        raise Refusal("this function takes real numbers: use cmath or NumPy for complex ones")
     first = operands[0]
     if first.type.kind == "f" and name in PREDICATES | ROUNDINGS:  # exact in any float type
         return _build(name, [first], BOOL if name in PREDICATES else first.type)
     # "widen" is a cast that analysis/precision.py may undo.
     floats = [
         Apply("widen", (each,), FLOAT)
-        if each.type in (FLOAT16, FLOAT32) and not isinstance(each, Constant)
+        if each.type.kind == "f" and each.type.size < 8 and not isinstance(each, Constant)
         else cast(each, FLOAT)
         for each in operands
     ]
@@ -303,11 +324,30 @@ def _build(name: str, operands: list[Expression], result: Type) -> Expression:
     first, last = operands[0], operands[-1]
     if name == "positive" or (name in ROUNDINGS and result.kind != "f"):
         return first
+    if name == "conjugate" and result.kind != "c":
+        return first
+    if name == "absolute" and first.type.kind == "c":
+        return Apply("magnitude", (first,), result)
     if name == "square" or (name == "power" and isinstance(last, Constant) and last.value == 2):
         return Apply("square", (first,), result)
     if name in _SCALINGS:
         return Apply("multiply", (first, cast(constant(_SCALINGS[name]), result)), result)
     return Apply(name, tuple(operands), result)
+
+
+def complex_part(name: str, value: Expression) -> Expression:
+    """The "real" or the "imag" part of any number."""
+    type = value.type
+    if isinstance(value, Constant):
+        return Constant(getattr(value.value, name), type.part)
+    if type.kind == "c":
+        return Apply(name, (value,), type.part)
+    return value if name == "real" else cast(FALSE, type)
+
+
+def complex_function(name: str, value: Expression) -> Expression:
+    """A function from `cmath`, which computes in Python's complex whatever it is given."""
+    return Apply(name, (cast(value, COMPLEX),), BOOL if name in PREDICATES else COMPLEX)
 
 
 def contracted(value: Expression) -> Expression:

@@ -5,10 +5,11 @@ Expressions have no effects. Whatever touches memory is a statement, so effects 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runtime.language.types import INT, Type
 
@@ -18,7 +19,8 @@ Interval: TypeAlias = tuple[float, float]
 
 @dataclass(frozen=True)
 class Constant:
-    value: int | float
+    value: Any
+    """A Python bool, int, float or complex."""
     type: Type
 
 
@@ -28,6 +30,8 @@ class Variable:
     type: Type
     interval: Interval | None = field(default=None, compare=False, repr=False)
     """Its values at this read, if more is known than its type."""
+    role: Literal["name", "temporary", "array"] = field(default="name", compare=False, repr=False)
+    """A temporary lasts for one Python statement. An "array" is an element, or a part of a view."""
 
 
 @dataclass(frozen=True)
@@ -61,21 +65,29 @@ Expression: TypeAlias = Constant | Variable | Index | Scalar | Apply
 
 @dataclass(frozen=True)
 class Memory:
-    """The buffer argument at `position`, or a work group's array of `local` elements."""
+    """The buffer argument at `position`, or an array of `lengths` that the kernel makes.
 
-    name: str
+    A "local" array is a work group's, and a "private" one an item's. In an "identity", element k is
+    k and nothing is stored: loading from it checks a tuple's subscript.
+    """
+
+    name: str = field(compare=False)
     position: int
     type: Type
     ndim: int
-    local: int | None = None
-    identity: bool = False
-    """Whether element k is k and nothing is stored. Loading from it checks a tuple's subscript."""
+    space: Literal["argument", "local", "private", "identity"] = "argument"
+    lengths: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[Expression, ...]:
-        if self.local:
-            return (Constant(self.local, INT),)
+        if self.lengths:
+            return tuple(Constant(each, INT) for each in self.lengths)
         return tuple(Scalar(self.position, axis, INT) for axis in range(self.ndim))
+
+    @property
+    def nbytes(self) -> int:
+        """Of an array that the kernel makes."""
+        return math.prod(self.lengths) * self.type.size
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,8 @@ class Access:
     target: Variable | None = None
     expected: Expression | None = None
     """An "atomic_replace" stores only if the element holds this. `target` gets whether it did."""
+    in_range: frozenset[int] = frozenset()
+    """The axes whose indices are sure to be in range, as those of a loop over a slice are."""
 
     @property
     def atomic(self) -> bool:
@@ -247,6 +261,8 @@ class Tree:
     body: Block
     reductions: tuple[Reduction, ...]
     checks: tuple[Check, ...]
+    assumes_apart: bool = False
+    """Whether it copies between buffers in a loop, and so would go wrong if two were one."""
 
 
 def stem(name: str) -> str:
@@ -341,6 +357,13 @@ def replaced(block: Block, changes: Mapping[int, Block]) -> Block:
 
 def accesses(block: Block) -> list[Access]:
     return [each for each in statements(block) if isinstance(each, Access)]
+
+
+def is_effect(statement: Statement) -> bool:
+    """Whether it changes something that other items or the caller can see."""
+    if isinstance(statement, Access):
+        return statement.action != "load" and statement.memory.space != "private"
+    return isinstance(statement, Combine)
 
 
 def target(statement: Statement) -> Variable | None:

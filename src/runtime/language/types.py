@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
+
+from runtime.model.buffer import as_dtype
 
 
 class Refusal(Exception):
@@ -27,10 +30,11 @@ class Type:
     weak: bool = False
     widened: bool = False
     """Whether it is a Python int or bool computed from 8- or 16-bit values. A store wraps it."""
+    bfloat: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(f"{self.kind}{self.size}")
+        return as_dtype("bfloat16") if self.bfloat else np.dtype(f"{self.kind}{self.size}")
 
     @property
     def integral(self) -> bool:
@@ -42,17 +46,29 @@ class Type:
 
     @property
     def overflow(self) -> float:
-        """The least size that rounds to infinity in a float type."""
-        return {2: 65520.0, 4: 2.0**128 - 2.0**103}.get(self.size, math.inf)
+        """The least size that rounds to infinity in a float type, or in a complex one's parts."""
+        if self.bfloat:
+            return 2.0**128 - 2.0**119
+        return {2: 65520.0, 4: 2.0**128 - 2.0**103}.get(self.part.size, math.inf)
 
     @property
-    def copy_only(self) -> bool:
-        """Whether kernels can load and store it, but not compute on it."""
-        return self.kind not in "biuf"
+    def half(self) -> bool:
+        """Whether it is float16 or bfloat16, which are held in a float32 and rounded."""
+        return self.kind == "f" and self.size == 2
+
+    @property
+    def part(self) -> Type:
+        """The type of its `.real`."""
+        return Type("f", self.size // 2, self.weak) if self.kind == "c" else self
+
+    @property
+    def strong(self) -> Type:
+        """The NumPy type that a Python number becomes by itself."""
+        return Type(self.kind, self.size) if self.weak else self
 
     @property
     def python(self) -> type[Any]:
-        return {"b": bool, "f": float}.get(self.kind, int)
+        return {"b": bool, "f": float, "c": complex}.get(self.kind, int)
 
     @property
     def values(self) -> range:
@@ -63,8 +79,6 @@ class Type:
         return range(count) if self.kind == "u" else range(-count // 2, count // 2)
 
     def __str__(self) -> str:
-        if self.kind == "V":
-            return "bfloat16"
         return self.python.__name__ if self.weak else self.dtype.name
 
 
@@ -72,11 +86,12 @@ BOOL, INT, FLOAT = Type("b", 1, True), Type("i", 8, True), Type("f", 8, True)
 WIDENED_BOOL, WIDENED_INT = Type("b", 1, True, True), Type("i", 8, True, True)
 NUMPY_BOOL, INT32, INT64, UINT64 = Type("b", 1), Type("i", 4), Type("i", 8), Type("u", 8)
 FLOAT16, FLOAT32, FLOAT64 = Type("f", 2), Type("f", 4), Type("f", 8)
+BFLOAT16, COMPLEX, COMPLEX128 = Type("f", 2, bfloat=True), Type("c", 16, True), Type("c", 16)
 
 
 @cache
 def type_of(dtype: np.dtype[Any]) -> Type:
-    return Type(dtype.kind, dtype.itemsize)
+    return BFLOAT16 if dtype.name == "bfloat16" else Type(dtype.kind, dtype.itemsize)
 
 
 def type_of_number(value: object) -> Type | None:
@@ -86,31 +101,35 @@ def type_of_number(value: object) -> Type | None:
         known = dtype.kind in "biufc" or dtype.name == "bfloat16"
         fits = dtype.itemsize <= (16 if dtype.kind == "c" else 8)
         return type_of(dtype) if known and fits else None
-    for weak in (BOOL, INT, FLOAT):
+    for weak in (BOOL, INT, FLOAT, COMPLEX):
         if isinstance(value, weak.python):
             return weak
     return None
 
 
-def computable(*types: Type) -> None:
-    for each in types:
-        if each.copy_only:
-            raise Refusal(f"a kernel can copy {each} values but cannot compute on or convert them")
+def stand_ins(types: Sequence[Type]) -> list[Type]:
+    """NumPy has no rules for bfloat16, so it takes float16's. Together, the two are float32."""
+    stand_in = FLOAT32 if FLOAT16 in types else FLOAT16
+    return [stand_in if each.bfloat else each for each in types]
+
+
+def restored(result: Type, operands: Sequence[Type]) -> Type:
+    """A type that NumPy has worked out from the `stand_ins` of `operands`, in their own terms."""
+    return BFLOAT16 if result == FLOAT16 and BFLOAT16 in operands else result
 
 
 @cache
 def promote(first: Type, second: Type) -> Type:
     if first == second:
         return first
-    computable(first, second)
     if first.weak and second.weak:
-        wider = max(first, second, key=lambda each: "bif".index(each.kind))
-        return replace(wider, widened=wider.kind != "f" and (first.widened or second.widened))
-    operands = [each.python() if each.weak else each.dtype for each in (first, second)]
-    return type_of(np.result_type(*operands))
+        wider = max(first, second, key=lambda each: "bifc".index(each.kind))
+        return replace(wider, widened=wider.kind in "bi" and (first.widened or second.widened))
+    operands = [each.python() if each.weak else each.dtype for each in stand_ins((first, second))]
+    return restored(type_of(np.result_type(*operands)), (first, second))
 
 
 def same_kind(source: Type, target: Type) -> bool:
     """NumPy's rule for casts that keep a value's kind, except that signedness may change."""
-    rank = {"b": 0, "i": 1, "u": 1, "f": 2}
+    rank = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
     return rank[source.kind] <= rank[target.kind]

@@ -167,8 +167,12 @@ async def test_a_failed_item_stays_in_step_through_loops(runner, failing):
 
 
 REFUSED = {
-    "for i in group: v = x[i]\ngroup.barrier()\nfor i in group: x[i] = v": "'v' holds one item's",
-    "for i in group: v = x[i]\nfor i in group: x[i] = v": "'v' holds one item's",
+    "for i in group: v = x[i]\ngroup.barrier()\nx[0] = v": "'v' holds one item's",
+    "for i in group: v = x[i]\nw = v\nfor i in group: x[i] = w": "computes one item's value",
+    "n = 0\nfor i in group: n += 1; v = n\nfor i in group: x[i] = v": "left by the previous item",
+    "t = group.local(32, 'f4')\nfor i in group: k = i % 32; t[k] = 1\n"
+    "for i in group: x[i] = t[31 - k]": "put group.barrier",
+    "a = np.zeros(4)\nfor i in group: a[i % 4] = 1\nx[0] = a[0]": "'a' holds one item's",
     "i = group.active_item(0)\ngroup.barrier()\nx[i] = 1": "'i' holds one item's",
     "v = 0\nfor i in group: v += 1; x[i] = v": "left by the previous item",
     "for i in group: group.barrier()": "not every thread",
@@ -202,3 +206,89 @@ def test_kernels_with_two_meanings_are_refused(tmp_path, body, message):
     module = load(tmp_path, f"@kernel\ndef bad(group, x):\n{lines}")
     with pytest.raises(KernelError, match=f'(?s){message}.*kernels.py", line'):
         module.bad.command(WorkGroups(64, 32), buffer(64))
+
+
+TILE = 8
+
+
+@kernel
+def tiled_product(group, a, b, c):
+    left, right = group.local((TILE, TILE), a.dtype), group.local((TILE, TILE), b.dtype)
+    down, across = divmod(group.rank, -(-c.shape[1] // TILE))
+    for i in group:
+        y, x = divmod(i % group.size, TILE)
+        row, column = down * TILE + y, across * TILE + x
+    total = 0
+    for start in range(0, len(b), TILE):
+        for _ in group:
+            left[y, x] = a[row, start + x] if row < len(a) and start + x < len(b) else 0
+            right[y][x] = b[start + y, column] if start + y < len(b) and column < b.shape[1] else 0
+        group.barrier()
+        for _ in group:
+            total += left[y] @ right[:, x]
+        group.barrier()
+    for _ in group:
+        if row < len(c) and column < c.shape[1]:
+            c[row, column] = total
+
+
+@pytest.mark.parametrize(("n", "k", "m"), [(1, 1, 1), (8, 16, 8), (19, 30, 21), (5, 0, 3)])
+async def test_a_tiled_product_carries_each_items_total(runner, n, k, m):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (n, k)), rng.integers(-9, 9, (k, m))
+    extent = WorkGroups(-(-n // TILE) * -(-m // TILE) * TILE**2, TILE**2)
+    *_, c = await on_device(runner, tiled_product, extent, a, b, np.ones((n, m), int))
+    assert_same(c, a @ b)
+
+
+@kernel
+def keepsakes(group, x, out):
+    cube, spare = group.local((2, 4, 8), x.dtype), group.local((2, 4, 8), x.dtype)
+    seen, place, steps = np.zeros(5, x.dtype), np.zeros(2), 100
+    for i in group:
+        own = x[i]
+        seen[i % 5] = own[0]
+        cube[i // 32 % 2, i // 8 % 4, i % 8] = own[1]
+    for _ in range(3):
+        group.barrier()
+        for i in group:
+            spare[i // 32 % 2, i // 8 % 4, i % 8] = cube[i // 32 % 2, i // 8 % 4, 7 - i % 8] + 1
+            step = own if i % 2 else x[i]
+            if i % 5 == 0:
+                step = step * 1
+            place += step
+            if i % 3:
+                continue
+            steps += 1
+        cube, spare = spare, cube
+    seen[0] = -1
+    group.barrier()
+    for i in group:
+        out[i] = cube[i // 32 % 2, i // 8 % 4, i % 8], seen.sum(), place[1], steps, own[0]
+
+
+async def test_arrays_and_views_stay_with_their_items_across_barriers(runner):
+    x = np.random.default_rng(0).integers(0, 99, (104, 2))
+    _, out = await on_device(runner, keepsakes, WorkGroups(104, 64), x, np.zeros((104, 5), int))
+    i, mirrored = np.arange(104), x[:, 1].reshape(-1, 8)[:, ::-1].ravel()
+    columns = mirrored + 3, x[:, 0] * (i % 5 > 0) - 1, 3 * x[:, 1], 100 + 3 * (i % 3 == 0), x[:, 0]
+    assert_same(out, np.stack(columns, 1))
+
+
+@kernel
+def delayed(group, x, y):
+    assert len(x) % 2 == 0, "the length must be even"
+    for i in group:
+        own = x[i]
+    group.barrier()
+    for i in group:
+        y[i] = own
+
+
+async def test_an_assert_outside_the_item_loops_stops_every_item(runner):
+    x, y = await runner.array(np.arange(41)), runner.zeros(41, "int64")
+    with pytest.raises(AssertionError, match="must be even"):
+        await run(runner, delayed.command(WorkGroups(41, 32), x, y))
+    assert not (await y.numpy()).any()
+    await run(runner, delayed.command(WorkGroups(40, 32), x[:40], y))
+    assert (await y.numpy()).tolist() == [*range(40), 0]

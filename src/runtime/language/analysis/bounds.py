@@ -32,7 +32,7 @@ from runtime.language.types import INT, Type
 
 # Limits on the search, so that translating stays quick. Beyond them an index keeps its check.
 _STEPS_PER_PROOF, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
-_COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod"} - {"sqrt"}
+_COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod", "magnitude"} - {"sqrt"}
 _COST_OF_COSTLY = 20
 
 
@@ -107,6 +107,18 @@ def _literal(expression: tree.Expression, value: tree.Constant) -> bool:
     return isinstance(expression, tree.Constant) and expression.value == value.value
 
 
+def _conjuncts(condition: tree.Expression) -> list[tree.Expression]:
+    """Conditions that all hold just when this one does."""
+    match condition:
+        case tree.Apply("cast", (inner,)) if inner.type.kind == "b":
+            return _conjuncts(inner)
+        case tree.Apply("select", (first, second, last)) if _literal(last, FALSE):
+            return _conjuncts(first) + (_conjuncts(second) if not _literal(second, TRUE) else [])
+        case tree.Apply("equal", (first, _)) if first.type.integral:
+            return [replace(condition, operation=e) for e in ("less_equal", "greater_equal")]
+    return [condition]
+
+
 def _unconditional(path: PathState) -> tuple[Fact, ...]:
     """The facts that need no precondition. Using the others could grow proofs exponentially."""
     return tuple(fact for fact in path.facts[-_RECENT_FACTS:] if fact.given is True)
@@ -165,8 +177,10 @@ class _Prover(IntegerFlow):
     def access(
         self, access: tree.Access, indices: list[Linear | None], path: PathState
     ) -> tree.Access:
-        forms = [form or self.fresh() for form in indices]
-        sizes = self.lengths(access.memory)
+        if not access.check:
+            return access
+        doubtful, sizes = self.in_doubt(access, indices)
+        forms = [form or self.fresh() for form in doubtful]
 
         def precondition(bound: Callable[[Linear, Linear], Linear]) -> Precondition:
             margins = map(bound, forms, sizes)
@@ -175,17 +189,19 @@ class _Prover(IntegerFlow):
         below_end = precondition(lambda index, size: size - 1 - index)
         self.cannot_fail += below_end, precondition(lambda index, size: size + index)
         direct = all_of(below_end, precondition(lambda index, _: index))
-        drop = access.check and self._drops(access.check, direct, forms)
-        return replace(access, check=None) if drop else access
+        return replace(access, check=None) if self._drops(access.check, direct, forms) else access
 
     def require(self, require: tree.Require, path: PathState) -> tree.Block:
         kept = super().require(require, path)
-        # The condition holds if something that follows from its failing is false.
-        facts = self._facts(require.condition, False, path)
-        ways = [all_of(e.given, self._precondition(e.form * -1 - 1, path.facts)) for e in facts]
-        proof = any_of(not kept, *ways)
+        # A condition holds if something that follows from its failing is false.
+        parts = [self._facts(each, False, path) for each in _conjuncts(require.condition)]
+
+        def refuted(fact: Fact) -> Precondition:
+            return all_of(fact.given, self._precondition(fact.form * -1 - 1, path.facts))
+
+        proof = any_of(not kept, all_of(*[any_of(*map(refuted, facts)) for facts in parts]))
         self.cannot_fail.append(proof)
-        if not self._drops(require.check, proof, [fact.form for fact in facts]):
+        if not self._drops(require.check, proof, [fact.form for facts in parts for fact in facts]):
             return kept
         self.requirements[require.check] = proof
         return ()

@@ -1,15 +1,17 @@
 """Refuses work-group kernels that would mean one thing on the host and another on a GPU.
 
-The host runs the body once a group and loops over its items; a GPU runs it once an item. So a
-variable can carry one item's value only within one pass of one item loop, and every thread must
-come to the same barriers.
+The host runs the body once a group and loops over its items; a GPU runs it once an item. So every
+thread must come to the same barriers. A variable that takes an item's value from one loop over the
+group to another is *per item*: the host keeps a copy for each item, as a GPU's threads do.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from runtime.language import tree
+from runtime.limits import MAX_GROUP_PRIVATE_BYTES
 
 # What the checker records about each value.
 _VARIES = "varies"  # it differs between the threads of a group on a GPU
@@ -17,6 +19,7 @@ _ITEM = "item"  # it is computed from one item's value
 _STALE = "stale"  # it is an item's value from before a barrier
 _CARRIED = "carried"  # it comes from the previous item, which only the host's loop has
 _DEVICE = "device"  # it depends on `group.is_device`
+_Holder = tree.Variable | tree.Memory
 _Marks = frozenset[object]
 """Those above, the ids of the loops over items that computed it, and the elements it came from."""
 _SOURCES: dict[str, _Marks] = {
@@ -37,7 +40,7 @@ class Divergence(Exception):
 
 @dataclass
 class _State:
-    marks: dict[tree.Variable, _Marks] = field(default_factory=dict)
+    marks: dict[_Holder, _Marks] = field(default_factory=dict)
     left_early: frozenset[object] = frozenset()
     """The loops and functions that only some threads have left."""
 
@@ -46,22 +49,57 @@ class _State:
         return _State(other.marks | both, self.left_early | other.left_early)
 
 
-def check_group(kernel: tree.Tree) -> set[int]:
-    """Raise `Divergence`, or return the ids of the loops that all threads iterate equally."""
-    checker = _Checker({e.position for e in kernel.reductions if e.rule not in _IDEMPOTENT})
-    checker.block(kernel.body, _State(), _NONE)
-    return {loop for loop, uniform in checker.uniform.items() if uniform}
+class GroupFacts(NamedTuple):
+    uniform: frozenset[int] = frozenset()
+    """The ids of the loops that all threads iterate equally."""
+    per_item: frozenset[_Holder] = frozenset()
+    problem: Divergence | None = None
+
+
+def group_facts(kernel: tree.Tree) -> GroupFacts:
+    totals = {each.position for each in kernel.reductions if each.rule not in _IDEMPOTENT}
+    loops = [each for each in tree.statements(kernel.body) if isinstance(each, tree.ForItems)]
+    stores = [e for loop in loops for e in tree.accesses(loop.body) if e.action != "load"]
+    per_item: set[_Holder] = {each.memory for each in stores if each.memory.space == "private"}
+    while True:
+        checker = _Checker(totals, frozenset(per_item))
+        checker.block(kernel.body, _State(), _NONE)
+        if not checker.crossing:
+            break
+        per_item |= checker.crossing
+    each_item = sum(e.nbytes if isinstance(e, tree.Memory) else e.type.size for e in per_item)
+    if each_item * (kernel.group_size or 1) > MAX_GROUP_PRIVATE_BYTES:
+        checker.refuse(
+            stores[0] if stores else loops[0],
+            f"a group's items exceed the limit of {MAX_GROUP_PRIVATE_BYTES:,} bytes for their "
+            "private arrays together: use smaller groups",
+        )
+    uniform = frozenset(loop for loop, equal in checker.uniform.items() if equal)
+    return GroupFacts(uniform, frozenset(per_item), checker.problem)
+
+
+def _holder(statement: tree.Statement) -> _Holder | None:
+    """The variable or the private array that it changes."""
+    if isinstance(statement, tree.Access) and statement.action == "store":
+        return statement.memory if statement.memory.space == "private" else None
+    return tree.target(statement)
 
 
 class _Checker:
-    def __init__(self, totals: set[int]) -> None:
+    def __init__(self, totals: set[int], per_item: frozenset[_Holder]) -> None:
         """`totals` are the positions of the reducers for which a repeated value counts again."""
-        self._totals = totals
+        self._totals, self._per_item = totals, per_item
         self.uniform: dict[int, bool] = {}
+        self.crossing: set[_Holder] = set()
+        """What must be per item too. Until there are none, `problem` may be a false alarm."""
+        self.problem: Divergence | None = None
         self._items: tree.ForItems | None = None
         self._open: list[tree.Statement] = []
         """The loops and labelled blocks around the current statement."""
         self._jumps: dict[int, _State] = {}
+
+    def refuse(self, statement: tree.Statement, message: str) -> None:
+        self.problem = self.problem or Divergence(statement, message)
 
     def block(self, block: tree.Block, state: _State, control: _Marks) -> _State:
         state = _State(dict(state.marks), state.left_early)
@@ -72,11 +110,14 @@ class _Checker:
     def _statement(self, statement: tree.Statement, state: _State, control: _Marks) -> _State:
         control |= {_VARIES} if state.left_early else _NONE
         marks = control | self._read(statement, state)
-        if isinstance(statement, tree.Combine) or getattr(statement, "action", "load") != "load":
-            if self._items and _CARRIED in marks:
-                raise Divergence(statement, "this depends on a value left by the previous item")
+        holder, effect = _holder(statement), tree.is_effect(statement)
+        if self._items and _CARRIED in marks and (effect or holder in self._per_item):
+            self.refuse(statement, "this depends on a value left by the previous item")
+        if not self._items and _ITEM in marks and holder in self._per_item:
+            self.refuse(statement, "this computes one item's value: do it in a loop over the group")
+        if effect:
             if not marks & {_VARIES, _DEVICE} and self._accumulates(statement, marks):
-                raise Divergence(
+                self.refuse(
                     statement,
                     "a GPU would do this once for each thread of a group, and the host only once: "
                     "put it under `if group.rank_in_group == 0`, or in a loop over the group",
@@ -86,12 +127,13 @@ class _Checker:
             marks |= {(statement.memory, statement.indices)}
         if isinstance(statement, tree.ForItems):
             marks |= {_VARIES, _ITEM, id(statement)}
-        if variable := tree.target(statement):
-            state.marks[variable] = marks
+        if holder:  # a store leaves the rest of an array as it was
+            kept = state.marks.get(holder, _NONE) if isinstance(holder, tree.Memory) else _NONE
+            state.marks[holder] = marks | kept
         match statement:
             case tree.Barrier():
                 if _VARIES in control:
-                    raise Divergence(statement, "not every thread of a group reaches this barrier")
+                    self.refuse(statement, "not every thread of a group reaches this barrier")
                 stale = {name: old | {_STALE} for name, old in state.marks.items() if _ITEM in old}
                 state.marks.update(stale)
             case tree.If():
@@ -116,20 +158,35 @@ class _Checker:
             if isinstance(each, tree.Apply):
                 marks |= _SOURCES.get(each.operation, _NONE)
             elif isinstance(each, tree.Variable):
-                marks |= (held := state.marks.get(each, _NONE))
-                loops = {mark for mark in held if isinstance(mark, int)}
-                if _STALE in held or (self._items and loops - {id(self._items)}):
-                    raise Divergence(
-                        statement,
-                        f"{each.name.rpartition('_')[0]!r} holds one item's value from before a "
-                        "barrier or from another loop over the group: keep it in group.local",
-                    )
+                marks |= self._held(each, statement, state)
+        if isinstance(statement, tree.Access) and statement.action == "load":
+            marks |= self._held(statement.memory, statement, state)
+        return marks
+
+    def _held(self, holder: _Holder, reader: tree.Statement, state: _State) -> _Marks:
+        marks = state.marks.get(holder, _NONE)
+        loops = {mark for mark in marks if isinstance(mark, int)}
+        if self._items and holder in self._per_item:
+            return marks - loops - {_STALE, _CARRIED}
+        of_array = (
+            _CARRIED in marks and isinstance(holder, tree.Variable) and holder.role == "array"
+        )
+        if self._items and (_STALE in marks or of_array or loops - {id(self._items)}):
+            self.crossing.add(holder)
+            return marks - loops - {_STALE}
+        if _STALE in marks or (_ITEM in marks and holder in self._per_item):
+            name = holder.name.rpartition("_")[0] if isinstance(holder, tree.Variable) else ""
+            self.refuse(
+                reader,
+                f"{name or holder.name!r} holds one item's value, which has no meaning here: "
+                "use it in a loop over the group, or keep it in group.local",
+            )
         return marks
 
     def _jump(self, jump: tree.Jump | tree.Leave, state: _State, control: _Marks) -> None:
         for outer in reversed(self._open):
             if isinstance(outer, tree.ForItems) and jump != tree.CONTINUE:
-                raise Divergence(jump, "a loop over a group's items cannot end early: use continue")
+                self.refuse(jump, "a loop over a group's items cannot end early: use continue")
             labelled = isinstance(outer, tree.Labelled) and jump == tree.Leave(outer.label)
             if labelled or isinstance(jump, tree.Jump):
                 break
@@ -141,7 +198,7 @@ class _Checker:
         items = self._items
         if isinstance(nest, tree.ForItems):
             if items:
-                raise Divergence(nest, "loops over a group's items cannot be nested")
+                self.refuse(nest, "loops over a group's items cannot be nested")
             self._items = nest
         self._open.append(nest)
         while True:
@@ -150,7 +207,9 @@ class _Checker:
             if isinstance(nest, tree.ForItems):
                 own = {name: old for name, old in after.marks.items() if id(nest) in old}
                 after.marks.update({name: old | {_CARRIED} for name, old in own.items()})
-                after.marks.pop(nest.counter, None)
+                for each in tree.assigned((nest,)):
+                    if each.role == "temporary":
+                        after.marks.pop(each, None)
             if isinstance(nest, tree.Labelled) or (after := after | state) == state:
                 break
             state = after

@@ -92,15 +92,22 @@ class IntegerFlow(ABC):
     def repeat(self, loop: tree.AnyLoop, span: Linear | None, path: PathState) -> tree.Block:
         return self.block(loop.body, path)[0]
 
-    def lengths(self, memory: tree.Memory) -> list[Linear]:
-        return [form for each in memory.shape if (form := self.value(each, PathState()).form)]
+    def in_doubt(
+        self, access: tree.Access, indices: list[Linear | None]
+    ) -> tuple[list[Linear | None], list[Linear]]:
+        """The indices that could be out of range, and the lengths of their axes."""
+        axes = [axis for axis in range(len(indices)) if axis not in access.in_range]
+        lengths = [self.value(access.memory.shape[axis], PathState()).form for axis in axes]
+        return [indices[axis] for axis in axes], list(filter(None, lengths))
 
     def from_data(self, *forms: Linear) -> bool:
         return any(symbol in self.data for form in forms for symbol in form.varying)
 
     def require_no_overflow(self, *forms: Linear) -> None:
         for symbol, _ in [term for form in forms for term in form.terms]:
-            if not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
+            if isinstance(symbol, Computed) and symbol.operation != "multiply":
+                self.require_no_overflow(symbol.left, symbol.right)  # it is no larger than they are
+            elif not isinstance(symbol, Varying) and getattr(symbol, "axis", None) is None:
                 self.scalar_limits |= {Linear.of(symbol) * sign + MAX_SCALAR for sign in (1, -1)}
 
     def fresh(
@@ -174,7 +181,10 @@ class IntegerFlow(ABC):
             case "multiply", (right,) if not (left.terms and right.terms):
                 return left * right.constant if left.terms else right * left.constant
             case _, (right,) if operation in COMPUTABLE and not left.varying + right.varying:
-                return Linear.of(Computed(operation, left, right))
+                symbol = Computed(operation, left, right)
+                if operation != "multiply":
+                    self.magnitudes[symbol] = max(1, self._magnitude(left), self._magnitude(right))
+                return Linear.of(symbol)
         return None
 
     def _set(self, path: PathState, variable: tree.Variable, form: Linear | None) -> None:

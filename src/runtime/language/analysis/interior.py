@@ -62,8 +62,11 @@ class _Simplifier(IntegerFlow):
         return True
 
     def access(self, access: Access, indices: list[Linear | None], path: PathState) -> Access:
+        if not access.check:
+            return access
+        indices, lengths = self.in_doubt(access, indices)
         forms = [form for form in indices if form]
-        room = [n - 1 - form for n, form in zip(self.lengths(access.memory), forms, strict=False)]
+        room = [n - 1 - form for n, form in zip(lengths, forms, strict=False)]
         in_range = len(forms) == len(indices) and self._assume(*forms, *room)
         return replace(access, check=None) if in_range else access
 

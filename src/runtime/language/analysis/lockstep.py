@@ -84,11 +84,8 @@ def _is_inlined(call: tree.Apply) -> bool:
 def _accumulates_floats(loop: tree.For) -> bool:
     """Whether it only accumulates a float. Compilers cannot vectorise that without reordering."""
     inside = list(tree.statements(loop.body))
-    return not any(
-        isinstance(each, tree.Combine) or (isinstance(each, tree.Access) and each.action != "load")
-        for each in inside
-    ) and any(
-        each.target.type.kind == "f" and each.target in tree.expressions(each.value)
+    return not any(map(tree.is_effect, inside)) and any(
+        each.target.type.kind in "fc" and each.target in tree.expressions(each.value)
         for each in inside
         if isinstance(each, tree.Assign)
     )

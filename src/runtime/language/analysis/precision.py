@@ -18,12 +18,13 @@ from runtime.language import tree
 from runtime.language.intervals import interval
 from runtime.language.operations import TRANSCENDENTAL, VECTORISED, cast, constant, select, ufunc
 from runtime.language.tree import Apply, Assign, Constant, Expression, Variable
-from runtime.language.types import FLOAT, FLOAT16, FLOAT32
+from runtime.language.types import BFLOAT16, FLOAT, FLOAT16, FLOAT32
 
 _LIBRARY = TRANSCENDENTAL | {"power", "fmod", "math_erf", "math_erfc", "math_gamma", "math_lgamma"}
 _STAY_IN_RANGE = {"sqrt", "cbrt", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "math_erf"}
 """Of a float32, these give a value that neither overflows nor underflows float32."""
 _HARMLESS = {"negative", "absolute", "fabs", "copysign", "square", "pick_lesser", "pick_greater"}
+_NARROW = (FLOAT16, BFLOAT16, FLOAT32)
 _MODERATE = 2.0**16  # a larger factor could make an underflow matter
 _MOST_ROUNDS = 8  # each moves the rounding past one more variable
 
@@ -55,9 +56,9 @@ def _is(value: Expression, *operations: str) -> bool:
 
 
 def _unrounded(value: Expression) -> Expression | None:
-    """The Python float that `value` rounds to float32 or float16, if it does that."""
+    """The Python float that `value` rounds to a narrower float, if it does that."""
     match value:
-        case Apply("cast", (source,), type) if source.type == FLOAT and type in (FLOAT16, FLOAT32):
+        case Apply("cast", (source,), type) if source.type == FLOAT and type in _NARROW:
             return source
     return None
 
@@ -165,7 +166,7 @@ def _commutes_with_rounding(value: Apply) -> bool:
 
 def _factor(value: Expression) -> float:
     """The size of a constant that is neither large nor small, or else 0."""
-    size = abs(value.value) if isinstance(value, Constant) else 0
+    size: float = abs(value.value) if isinstance(value, Constant) else 0
     return size if 1 / _MODERATE <= size <= _MODERATE else 0
 
 
@@ -176,7 +177,8 @@ def _scales(factor: float, value: Expression) -> bool:
 
 def _is_float32(value: Expression) -> bool:
     if isinstance(value, Constant):
-        return abs(value.value) < FLOAT32.overflow and float(np.float32(value.value)) == value.value
+        number: float = value.value
+        return abs(number) < FLOAT32.overflow and float(np.float32(number)) == number
     return _is(value, "widen")
 
 

@@ -82,7 +82,7 @@ def analyse(kernel: tree.Tree) -> Summary:
     for statement in everything:
         own = isinstance(statement, tree.Access) and statement.indices == index
         roots += tree.operands(statement)[len(index) if own else 0 :]
-        if isinstance(statement, tree.Access) and not statement.memory.local:
+        if isinstance(statement, tree.Access) and statement.memory.space == "argument":
             by_memory.setdefault(statement.memory, []).append(statement)
     leaves = list(tree.expressions(*roots))
 

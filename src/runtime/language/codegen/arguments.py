@@ -6,6 +6,7 @@ declare the entry point's parameters, and their values to pack a launch.
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -23,6 +24,7 @@ WORDS_PER_REDUCER = 8
 ALL_UNCHECKED, THREAD_PER_ITEM, USE_STRIPS = 1, 2, 4
 """The flags of an `IndexSpace`, which memory.hpp describes."""
 
+_COMPLEX_TYPE = re.compile(r"\bc(64|128)\b|to_complex")
 _View = tuple[Any, Sequence[Any], Sequence[Any], bool]
 """A buffer's address, shape and strides, and whether its last stride is known to be 1."""
 
@@ -74,10 +76,10 @@ def most_buffer_words(ndim: int) -> int:
 
 def _scalar_words(name: str, type: Type) -> list[Word]:
     member = f"{value_type(type)} {name}"
-    if type.size > 8:  # its 16 bytes are packed as one value
-        return [Word(member, "u64", "16s"), Word(member, "u64", "")]
+    if type.kind == "c":  # its two float64 parts are packed as one value
+        return [Word(member, "f64", each, value_type(type.part)) for each in ("16s", "")]
     word, format = ("f64", "d") if type.kind == "f" else ("i64", "Q" if type.kind == "u" else "q")
-    return [Word(member, word, "8s" if type.copy_only else format, value_type(type))]
+    return [Word(member, word, format, value_type(type))]
 
 
 class ArgumentLayout:
@@ -151,8 +153,9 @@ class EntryPoint(NamedTuple):
         call = f"{self.space}{space}, Work{{{', '.join(values.values())}}}, {{{context}}}"
         types += "char*", "u64*", "u64*"
         headers = ["scalars", "functions", "memory", "reducers", f"launch_{model.side}"]
-        headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
         work = [f"  {line}" for line in (*(f"{member};" for member in values), *methods)]
+        headers += ["complex"] * any(map(_COMPLEX_TYPE.search, (*definitions, *work)))
+        headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
         lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
         entry = model.entry_point(self.name, types, self.launch, call, self.threads, chained)
         return "\n".join([*map(_header, headers), *lines, "using namespace anabranch;", *entry, ""])

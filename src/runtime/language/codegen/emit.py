@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.language import tree
-from runtime.language.analysis.divergence import check_group
+from runtime.language.analysis.divergence import GroupFacts, group_facts
 from runtime.language.analysis.lockstep import LockstepLoop, Steps
 from runtime.language.analysis.summary import Summary
 from runtime.language.intervals import interval, within
 from runtime.language.operations import COMPARISONS, OPERATORS
-from runtime.language.types import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Type
+from runtime.language.types import FLOAT32, FLOAT64, INT32, INT64, Type
+from runtime.model.buffer import packed_strides
 
 _SPELLINGS = {
     "widen": "f64({})",
@@ -24,6 +25,10 @@ _SPELLINGS = {
     "pick_lesser": "lesser({}, {})",
     "pick_greater": "greater({}, {})",
     "multiply_add": "multiply_add({}, {}, {})",
+    "real": "{}.first",
+    "imag": "{}.second",
+    "complex": "c128{{{}, {}}}",
+    "python_divide": "python_divide({}, {})",
     "item": "item",
     "rank": "group.rank",
     "rank_in_group": "group.rank_in_group",
@@ -39,19 +44,20 @@ VARIANTS = ("CHECKED", "UNCHECKED", "INTERIOR")
 
 
 def stored_type(type: Type) -> str:
-    if type.copy_only:
-        return "b128" if type.size == 16 else f"u{8 * type.size}"
-    return f"{type.kind}{8 * type.size}"
+    return "bf16" if type.bfloat else f"{type.kind}{8 * type.size}"
 
 
 def value_type(type: Type) -> str:
-    return "bool" if type.kind == "b" else stored_type(FLOAT32 if type == FLOAT16 else type)
+    return "bool" if type.kind == "b" else stored_type(FLOAT32 if type.half else type)
 
 
 def _literal(constant: tree.Constant) -> str:
     value, type = constant.value, constant.type
     if type.kind == "b":
         return "true" if value else "false"
+    if type.kind == "c":
+        parts = (_literal(tree.Constant(each, type.part)) for each in (value.real, value.imag))
+        return f"{value_type(type)}{{{', '.join(parts)}}}"
     if type.kind == "f":
         if value and not 1e-37 < abs(value) < math.inf:
             (bits,) = struct.unpack("<Q", struct.pack("<d", value))
@@ -64,11 +70,20 @@ def _literal(constant: tree.Constant) -> str:
     return f"{value}{'ull' if type.kind == 'u' else 'll'}"
 
 
+def _rounded(text: str, type: Type) -> str:
+    return f"round_to_{'bfloat' if type.bfloat else 'half'}({text})" if type.half else text
+
+
 def converted(text: str, source: Type, target: Type) -> str:
-    if target == FLOAT16 != source:
-        return f"round_to_half({text if source == FLOAT32 else converted(text, source, FLOAT64)})"
+    if target.half and target != source:
+        wide = FLOAT32 if target.bfloat or value_type(source) == "f32" else FLOAT64
+        return _rounded(converted(text, source, wide), target)
     if value_type(source) == value_type(target):
         return text
+    if target.kind == "c":
+        return f"to_complex<{value_type(target.part)}>({text})"
+    if source.kind == "c":
+        return f"is_nonzero({text})"
     if target.kind == "b":
         return f"({text} != 0)"
     if source.kind == "f" and target.integral:
@@ -91,8 +106,7 @@ def expression(node: tree.Expression) -> str:
         return converted(operands[0], node.operands[0].type, node.type)
     if node.operation == "truncate":
         return f"truncated<{value_type(node.type)}>({operands[0]})"
-    text = _operation(node, operands)
-    return f"round_to_half({text})" if node.type == FLOAT16 else text
+    return _rounded(_operation(node, operands), node.type)
 
 
 def _operation(node: tree.Apply, operands: list[str]) -> str:
@@ -113,13 +127,30 @@ def _fit_32_bits(*values: tree.Expression) -> bool:
 
 
 def _memory(memory: tree.Memory) -> str:
-    if memory.identity:
-        return f"Identity<{memory.local}>{{}}"
-    return (
-        f"local_l{-memory.position}"
-        if memory.local
-        else f"{tree.stem(memory.name)}_b{memory.position}"
-    )
+    if memory.space == "identity":
+        return f"Identity<{memory.lengths[0]}>{{}}"
+    if memory.space == "argument":
+        return f"{tree.stem(memory.name)}_b{memory.position}"
+    return f"{memory.space}_m{-memory.position}"
+
+
+def _arrays(block: tree.Block, space: str) -> list[tree.Memory]:
+    return list(dict.fromkeys(e.memory for e in tree.accesses(block) if e.memory.space == space))
+
+
+def _array(memory: tree.Memory, copies: str) -> str:
+    """Declares the elements of an array that the kernel makes."""
+    count = f"{math.prod(memory.lengths)} * {copies}"
+    declaration = f"{stored_type(memory.type)} {_memory(memory)}_data[{count}]"
+    return f"AB_SHARED {declaration};" if memory.space == "local" else f"{declaration}{{}};"
+
+
+def _view(memory: tree.Memory, first: str = "0", gap: str = "1") -> str:
+    """Declares a view of one copy of those elements, which lie `gap` apart from `first` on."""
+    name, lengths = _memory(memory), ", ".join(map(str, memory.lengths))
+    strides = ", ".join(f"{each} * {gap}" for each in packed_strides(memory.lengths))
+    type = f"View<{stored_type(memory.type)}, {memory.ndim}, false>"
+    return f"const {type} {name} = {{{name}_data + {first}, {{{lengths}}}, {{{strides}}}}};"
 
 
 def braced(head: str, lines: list[str], end: str = "}") -> list[str]:
@@ -131,17 +162,27 @@ class _BlockWriter:
     reducers: dict[int, str]
     redundant: Set[int] = frozenset()
     """The checks to leave out."""
-    uniform: Set[int] = frozenset()
-    """The ids of the loops that all of a work group's threads iterate equally."""
+    group: GroupFacts | None = None
+    in_item_loop: bool = False
 
     def _no_failure(self, loop: tree.For | tree.While) -> str:
         """A failure ends a loop. One that may hold a barrier must end in all threads at once."""
-        return "group_continues(group, trips)" if id(loop) in self.uniform else "!failure"
+        uniform = self.group and id(loop) in self.group.uniform
+        return "group_continues(group, trips)" if uniform else "!failure"
 
-    def function(self, block: tree.Block) -> list[str]:
+    def _is_per_item(self, holder: tree.Variable | tree.Memory | None) -> bool:
+        return bool(self.group and holder in self.group.per_item)
+
+    def function(self, block: tree.Block, *parameters: tree.Variable) -> list[str]:
         """Variables are all declared first, so that a `goto` never passes a declaration."""
-        variables = [f"{value_type(each.type)} {each.name}{{}};" for each in tree.assigned(block)]
-        return variables + self._block(block)
+        lines = []
+        for each in [e for e in tree.mentioned(block) if e not in parameters]:
+            lines.append(f"{value_type(each.type)} {each.name}{{}};")
+            if self._is_per_item(each):
+                lines.append(f"{value_type(each.type)} all_{each.name}[ITEMS]{{}};")
+        for memory in _arrays(block, "private"):
+            lines += _array(memory, "ITEMS" if self._is_per_item(memory) else "1"), _view(memory)
+        return lines + self._block(block)
 
     def strip(self, steps: Steps, counters: tuple[tree.Variable, ...] = ()) -> list[str]:
         lines = []
@@ -157,9 +198,7 @@ class _BlockWriter:
     def _step(self, block: tree.Block, counters: tuple[tree.Variable, ...]) -> list[str]:
         """Variables are kept in arrays between steps. The compiler drops those never read back."""
         inside = list(tree.statements(block))
-        buffers = dict.fromkeys(
-            _memory(e.memory) for e in tree.accesses(block) if not e.memory.identity
-        )
+        buffers = map(_memory, _arrays(block, "argument"))
         states = dict.fromkeys(
             f"state_r{e.position}" for e in inside if isinstance(e, tree.Combine)
         )
@@ -167,6 +206,7 @@ class _BlockWriter:
         return [
             "const bool live = !failure;",
             *(f"auto& {name} = own(all_{name}, lane);" for name in buffers),
+            *(_view(each, "lane", "S::WIDTH") for each in _arrays(block, "private")),
             *(f"auto {name} = all_{name}[lane];" for name in variables),
             *(f"auto {name} = strip.get(all_{name}, lane, live);" for name in states),
             *self._block(block),
@@ -175,7 +215,32 @@ class _BlockWriter:
         ]
 
     def _block(self, block: tree.Block) -> list[str]:
-        return [line for statement in block for line in self._statement(statement)]
+        write = self._for_whole_group if self.group and not self.in_item_loop else self._statement
+        return [line for statement in block for line in write(statement)]
+
+    def _for_whole_group(self, statement: tree.Statement) -> list[str]:
+        """A statement outside the loops over a group, which the host runs once for all items."""
+        lines, target = self._statement(statement), tree.target(statement)
+        match statement:
+            case tree.Access("store", memory) if self._is_per_item(memory):
+                view = _view(memory, f"lane * {math.prod(memory.lengths)}")
+                return braced("for (i64 lane = 0; lane < ITEMS; ++lane)", [view, *lines])
+            case tree.Assign() | tree.Access() if target and self._is_per_item(target):
+                return [*lines, f"spread(all_{target.name}, {target.name});"]
+            case tree.Require(condition, check) if lines:
+                return [f"group.require_all(first_check + {check}, {expression(condition)});"]
+        return lines
+
+    def _item_loop(self, loop: tree.ForItems) -> list[str]:
+        """Each per-item name is declared again, as the current item's own copy."""
+        k = loop.counter.name
+        lines = [f"u32& failure = group.failure({k});"]
+        for each in filter(self._is_per_item, tree.mentioned(loop.body)):
+            lines.append(f"auto& {each.name} = all_{each.name}[group.lane({k})];")
+        for memory in filter(self._is_per_item, _arrays(loop.body, "private")):
+            lines.append(_view(memory, f"group.lane({k}) * {math.prod(memory.lengths)}"))
+        lines += replace(self, in_item_loop=True)._block(loop.body)
+        return braced(f"for ({k} = 0; {k} < group.active_count; ++{k})", lines)
 
     def _statement(self, statement: tree.Statement) -> list[str]:
         match statement:
@@ -200,9 +265,8 @@ class _BlockWriter:
                 return lines + (braced("else", other) if other else [])
             case tree.For():
                 return braced(self._range(statement), self._block(statement.body))
-            case tree.ForItems(counter=tree.Variable(name=k)):
-                lines = [f"u32& failure = group.failure({k});", *self._block(statement.body)]
-                return braced(f"for ({k} = 0; {k} < group.active_count; ++{k})", lines)
+            case tree.ForItems():
+                return self._item_loop(statement)
             case tree.While():
                 lines = ["keep_loop();", *self._block(statement.body)]
                 return braced(f"while ({self._no_failure(statement)})", lines)
@@ -228,11 +292,14 @@ class _BlockWriter:
                 f"{old} = atomic_replace({memory}, place, {expression(access.expected)}, {value})"
             )
         elif old:
-            local = "true" if access.memory.local else "false"
+            local = "true" if access.memory.space == "local" else "false"
             effect = f"{old} = {access.action}<{local}>({memory}.data + i64(place.offset), {value})"
         else:
             effect = f"store({memory}, place, {value})"
-        return f"if (Place place = {place}; !failure || is_register({memory})) {effect};"
+        # A failed item keeps its private arrays up, since they may steer it past barriers.
+        private = access.memory.space == "private"
+        allowed = "place.inside" if private else f"!failure || is_register({memory})"
+        return f"if (Place place = {place}; {allowed}) {effect};"
 
     def _range(self, loop: tree.For) -> str:
         k, start, stop, step = map(expression, (loop.counter, loop.start, loop.stop, loop.step))
@@ -252,7 +319,10 @@ def reducer(fold: tree.Reduction, name: str) -> tuple[str, list[str]]:
     rule, type = fold.rule, value_type(fold.operand)
     if isinstance(rule, tree.CustomRule):
         signature = f"{type} fold({type} {rule.left.name}, {type} {rule.right.name})"
-        body = [*_BlockWriter({}).function(rule.body), f"return {expression(rule.result)};"]
+        body = [
+            *_BlockWriter({}).function(rule.body, rule.left, rule.right),
+            f"return {expression(rule.result)};",
+        ]
         members = [
             f"static AB_INLINE {type} identity() {{ return {expression(rule.identity)}; }}",
             *braced(f"static AB_INLINE {signature}", ["constexpr u32 failure = 0;", *body]),
@@ -278,8 +348,8 @@ class KernelWriter:
         written = {e.position: reducer(e, f"{name}r{e.position}") for e in kernel.reductions}
         self.reducers = {position: type for position, (type, _) in written.items()}
         self._definitions = [line for _, lines in written.values() for line in lines]
-        uniform = check_group(kernel) if kernel.group_size else set()
-        self._writer = _BlockWriter(self.reducers, summary.proof.redundant, uniform)
+        group = group_facts(kernel) if kernel.group_size else None
+        self._writer = _BlockWriter(self.reducers, summary.proof.redundant, group)
 
     def function_name(self, variant: str, strip: bool = False) -> str:
         if variant == "INTERIOR" and not (strip or self._summary.has_boundary):
@@ -291,6 +361,7 @@ class KernelWriter:
         summary, kernel, lines = self._summary, self._summary.kernel, self._definitions.copy()
         if kernel.group_size:
             body = ["u32& failure = group.failure(0);", "u32 trips = 0;"]
+            body.append(f"constexpr int ITEMS = Group<{kernel.group_size}>::ITEMS;")
             body += _local_memory(kernel.body) + self._writer.function(kernel.body)
             return lines + self._function(self.name, f"Group<{kernel.group_size}> group", body)
         first = f"Index<{max(kernel.rank, 1)}> index, i64 item, u32& failure"
@@ -304,6 +375,7 @@ class KernelWriter:
             body = ["const auto index = strip.first;", "constexpr u32 failure = 0;"]
             for each in tree.mentioned(form.block):
                 body.append(f"{value_type(each.type)} all_{each.name}[S::WIDTH]{{}};")
+            body += [_array(each, "S::WIDTH") for each in _arrays(form.block, "private")]
             body += self._writer.strip(form.steps)
             lines += self._function(self.function_name(variant, True), "S& strip", body, strip=True)
         return lines
@@ -322,14 +394,7 @@ class KernelWriter:
 
 
 def _local_memory(block: tree.Block) -> list[str]:
-    accessed = [each.memory for each in tree.accesses(block)]
-    lines = []
-    arrays = {_memory(each): each for each in accessed if each.local and not each.identity}
-    for name, memory in arrays.items():
-        type = stored_type(memory.type)
-        lines += [
-            f"AB_SHARED {type} {name}_data[{memory.local}];",
-            f"const View<{type}, 1, true> {name} = {{{name}_data, {{{memory.local}}}, {{1}}}};",
-            f"clear({name}_data);",
-        ]
+    lines: list[str] = []
+    for memory in _arrays(block, "local"):
+        lines += _array(memory, "1"), _view(memory), f"clear({_memory(memory)}_data);"
     return [*lines, "barrier();"] if lines else []

@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 from runtime.language import tree
 from runtime.language.intervals import interval
-from runtime.language.operations import TRUE, apply_operator, constant, negation, select, truth
+from runtime.language.operations import (
+    TRUE,
+    apply_operator,
+    complex_part,
+    constant,
+    negation,
+    select,
+    truth,
+)
 from runtime.language.types import INT, Type
 
 
@@ -50,7 +58,10 @@ def fits(value: tree.Expression, type: Type) -> Iterator[Requirement]:
 
 def stays_finite(value: tree.Expression, type: Type) -> Iterator[Requirement]:
     """That converting a number to a float `type` does not make a finite value infinite."""
-    if may_overflow(value, type):
+    if value.type.kind == "c":
+        for name in ("real", "imag"):
+            yield from stays_finite(complex_part(name, value), type)
+    elif may_overflow(value, type):
         size = apply_operator("absolute", value)
         small = negation(_compare("greater_equal", size, type.overflow))
         fine = apply_operator("bitwise_or", small, _compare("equal", size, math.inf))
@@ -58,9 +69,11 @@ def stays_finite(value: tree.Expression, type: Type) -> Iterator[Requirement]:
 
 
 def may_overflow(value: tree.Expression, type: Type) -> bool:
-    """Whether a finite value of it could become infinite in a float `type`."""
-    if value.type.kind == "f" and value.type.size <= type.size:
+    """Whether a finite value of it could become infinite in a float or complex `type`."""
+    if value.type.kind in "fc" and value.type.overflow <= type.overflow:
         return False
+    if value.type.kind == "c":
+        return any(may_overflow(complex_part(name, value), type) for name in ("real", "imag"))
     return max(map(abs, interval(value))) >= type.overflow
 
 
@@ -81,6 +94,27 @@ def of_operation(
         yield Requirement(
             _compare("greater_equal", last, 0), ValueError, "shifted by a negative count"
         )
+
+
+def of_index(index: tree.Expression, length: tree.Expression, name: str) -> Iterator[Requirement]:
+    """That an index, which may count from the end, is in range."""
+    conditions = [apply_operator("less", index, length)]
+    if interval(index)[0] < 0:
+        conditions.append(
+            apply_operator("greater_equal", index, apply_operator("negative", length))
+        )
+    return (Requirement(truth(each), IndexError, out_of_range(name)) for each in conditions)
+
+
+def out_of_range(name: str) -> str:
+    return f"indexed {name!r} out of range"
+
+
+def equal_lengths(
+    first: tree.Expression, second: tree.Expression, problem: str
+) -> Iterator[Requirement]:
+    if first != second:
+        yield Requirement(truth(apply_operator("equal", first, second)), ValueError, problem)
 
 
 def of_range(step: tree.Expression) -> Iterator[Requirement]:

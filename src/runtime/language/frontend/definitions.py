@@ -6,22 +6,39 @@ one read, the read has their common type, and each assignment also sets the vari
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
-from runtime.language.tree import Interval, Jump, Leave
+from runtime.language.frontend.values import Axis, Private
+from runtime.language.tree import Expression, Interval, Jump, Leave, Memory
 from runtime.language.types import BOOL, Type
 
 
+class Layout(NamedTuple):
+    """What is known of a view before the kernel runs."""
+
+    memory: Memory | Private
+    axes: tuple[Axis, ...]
+
+
 class Definition(NamedTuple):
-    """One assignment to a `local`. `from_buffer`: it loads a parameter from a 0-d buffer."""
+    """One assignment to a `local`."""
 
     local: Hashable
     line: int
     type: Type
     interval: Interval
-    from_buffer: bool
+    from_buffer: bool = False
+    """Whether it loads a parameter from a 0-d buffer."""
+    literal: Expression | None = None
+    """For a part of a view, its value if that never changes."""
+    layout: Layout | None = None
+    """If it is of an array."""
+    overwritten: bool = False
+    """Whether that array's memory has since been used for another, so that it needs a copy."""
+    stale: bool = False
+    """Whether a twin of that array has since been changed."""
 
 
 Reaching: TypeAlias = dict[Hashable, frozenset[Definition]]
@@ -30,8 +47,19 @@ ENTRY: Reaching = {None: frozenset()}
 """At the start of a function, which is reachable but has defined nothing."""
 
 
-UNASSIGNED = frozenset([Definition(None, 0, BOOL, (0, 0), False)])
+UNASSIGNED = frozenset([Definition(None, 0, BOOL, (0, 0))])
 """What `Reaching` has for `unassigned(name)` wherever that local may not have been assigned."""
+WITHOUT_ITEMS = frozenset([Definition(None, 1, BOOL, (0, 0))])
+"""The same, if a loop over a work group has assigned it for every item."""
+_LINKED = frozenset([Definition(None, 2, BOOL, (0, 0))])
+
+
+class _Twins(NamedTuple):
+    """A key of `Reaching`: these two may hold what is one array in Python."""
+
+    one: object
+    other: object
+    mark: str = "twins"
 
 
 def unassigned(name: str) -> Hashable:
@@ -44,6 +72,43 @@ def join(*paths: Reaching) -> Reaching:
         for local, definitions in path.items():
             joined[local] = joined.get(local, definitions) | definitions
     return joined
+
+
+def is_shared(reaching: Reaching, memory: Private, owner: Hashable) -> bool:
+    """Whether a local other than its owner may refer to the memory."""
+    others = (each for local, found in reaching.items() if local != owner for each in found)
+    return any(each.layout and each.layout.memory == memory for each in others)
+
+
+def twins(reaching: Reaching, memory: object) -> set[object]:
+    return {key.other for key in reaching if isinstance(key, _Twins) and key.one == memory}
+
+
+def linked(reaching: Reaching, memory: Private, others: Set[object]) -> Reaching:
+    pairs = [pair for each in others for pair in (_Twins(memory, each), _Twins(each, memory))]
+    return reaching | dict.fromkeys(pairs, _LINKED)
+
+
+def after_store(reaching: Reaching, memory: Private) -> Reaching:
+    """After an element of the memory has been changed."""
+    return _marked(reaching, twins(reaching, memory), stale=True)
+
+
+def after_reuse(reaching: Reaching, memory: Private, owner: Hashable) -> Reaching:
+    """After the memory has been given to a new array, which `owner` is about to refer to."""
+    kept = {
+        key: definitions
+        for key, definitions in reaching.items()
+        if not (isinstance(key, _Twins) and memory in key)
+    }
+    return _marked(kept, {memory}, overwritten=True) | {owner: reaching.get(owner, frozenset())}
+
+
+def _marked(reaching: Reaching, memories: Set[object], **marks: Any) -> Reaching:
+    def mark(each: Definition) -> Definition:
+        return each._replace(**marks) if each.layout and each.layout.memory in memories else each
+
+    return {local: frozenset(map(mark, definitions)) for local, definitions in reaching.items()}
 
 
 @dataclass
@@ -66,3 +131,16 @@ class Findings:
     """The locals that may be read before they are assigned. A flag records whether they are."""
     operands: dict[int, frozenset[tuple[Type, Interval]]] = field(default_factory=dict)
     """The types that each `ArgMin` or `ArgMax` is given to compare, by argument position."""
+    listed: dict[object, frozenset[tuple[Type, Interval]]] = field(default_factory=dict)
+    """The types that are stored in each list."""
+    indexed: set[Private] = field(default_factory=set)
+    """The private arrays that have an index which is not constant."""
+    tags: dict[Hashable, tuple[Layout, ...]] = field(default_factory=dict)
+    """For each local, the layouts that it can have. Its tag is a position among them."""
+    copied: set[tuple[Hashable, int, Layout | None]] = field(default_factory=set)
+    """The assignments of arrays that must copy them, by local, line and layout."""
+
+    def kept(self) -> Findings:
+        """What the next attempt starts with. It finds `merges` and `flagged` afresh."""
+        copy = Findings(*[value.copy() for value in vars(self).values()])
+        return replace(copy, merges=set(), flagged=set())

@@ -1,4 +1,4 @@
-"""The values that a kernel takes from outside: globals, closures' variables and their attributes.
+"""What a kernel takes from outside: globals, closures' variables, attributes and short lengths.
 
 They are compiled in as constants, so a translation is valid only while they stay the same.
 """
@@ -6,18 +6,24 @@ They are compiled in as constants, so a translation is valid only while they sta
 from __future__ import annotations
 
 import builtins
+import cmath
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import FunctionType
+from typing import Any
 
 import numpy as np
 
-from runtime.language.types import Refusal, type_of_number
+from runtime.language.frontend.source import signature
+from runtime.language.tree import Constant, Expression, Scalar
+from runtime.language.types import INT, Refusal, type_of_number
+from runtime.limits import MAX_KERNEL_OPERATIONS, MAX_VECTOR_LENGTH
+from runtime.model.buffer import Shape
 
 _MISSING = object()
-_LIBRARIES = (math, np, operator)
+_LIBRARIES = (math, cmath, np, np.linalg, operator)
 
 
 class OutsideValues:
@@ -47,9 +53,14 @@ class OutsideValues:
         watch = not _is_ours(owner) and not any(owner is each for each in _LIBRARIES)
         return self._read((id(owner), name), partial(getattr, owner, name), watch)
 
+    def default(self, function: FunctionType, name: str) -> object:
+        for attribute in ("__defaults__", "__kwdefaults__"):
+            self.attribute(function, attribute)
+        return _frozen(signature(function).parameters[name].default)
+
     def _read(self, key: Hashable, read: Callable[[], object], watch: bool) -> object:
         if key not in self._values:
-            self._values[key] = read()
+            self._values[key] = _frozen(read())
             if watch:
                 self._watched.append((read, self._values[key]))
         return self._values[key]
@@ -73,10 +84,76 @@ def _is_ours(thing: object) -> bool:
     )
 
 
+def check_length(values: Sequence[object]) -> None:
+    """Refuse a tuple with too many elements, counting those of the tuples and lists inside it."""
+    pending, left = [values], MAX_KERNEL_OPERATIONS
+    while pending:
+        if (left := left - len(last := pending.pop())) < 0:
+            raise Refusal(
+                f"a tuple exceeds the size limit of {MAX_KERNEL_OPERATIONS:,} elements: "
+                "pass a long table as a buffer"
+            )
+        pending += [each for each in last if isinstance(each, tuple | list)]
+
+
+class _List(tuple[object, ...]):
+    """What a list held when it was read."""
+
+
+def _frozen(value: object) -> object:
+    """The value with each list in it as a tuple. If it has none, it is the same object."""
+    if not isinstance(value, tuple | list):
+        return value
+    check_length(value)
+    parts = list(map(_frozen, value))
+    if isinstance(value, list):
+        return _List(parts)
+    return value if all(map(operator.is_, parts, value)) else tuple.__new__(type(value), parts)
+
+
 def _same_constant(old: object, new: object) -> bool:
-    if type(old) is not type(new):
+    if (list if type(old) is _List else type(old)) is not type(new):
         return False
-    if isinstance(old, tuple) and isinstance(new, tuple):
+    if isinstance(old, tuple) and isinstance(new, tuple | list):
         return len(old) == len(new) and all(map(_same_constant, old, new))
     # The text tells 0.0 from -0.0.
-    return old is new or bool(type_of_number(old) and old == new and (old or str(old) == str(new)))
+    return old is new or bool(type_of_number(old) and repr(old) == repr(new) and old == new)
+
+
+class Restart(Exception):
+    """A length has become a constant, or a name needs a copy: the translation is out of date."""
+
+
+class FixedLengths:
+    """The lengths of buffers that one translation is specialised on."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        """`shapes` are by the arguments' positions."""
+        self._shapes = shapes
+        self._fixed: dict[Scalar, int | None] = {}
+
+    def known(self, length: Expression) -> Expression:
+        fixed = self._fixed.get(length) if isinstance(length, Scalar) else None
+        return length if fixed is None else Constant(fixed, INT)
+
+    def fix(self, *values: Expression) -> None:
+        """Specialise on those that are buffers' lengths: on the number, or on its being long."""
+        new = [e for e in values if isinstance(e, Scalar) and e.axis is not None]
+        found = {each: _short(self._shapes[each.position], each) for each in new}
+        self._fixed |= found
+        if any(each is not None for each in found.values()):
+            raise Restart
+
+    def matcher(self) -> Callable[[Sequence[Any]], bool] | None:
+        """Tells whether other arguments have the same such lengths. None if any would do."""
+        fixed = self._fixed.items()
+
+        def matches(arguments: Sequence[Any]) -> bool:
+            return all(_short(arguments[e.position].shape, e) == length for e, length in fixed)
+
+        return matches if fixed else None
+
+
+def _short(shape: Shape, length: Scalar) -> int | None:
+    dim = shape[length.axis or 0]
+    return dim if isinstance(dim, int) and 0 < dim <= MAX_VECTOR_LENGTH else None

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from runtime.errors import KernelError
 
@@ -29,7 +29,7 @@ class Source:
         self.name = function.__name__
         self.file = code.co_filename
         self.text = _text(function)
-        self.node = _find(code, self.text)
+        self.node = _find(function, self.text)
         body = self.node.body
         self.body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
         self.locals = {*code.co_varnames, *code.co_cellvars}
@@ -72,12 +72,15 @@ class _File(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _parse(text: str) -> _File:
+def _parse(text: str, rewriter: Any, config: object) -> _File:
+    """`rewriter` is the module with which pytest has changed the file's asserts, if it has."""
     file = _File(defaultdict(list), defaultdict(list))
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
-        module = ast.parse(text)
-        compiled = compile(text, "", "exec", flags, dont_inherit=True)
+        module = run = ast.parse(text)
+        if rewriter:
+            rewriter.rewrite_asserts(run := ast.parse(text), text.encode(), None, config)
+        compiled = compile(run, "", "exec", flags, dont_inherit=True)
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.Lambda):
             first = [*getattr(node, "decorator_list", ()), node][0]
@@ -118,24 +121,22 @@ def _encloses(node: _Node, code: CodeType) -> bool:
     return code.co_name == "<lambda>" and span in code.co_positions()
 
 
-def _find(code: CodeType, text: str) -> _Node:
+def _find(function: FunctionType, text: str) -> _Node:
+    code, names = function.__code__, function.__globals__
     line, place = code.co_firstlineno, f"{code.co_name} ({code.co_filename})"
     if not text:
         raise KernelError(
             f"the source of {place} cannot be read: define it in a file or a notebook"
         )
     try:
-        file = _parse(text)
+        rewriter = names.get("@pytest_ar")
+        file = _parse(text, rewriter, rewriter and getattr(names.get("__loader__"), "config", None))
     except (SyntaxError, ValueError):
         file = _File({}, {})
     nodes = file.nodes.get(line, [])
     if len(nodes) > 1:
         nodes = [node for node in nodes if _encloses(node, code)]
-    # pytest rewrites `assert`, so the bytecode would not match. The translator refuses it later.
-    asserts = any(isinstance(each, ast.Assert) for node in nodes for each in ast.walk(node))
-    if len(nodes) != 1 or not (
-        asserts or _fingerprint(code) in map(_fingerprint, file.codes[line])
-    ):
+    if len(nodes) != 1 or _fingerprint(code) not in map(_fingerprint, file.codes[line]):
         raise KernelError(
             f"{place} is not a plain function, or its file has changed since Python read it"
         )

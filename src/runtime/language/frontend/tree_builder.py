@@ -1,88 +1,31 @@
-"""The state of a translation: the values of names, their types, and the statements so far."""
+"""The state of a translation: the statements so far, with their checks and their memory."""
 
 from __future__ import annotations
 
+import cmath
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import FunctionType
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
-from runtime.language import tree
+from runtime.language import operations, tree
 from runtime.language.frontend import checks
-from runtime.language.frontend.definitions import (
-    ENTRY,
-    UNASSIGNED,
-    Definition,
-    Exit,
-    Findings,
-    Reaching,
-    join,
-    unassigned,
-)
-from runtime.language.frontend.outside import OutsideValues
+from runtime.language.frontend.definitions import ENTRY, Exit, Findings, Reaching, after_store, join
+from runtime.language.frontend.outside import FixedLengths, OutsideValues
 from runtime.language.frontend.source import Source
-from runtime.language.intervals import growth, interval, within
-from runtime.language.operations import FALSE, TRUE, cast, common
-from runtime.language.types import BOOL, UINT64, Refusal, TooLarge, Type
-from runtime.limits import MAX_KERNEL_NESTING, MAX_KERNEL_OPERATIONS
+from runtime.language.frontend.values import Private, Value, describe, is_array
+from runtime.language.intervals import interval
+from runtime.language.operations import TRUE, apply_operator, cast, common
+from runtime.language.types import UINT64, Refusal, TooLarge, Type
+from runtime.limits import MAX_KERNEL_NESTING, MAX_KERNEL_OPERATIONS, MAX_PRIVATE_BYTES
 
 _Result = TypeVar("_Result")
 _LARGEST_EXPRESSION = 24  # nodes; a larger one is assigned to a variable, to limit recursion
-
-
-@dataclass(frozen=True)
-class Static:
-    """A Python object that is used only while translating: a module, a function, a dtype, None."""
-
-    value: object
-
-
-@dataclass(frozen=True)
-class ReducerArgument:
-    """`rule` is the name of a built-in reducer, or a user's function and its identity."""
-
-    position: int
-    rule: str | tuple[FunctionType, object]
-    result: Type
-
-
-@dataclass(frozen=True)
-class WorkGroup:
-    size: int
-
-
-@dataclass(frozen=True)
-class Method:
-    owner: ReducerArgument | WorkGroup
-    name: str
-
-
-Value: TypeAlias = (
-    "tree.Expression | tree.Memory | Static | ReducerArgument | WorkGroup | Method | Values"
-)
-"""What a Python expression stands for. Only an `Expression` exists when the kernel runs."""
-Values: TypeAlias = "tuple[Value, ...]"
-NONE = Static(None)
-RESULT = "return"
-
-
-def describe(value: Value) -> str:
-    match value:
-        case tuple():
-            return f"a tuple of {len(value)}"
-        case tree.Memory():
-            return f"the buffer {value.name!r}"
-        case Static(value=thing):
-            return getattr(thing, "__name__", None) or repr(thing)[:40]
-        case ReducerArgument():
-            return "a reducer"
-        case WorkGroup():
-            return "a work group"
-        case Method():
-            return f"the method {value.name}"
-    return f"a number ({value.type})"
+UNCHANGING = tree.Constant | tree.Index | tree.Scalar
+"""The expressions that have one value for as long as an item runs."""
 
 
 @dataclass
@@ -104,14 +47,15 @@ class Frame:
 class TreeBuilder:
     """One attempt to translate a kernel. It is the last if it finds only what is `known`."""
 
-    def __init__(self, known: Findings, outside: OutsideValues, grouped: bool) -> None:
-        self.outside = outside
+    fastmath = False
+    """Whether `a * b + c` may become a fused multiply-add."""
+
+    def __init__(
+        self, known: Findings, outside: OutsideValues, lengths: FixedLengths, grouped: bool
+    ) -> None:
+        self.outside, self.lengths = outside, lengths
         self.grouped = grouped
-        self.known = known
-        self.found = Findings(dict(known.carried), set(), set(), dict(known.operands))
-        self._merges: dict[Definition, list[Type]] = {}
-        for definition, type in known.merges:
-            self._merges.setdefault(definition, []).append(type)
+        self.known, self.found = known, known.kept()
         self.frames: list[Frame] = []
         self.block: list[tree.Statement] = []
         self.checks: list[tree.Check] = []
@@ -122,7 +66,10 @@ class TreeBuilder:
         """Those that the kernel compares. It may use them only when they are small enough."""
         self.places: dict[int, tuple[Source, int]] = {}
         """The function and line of each statement, by its id."""
+        self.assumes_apart = False
         self._names: dict[object, str] = {}
+        self._private: dict[Private, tree.Memory] = {}
+        self._keys: Counter[object] = Counter()
         self._operations = self._depth = 0
 
     @property
@@ -154,6 +101,30 @@ class TreeBuilder:
         self.block.append(statement)
         self.places[id(statement)] = self.frame.source, self.frame.line
 
+    def collect(self, make: Callable[[], _Result]) -> tuple[tree.Block, _Result]:
+        """Call `make`, and return the statements that it emits instead of appending them."""
+        outer, self.block = self.block, []
+        result = make()
+        inner, self.block = self.block, outer
+        return tuple(inner), result
+
+    def only_if(self, condition: tree.Expression, make: Callable[[], _Result]) -> _Result:
+        """Call `make`, whose statements then run only if the condition holds."""
+        if condition == TRUE:
+            return make()
+        block, result = self.collect(make)
+        if block:
+            self.emit(tree.If(condition, block, ()))
+        return result
+
+    def jump(self, keyword: str) -> None:
+        frame = self.frame
+        exit = frame.exits[keyword]
+        exit.reaching, frame.reaching = join(exit.reaching, frame.reaching), {}
+        self.emit(replace(exit.statement))  # a copy, because `places` goes by id
+
+    # Checks and conversions
+
     def _check(self, error: type[Exception], problem: str) -> int:
         self.checks.append(tree.Check(error, problem, self.frame.source.file, self.frame.line))
         return len(self.checks)
@@ -165,14 +136,16 @@ class TreeBuilder:
 
     def require_fit(self, value: tree.Expression, type: Type) -> None:
         """Before an implicit conversion. Between 64-bit integers it wraps, and is not checked."""
-        if value.type == type or value.type.copy_only:
+        if value.type == type:
             return
         if type.integral and (type.size < 8 or value.type.kind == "f"):
             self.require(checks.fits(value, type))
-        elif type.kind == "f" and checks.may_overflow(value, type):
+        elif type.kind in "fc" and checks.may_overflow(value, type):
             if isinstance(value, tree.Scalar):
                 self.rounded[value, type] = None
-            elif isinstance(value, tree.Constant) and abs(value.value) < math.inf:
+            elif isinstance(value, tree.Constant) and (
+                value.type.integral or cmath.isfinite(value.value)
+            ):
                 raise TooLarge(f"the constant {value.value} is too large for {type}")
 
     def checked_cast(self, value: tree.Expression, type: Type) -> tree.Expression:
@@ -193,34 +166,10 @@ class TreeBuilder:
             return replace(result, operation="truncate")  # a cast that need not saturate
         return result
 
-    def collect(self, make: Callable[[], _Result]) -> tuple[tree.Block, _Result]:
-        """Call `make`, and return the statements that it emits instead of appending them."""
-        outer, self.block = self.block, []
-        result = make()
-        inner, self.block = self.block, outer
-        return tuple(inner), result
-
-    def _name(self, key: object, hint: str) -> str:
-        """A C++ name. Its numeric suffix makes it unique, and never a keyword."""
-        if key not in self._names:
-            self._names[key] = f"{tree.stem(hint)}_{len(self._names)}"
-        return self._names[key]
-
-    def temporary(self, type: Type, hint: str = "t") -> tree.Variable:
-        return tree.Variable(self._name(object(), hint), type)
-
-    def saved(self, value: tree.Expression) -> tree.Expression:
-        """A copy of the value that later assignments do not affect."""
-        if isinstance(value, tree.Constant | tree.Index | tree.Scalar):
-            return value
-        variable = self.temporary(value.type)
-        self.emit(tree.Assign(variable, cast(value, value.type)))
-        return replace(variable, interval=interval(value))
-
-    def shallow(self, value: tree.Expression) -> tree.Expression:
-        """The value, saved if it is a large expression."""
-        large = len(list(tree.expressions(value))) > _LARGEST_EXPRESSION
-        return self.saved(value) if large else value
+    def as_element(self, value: tree.Expression, type: Type) -> tree.Expression:
+        """As in NumPy, a NumPy scalar wraps into an unsigned element, and other values must fit."""
+        wraps = value.type.widened or (type.kind == "u" and not value.type.weak)
+        return cast(value, type) if type.integral and wraps else self.checked_cast(value, type)
 
     def merged(self, value: tree.Expression, type: Type) -> tree.Expression:
         """Cast one of several values to their `common` type. Python makes no such cast."""
@@ -231,129 +180,73 @@ class TreeBuilder:
                     "convert one of them, with int() or np.uint64()"
                 )
             self.require(checks.fits(value, type))
-        elif type.kind == "f":
+        elif type.kind in "fc":
             self.require_fit(value, type)
         return cast(value, type)
 
-    def jump(self, keyword: str) -> None:
-        frame = self.frame
-        exit = frame.exits[keyword]
-        exit.reaching, frame.reaching = join(exit.reaching, frame.reaching), {}
-        self.emit(replace(exit.statement))  # a copy, because `places` goes by id
+    # Numbers
 
-    def _variable(self, local: Hashable, name: str, type: Type) -> tree.Variable:
-        return tree.Variable(self._name((local, type), name), type)
+    def identifier(self, key: object, hint: str) -> str:
+        """A C++ name. Its numeric suffix makes it unique, and never a keyword."""
+        if key not in self._names:
+            self._names[key] = f"{tree.stem(hint)}_{len(self._names)}"
+        return self._names[key]
 
-    def _flag(self, name: str) -> tree.Variable:
-        return self._variable((self.frame.path, unassigned(name)), name, BOOL)
+    def unique_key(self) -> tuple[tuple[object, ...], tuple[int, int]]:
+        """A key for something that has no name. It is the same in every attempt."""
+        path, line = self.frame.path, self.frame.line
+        self._keys[path, line] += 1
+        return path, (line, self._keys[path, line])
 
-    def declare(self, name: str) -> None:
-        """Start a function's local as not assigned."""
-        self.frame.reaching = self.frame.reaching | {unassigned(name): UNASSIGNED}
-        if (self.frame.path, name) in self.known.flagged:
-            self.emit(tree.Assign(self._flag(name), FALSE))
+    def temporary(self, type: Type, hint: str = "t") -> tree.Variable:
+        return tree.Variable(self.identifier(object(), hint), type, role="temporary")
 
-    def read(self, name: str) -> Value:
-        if self.frame.reaching.get(unassigned(name)):
-            self.found.flagged.add((self.frame.path, name))
-            problem = f"read the variable {name!r} before assigning to it"
-            self.require([checks.Requirement(self._flag(name), UnboundLocalError, problem)])
-        return self._read((self.frame.path, name), name, self.frame.names[name])
-
-    def _read(self, local: Hashable, name: str, value: Value) -> Value:
-        if isinstance(value, tuple):
-            return tuple(self._read((local, at), name, each) for at, each in enumerate(value))
-        definitions = self.frame.reaching.get(local)
-        if not definitions:
+    def saved(self, value: tree.Expression) -> tree.Expression:
+        """A copy of the value that later assignments do not affect."""
+        if isinstance(value, UNCHANGING):
             return value
-        type = common([(each.type, each.interval) for each in definitions])
-        self.found.merges |= {(each, type) for each in definitions if each.type != type}
-        # Intervals are dropped at a merge: round a loop they could grow in every attempt.
-        span = next(iter(definitions)).interval if len(definitions) == 1 else None
-        return replace(self._variable(local, name, type), interval=span)
-
-    def bound_totals(self, loop: tree.AnyLoop, before: Reaching) -> None:
-        """After a loop, work out the interval of each integer that it only added to.
-
-        So the mean of nine pixels is known to fit a pixel, and needs no check.
-        """
-        frame = self.frame
-        for name in frame.names:
-            local = frame.path, name
-            first = before.get(local, frozenset())
-            types = {each.type for each in frame.reaching.get(local, first) - first}
-            # With several values before it, an outer loop could grow the interval in every attempt.
-            if len(first) != 1 or len(types) != 1 or not (type := types.pop()).integral:
-                continue
-            total, (low, high) = self._variable(local, name, type), next(iter(first)).interval
-            added = growth((loop,), total)
-            if added and any(added) and within(span := (low + added[0], high + added[1]), type):
-                self._define(local, name, replace(total, interval=span), False)
-
-    def from_buffer(self, name: str) -> bool:
-        """Whether Python could still have a 0-d array under this name."""
-        return any(
-            each.from_buffer for each in self.frame.reaching.get((self.frame.path, name), ())
-        )
-
-    def bind(self, name: str, value: Value, *, once: bool) -> None:
-        """Assign to a local. If it is assigned only `once`, a simple value needs no variable."""
-        names, once = self.frame.names, once and not self.frame.unrolling
-        names[name] = self._bound((self.frame.path, name), name, value, names.get(name), once)
-        if self.frame.reaching.get(unassigned(name)):
-            self.frame.reaching = self.frame.reaching | {unassigned(name): frozenset()}
-            if (self.frame.path, name) in self.known.flagged:
-                self.emit(tree.Assign(self._flag(name), TRUE))
-
-    def _define(
-        self, local: Hashable, name: str, value: tree.Expression, from_buffer: bool
-    ) -> tree.Variable:
-        frame, variable = self.frame, self._variable(local, name, value.type)
-        definition = Definition(local, frame.line, value.type, interval(value), from_buffer)
-        frame.reaching = frame.reaching | {local: frozenset([definition])}
+        variable = self.temporary(value.type)
         self.emit(tree.Assign(variable, cast(value, value.type)))
-        held = (
-            value
-            if isinstance(value, tree.Constant)
-            else replace(variable, interval=definition.interval)
-        )
-        for type in sorted(self._merges.get(definition, ()), key=repr):
-            self.emit(tree.Assign(self._variable(local, name, type), self.merged(held, type)))
-        return variable
+        return replace(variable, interval=interval(value))
 
-    def _bound(
-        self, key: Hashable, name: str, value: Value, old: Value | None, once: bool
-    ) -> Value:
-        if from_buffer := isinstance(value, tree.Memory) and not once and not value.ndim:
-            value = self.number(value)
-        if isinstance(value, tree.Expression) and isinstance(old, tree.Variable | None):
-            if once and isinstance(value, tree.Constant | tree.Index | tree.Scalar):
-                return value
-            return self._define(key, name, value, from_buffer)
-        if isinstance(value, tuple):
-            olds = (None,) * len(value) if old is None else old
-            if isinstance(olds, tuple) and len(olds) == len(value):
-                return tuple(
-                    self._bound((key, place), name, each, olds[place], once)
-                    for place, each in enumerate(value)
-                )
-        if old is not None and old != value:
-            holder = "the result" if name == RESULT else repr(name)
-            raise Refusal(f"{holder} is {describe(old)} elsewhere, and {describe(value)} here")
-        return value
+    def shallow(self, value: tree.Expression) -> tree.Expression:
+        """The value, saved if it is a large expression."""
+        large = len(list(tree.expressions(value))) > _LARGEST_EXPRESSION
+        return self.saved(value) if large else value
 
     def number(self, value: Value) -> tree.Expression:
         if isinstance(value, tree.Memory) and not value.ndim:
             return self.access("load", value, ())
         if not isinstance(value, tree.Expression):
-            raise Refusal(f"expected a number, not {describe(value)}")
+            fix = ": index it, or reduce it with a method such as .sum() or .any()"
+            raise Refusal(f"expected a number, not {describe(value)}{fix * is_array(value)}")
         return value
 
-    def all_saved(self, value: Value) -> Value:
-        """Save every number in it, so that `a, b = b, a` can be assigned one name at a time."""
-        if isinstance(value, tuple):
-            return tuple(map(self.all_saved, value))
-        return self.saved(value) if isinstance(value, tree.Expression) else value
+    def integer(self, value: Value, role: str) -> int:
+        """A number that must be known now. The kernel is specialised on short lengths in it."""
+        if isinstance(value, tree.Expression):
+            self.lengths.fix(*tree.expressions(value))
+        if not isinstance(value, tree.Constant) or not value.type.integral:
+            raise Refusal(f"{role} must be a constant integer: write it out, or use a global")
+        return int(value.value)
+
+    def apply(self, name: str, *operands: tree.Expression) -> tree.Expression:
+        """A Python operator, with the checks that it needs."""
+        result = apply_operator(name, *operands)
+        if name in operations.COMPARISONS:
+            self.compared.update(each for each in operands if isinstance(each, tree.Scalar))
+        self.check_operands(name, operands, result)
+        return self.shallow(operations.contracted(result) if self.fastmath else result)
+
+    def check_operands(
+        self, name: str, operands: Sequence[tree.Expression], result: tree.Expression
+    ) -> None:
+        for each in operands:
+            if each.type.weak:
+                self.require_fit(each, result.type)
+        self.require(checks.of_operation(name, operands, result.type))
+
+    # Memory
 
     def access(
         self,
@@ -361,12 +254,77 @@ class TreeBuilder:
         memory: tree.Memory,
         indices: tuple[tree.Expression, ...],
         value: tree.Expression | None = None,
+        *,
+        in_range: frozenset[int] = frozenset(),
     ) -> tree.Variable:
         """Emit an access. Returns the variable that a load or an atomic leaves the old value in."""
-        problem = f"indexed {memory.name!r} out of range"
-        check = self._check(IndexError, problem) if indices else None
+        checked = len(in_range) < len(indices)
+        check = self._check(IndexError, checks.out_of_range(memory.name)) if checked else None
         old = self.temporary(memory.type, memory.name)
         stored = None if value is None else cast(value, memory.type)
         target = None if action == "store" else old
-        self.emit(tree.Access(action, memory, indices, check, stored, target))
+        self.emit(tree.Access(action, memory, indices, check, stored, target, in_range=in_range))
         return old
+
+    def unnamed(self, lengths: tuple[int, ...], type: Type | None) -> Private:
+        """Memory for an array that has no name."""
+        return Private(self.unique_key(), "array", lengths, type)
+
+    def element_type(self, memory: tree.Memory | Private) -> Type:
+        return memory.type or common(self.found.listed[memory])
+
+    def access_private(
+        self,
+        private: Private,
+        indices: tuple[tree.Expression, ...],
+        value: tree.Expression | None,
+        *,
+        in_range: frozenset[int],
+    ) -> tree.Expression:
+        """Load, or store a `value`. An array that only constants index is kept in variables."""
+        self.count(1)
+        if value is not None:
+            value = self._before_store(private, value)
+        type = self.element_type(private)
+        place = tuple(
+            int(low) % length
+            for (low, high), length in zip(map(interval, indices), private.lengths, strict=True)
+            if low == high and -length <= low < length
+        )
+        if len(place) < len(indices):
+            self.found.indexed.add(private)
+        if private in self.found.indexed:
+            memory = replace(self._memory_for(private, type), type=type)
+            action = "load" if value is None else "store"
+            return self.access(action, memory, indices, value, in_range=in_range)
+        variable = tree.Variable(
+            self.identifier((private, place), private.name), type, role="array"
+        )
+        if value is None:
+            return self.saved(variable)
+        self.emit(tree.Assign(variable, value))
+        return variable
+
+    def _before_store(self, private: Private, value: tree.Expression) -> tree.Expression:
+        for frame in self.frames if self.known.copied else ():
+            frame.reaching = after_store(frame.reaching, private)
+        if private.type:
+            return cast(value, private.type)
+        listed = self.found.listed
+        listed[private] = listed.get(private, frozenset()) | {(value.type, interval(value))}
+        return self.merged(value, self.element_type(private))
+
+    def _memory_for(self, private: Private, type: Type) -> tree.Memory:
+        if private not in self._private:
+            number, lengths = -1 - len(self._private), private.lengths
+            memory = tree.Memory(private.name, number, type, len(lengths), "private", lengths)
+            self._private[private] = memory
+        return self._private[private]
+
+    def check_private_bytes(self, more: int = 0) -> None:
+        used = sum(math.prod(e.lengths) * self.element_type(e).size for e in self._private)
+        if max(used, more) > MAX_PRIVATE_BYTES:
+            raise Refusal(
+                f"its private arrays exceed the limit of {MAX_PRIVATE_BYTES:,} bytes: "
+                "use a narrower dtype, or give each item a row of a buffer"
+            )

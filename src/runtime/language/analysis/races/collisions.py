@@ -46,7 +46,7 @@ def collision(
     cases = [(False, Sharing.LAUNCH)]
     if kernel.group_size:
         cases += [(True, Sharing.LAUNCH)]
-        cases = [(True, Sharing.GROUP), *([] if regions[0].memory.local else cases)]
+        cases = [(True, Sharing.GROUP), *([] if regions[0].memory.lengths else cases)]
     return max(_Question(kernel, terms, known, *case).answer(*regions) for case in cases)
 
 
@@ -127,6 +127,7 @@ class _Question:
 
     def _guess(self, term: Term) -> Linear:
         symbol = self._of_type(term.type)
+        self._exact &= term.operation != "view"
         self._guesses[symbol] = term.sharing
         return symbol
 

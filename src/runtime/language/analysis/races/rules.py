@@ -34,7 +34,8 @@ def _watched(kernel: tree.Tree) -> set[tree.Memory]:
     """The buffers that are both read and written, unless each item keeps to its own row."""
     by_memory = defaultdict(list)
     for access in tree.accesses(kernel.body):
-        by_memory[access.memory].append(access)
+        if access.memory.space != "private":
+            by_memory[access.memory].append(access)
     watched = set()
     for memory, accesses in by_memory.items():
         columns = [set(each) for each in zip(*[e.indices for e in accesses], strict=True)]
@@ -103,7 +104,7 @@ class Races:
 
         roots = [term for e in every for term in (*e.element, e.reached, e.phase)]
         found = [each.detail for each in self._terms.beneath(*roots) if each.operation == "scalar"]
-        found += [length for memory in watched if not memory.local for length in memory.shape]
+        found += [length for memory in watched if not memory.lengths for length in memory.shape]
         found += [tree.Scalar(EXTENT, axis, INT) for axis in range(kernel.rank)]
         inputs = dict.fromkeys(cast(list[tree.Scalar], found))
         self.lengths = [each for each in inputs if each.axis is not None]
@@ -208,7 +209,7 @@ class Races:
     def _lacks_barrier(self, read: Touch, write: Touch) -> bool:
         """Whether only the host, which ends one loop over a group before the next, orders them."""
         loops = {self._item_loops.get(id(each.access)) for each in (read, write)}
-        return bool(read.access.memory.local) and read.phase == write.phase and len(loops) > 1
+        return read.access.memory.space == "local" and read.phase == write.phase and len(loops) > 1
 
     def _same_element(self, read: Touch, write: Touch) -> bool:
         spelling = self._terms.spelling

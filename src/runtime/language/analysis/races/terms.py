@@ -14,6 +14,7 @@ from functools import reduce
 from typing import NamedTuple, cast
 
 from runtime.language import tree
+from runtime.language.analysis.divergence import group_facts
 from runtime.language.analysis.integer_flow import EXTENT
 from runtime.language.analysis.linear import Linear
 from runtime.language.types import BOOL, INT, Type
@@ -32,6 +33,7 @@ class Term(NamedTuple):
 
     "constant", "scalar", "index", "rank", "thread" and "is_device" are what they say. "iteration"
     counts a loop from 0. "load" is what memory held, and nothing is known of an "unknown".
+    A "view" is an unknown part of an array, such as which of two that a loop swaps it is.
     """
 
     operation: str
@@ -86,6 +88,7 @@ class Terms:
         self._versions = {memory: next(self._serial) for memory in self._written}
         self._exits: dict[int, list[_State]] = {}
         self._repeats = 0
+        self._per_item = group_facts(kernel).per_item if kernel.group_size else frozenset()
         self._true = self._constant(1, BOOL)
         self._block(kernel.body, _State({_PHASE: self._constant(-1)}, self._true))
 
@@ -144,8 +147,8 @@ class Terms:
     def _constant(self, value: float, type: Type = INT) -> int:
         return self._term("constant", type=type, detail=value)
 
-    def _unknown(self, type: Type) -> int:
-        return self._term("unknown", type=type, detail=next(self._serial), sharing=Sharing.ITEM)
+    def _unknown(self, type: Type, name: str = "unknown") -> int:
+        return self._term(name, type=type, detail=next(self._serial), sharing=Sharing.ITEM)
 
     def _both(self, first: int, second: int) -> int:
         return (
@@ -275,12 +278,18 @@ class Terms:
         code, inputs = self._description(loop, state)
 
         def unknowns(when: str, block: tree.Block) -> dict[tree.Variable, int]:
-            terms = {each: self._unknown(each.type) for each in tree.assigned(block)}
+            terms = {
+                each: self._unknown(each.type, "view" if each.role == "array" else "unknown")
+                for each in tree.assigned(block)
+            }
             for place, number in enumerate(terms.values()):
                 self._origins[number] = (code, when, place), inputs
             return terms
 
-        count = self._term("iteration", detail=(next(self._serial), bounded), sharing=sharing)
+        # All the loops over a group's items share one count, as a variable may link them.
+        items = isinstance(loop, tree.ForItems)
+        serial = -1 if items else next(self._serial)
+        count = self._term("iteration", detail=(serial, bounded), sharing=sharing)
         if not bounded:
             self._origins[count] = code, inputs
         twice = barrier and self._repeats < _MOST_REPEATS
@@ -288,12 +297,17 @@ class Terms:
         for iteration in (count, self._term("add", count, self._constant(1)))[: 1 + twice]:
             self._forget_memory()
             changed = unknowns("during", loop.body)
+            # An item makes one pass, so its own variables start as they were before the loop.
+            own = [each for each in changed if items and each in self._per_item]
+            changed = {variable: term for variable, term in changed.items() if variable not in own}
             end = self._block(loop.body, self._iteration(loop, iteration, state, changed))
             if barrier:
                 state.values[_PHASE] = end.values[_PHASE] if end else self._unknown(INT)
         self._repeats -= twice
         self._forget_memory()
         state.values.update(unknowns("after", (loop,)))
+        if end and own and tree.CONTINUE not in tree.statements(loop.body):
+            state.values.update({each: end.values[each] for each in own if each in end.values})
 
     def _first_pass(self, loop: tree.AnyLoop, state: _State) -> None:
         kept = self.touches, self._exits
@@ -325,7 +339,8 @@ class Terms:
             moved = term("multiply", count, self._value(step, before))
             return term(operation, self._value(start, before), moved)
 
-        values |= {each: after(each, *step) for each, step in _induction_variables(loop.body)}
+        steps = _induction_variables(loop.body)
+        values |= {each: after(each, *step) for each, step in steps if each in changed}
         if isinstance(loop, tree.For):
             values[loop.counter] = counter = after(loop.start, "add", loop.step)
             stop, step = self._value(loop.stop, before), self._value(loop.step, before)

@@ -45,7 +45,7 @@ def find_updates(block: tree.Block, elements: Mapping[int, object]) -> Iterator[
 
 
 def _update(load: tree.Access, rest: tree.Block, elements: Mapping[int, object]) -> Update | None:
-    if load.action != "load" or load.target is None or load.memory.type.copy_only:
+    if load.action != "load" or load.target is None:
         return None
     steps: list[tree.Statement] = []
     own = [load]
@@ -65,7 +65,10 @@ def _update(load: tree.Access, rest: tree.Block, elements: Mapping[int, object])
         steps.append(statement)
         own += same
         if any(each.action == "store" for each in same):
-            return Update(load, load.target, tuple(steps), frozenset(map(id, own)))
+            update = Update(load, load.target, tuple(steps), frozenset(map(id, own)))
+            # Each part of a complex number is added to by itself, so its old value may be torn.
+            plain_sum = len(steps) == 1 and _sum(update, load)
+            return update if load.memory.type.kind != "c" or plain_sum else None
     return None
 
 

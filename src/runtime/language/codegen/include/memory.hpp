@@ -178,12 +178,24 @@ template <int Rank> struct IndexSpace {
 };
 
 template <int Size> struct Group {
+  static constexpr int ITEMS = AB_ON_DEVICE ? 1 : Size;  // the most that one thread runs
   i64 rank, rank_in_group, active_count;
   u32* failures;
 
   AB_INLINE i64 active_item(i64 k) const { return np_add(rank * Size + rank_in_group, k); }
-  AB_INLINE u32& failure(i64 k) const { return failures[AB_ON_DEVICE ? 0 : k]; }
+  AB_INLINE i64 lane(i64 k) const { return AB_ON_DEVICE ? 0 : k; }
+  AB_INLINE u32& failure(i64 k) const { return failures[lane(k)]; }
+
+  AB_INLINE void require_all(u32 check, bool passes) const {
+    if (passes) return;
+    for (int k = 0; k < ITEMS; ++k) require(failures[k], check, false);
+  }
 };
+
+// Gives every item's copy of a variable one value.
+template <class T, int Count> AB_INLINE void spread(T (&copies)[Count], T value) {
+  for (int k = 0; k < Count; ++k) copies[k] = value;
+}
 
 constexpr u32 TRIPS_BETWEEN_VOTES = 1024;
 

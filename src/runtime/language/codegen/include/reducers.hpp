@@ -13,8 +13,8 @@ template <class T> struct Plain {
     static AB_INLINE T identity() { return start; }                \
     static AB_INLINE T fold(T a, T b) { return operation(a, b); }  \
   };
-AB_REDUCER(Sum, 0, np_add)
-AB_REDUCER(Prod, 1, np_multiply)
+AB_REDUCER(Sum, T{0}, np_add)
+AB_REDUCER(Prod, T{1}, np_multiply)
 AB_REDUCER(Min, highest<T>(), np_minimum)
 AB_REDUCER(Max, lowest<T>(), np_maximum)
 

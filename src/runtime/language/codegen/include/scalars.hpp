@@ -11,15 +11,16 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-// Storage types. In registers a b8 is a bool, and an f16 is a float rounded after each operation.
+// Storage types. In registers a b8 is a bool, and an f16 or a bf16 is a float that is rounded
+// after each operation.
 enum class b8 : u8 {};
 enum class f16 : u16 {};
+enum class bf16 : u16 {};
 
 template <class A, class B> struct Pair {
   A first;
   B second;
 };
-using b128 = Pair<u64, u64>;
 
 template <bool First, class A, class B> struct Either {
   using Type = A;
@@ -111,6 +112,11 @@ AB_INLINE f32 round_to_half(f64 value) {
   return round_to_half(bits_as<f32>(bits | (f64(near) != value)));
 }
 
+AB_INLINE f32 round_to_bfloat(f32 value) {
+  const u32 bits = bits_as<u32>(value), nearest = bits + 0x7fff + (bits >> 16 & 1);
+  return bits_as<f32>((value != value ? bits | 0x400000 : nearest) & 0xffff0000);
+}
+
 // The signed type through which a float is converted to `To`.
 template <class To>
 using Through = typename Either<(sizeof(To) + !is_signed<To> > 4), i64, i32>::Type;
@@ -140,10 +146,12 @@ template <class To, class From> AB_INLINE To to_integer(From value) {
 template <class T> AB_INLINE T decode(T stored) { return stored; }
 AB_INLINE bool decode(b8 stored) { return u8(stored) != 0; }
 AB_INLINE f32 decode(f16 stored) { return from_half_bits(u16(stored)); }
+AB_INLINE f32 decode(bf16 stored) { return bits_as<f32>(u32(stored) << 16); }
 
 template <class T> AB_INLINE void put(T* place, T value) { *place = value; }
 AB_INLINE void put(b8* place, bool value) { *place = b8(value); }
 AB_INLINE void put(f16* place, f32 value) { *place = f16(to_half_bits(value)); }
+AB_INLINE void put(bf16* place, f32 value) { *place = bf16(bits_as<u32>(value) >> 16); }
 
 // Operators, under the names of NumPy's functions
 

@@ -6,6 +6,7 @@ import monte_carlo
 import numpy as np
 from image_pipeline import COARSE, FINE, SHADE, gaussian
 from numba import njit, prange
+from particles import SOFTENING
 
 ZERO = np.float32(0)
 BOOKS, STRIKES, RATE = np.array(monte_carlo.BOOKS), monte_carlo.STRIKES, monte_carlo.RATE
@@ -190,3 +191,26 @@ def drawing(photo):
             ink = min(f(1.2) * fine + f(0.5) * coarse, f(1))
             picture[i, j] = np.uint8(f(255) * (f(0.6) + f(0.4) * shade) * (f(1) - ink) + f(0.5))
     return picture
+
+
+def leapfrog(positions, velocities, masses, steps):
+    (x, y, z), velocities = positions.T.copy(), velocities.copy()
+    dt, half, softening = np.float32(0.01), np.float32(0.005), np.float32(SOFTENING)
+    for _ in range(steps[0]):
+        for axis, places in enumerate((x, y, z)):
+            for i in range(len(x)):
+                places[i] += half * velocities[i, axis]
+        for i in prange(len(x)):
+            ax = ay = az = ZERO
+            for j in range(len(x)):
+                dx, dy, dz = x[j] - x[i], y[j] - y[i], z[j] - z[i]
+                squared = dx * dx + dy * dy + dz * dz + softening
+                pull = masses[j] / (squared * np.sqrt(squared))
+                ax, ay, az = ax + pull * dx, ay + pull * dy, az + pull * dz
+            velocities[i, 0] += dt * ax
+            velocities[i, 1] += dt * ay
+            velocities[i, 2] += dt * az
+        for axis, places in enumerate((x, y, z)):
+            for i in range(len(x)):
+                places[i] += half * velocities[i, axis]
+    return np.stack((x, y, z), 1)

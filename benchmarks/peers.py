@@ -132,7 +132,9 @@ def _jitted(name, parallel):
 
     from benchmarks import loops
 
-    return numba.njit(getattr(loops, name), parallel=parallel, fastmath=True, nogil=True)
+    return numba.njit(
+        getattr(loops, name), parallel=parallel, fastmath=True, nogil=True, error_model="numpy"
+    )
 
 
 def _numba(work, gpu, parallel):

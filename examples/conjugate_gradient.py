@@ -9,13 +9,19 @@ import cli
 import numpy as np
 import scipy.io
 import scipy.sparse
+from numpy.typing import NDArray
 
 from runtime import Runner, Sum, copy, kernel
 from scheduler import Graph
 
+Floats = NDArray[np.float64]
+Indices = NDArray[np.integer]
+
 
 @kernel
-def multiply(i, starts, columns, values, p, q, pq):
+def multiply(
+    i: int, starts: Indices, columns: Indices, values: Floats, p: Floats, q: Floats, pq: Sum
+) -> None:
     """q = A p, for a matrix in compressed rows, and the dot product of p and q."""
     total = 0.0
     for k in range(starts[i], starts[i + 1]):
@@ -25,13 +31,15 @@ def multiply(i, starts, columns, values, p, q, pq):
 
 
 @kernel
-def begin(i, b, r, p, bb):
+def begin(i: int, b: Floats, r: Floats, p: Floats, bb: Sum) -> None:
     r[i] = p[i] = b[i]
     bb.combine(b[i] * b[i])
 
 
 @kernel
-def advance(i, rr, pq, p, q, x, r, next_rr):
+def advance(
+    i: int, rr: float, pq: float, p: Floats, q: Floats, x: Floats, r: Floats, next_rr: Sum
+) -> None:
     step = rr / pq
     x[i] += step * p[i]
     r[i] -= step * q[i]
@@ -39,12 +47,12 @@ def advance(i, rr, pq, p, q, x, r, next_rr):
 
 
 @kernel
-def turn(i, next_rr, rr, r, p):
+def turn(i: int, next_rr: float, rr: float, r: Floats, p: Floats) -> None:
     p[i] = r[i] + next_rr / rr * p[i]
 
 
 @kernel
-def judge(_, rr, bb, tolerance, unsettled):
+def judge(_: int, rr: float, bb: float, tolerance: float, unsettled: NDArray[np.bool]) -> None:
     unsettled[()] = rr > tolerance * tolerance * bb  # false for NaN, which ends the loop too
 
 

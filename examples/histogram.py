@@ -4,8 +4,9 @@ from pathlib import Path
 
 import cli
 import numpy as np
+from numpy.typing import NDArray
 
-from runtime import Runner, WorkGroups, atomic_add, kernel
+from runtime import Group, Runner, WorkGroups, atomic_add, kernel
 from scheduler import Graph
 
 BINS = 256
@@ -14,7 +15,7 @@ VALUES_PER_ITEM = 64  # enough that merging a group's bins is a small part of it
 
 
 @kernel
-def count(group, values, counts):
+def count(group: Group, values: NDArray[np.uint8], counts: NDArray[np.int64]) -> None:
     bins = group.local(BINS, np.int32)  # starts at zero
     first = group.rank * group.size * VALUES_PER_ITEM
     last = min(first + group.size * VALUES_PER_ITEM, len(values))

@@ -13,18 +13,21 @@ from pathlib import Path
 
 import cli
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from runtime import Runner, kernel
 from scheduler import Graph
 
+Floats = NDArray[np.float32]
+Index = tuple[int, int]
 SAMPLE = files("skimage") / "data" / "astronaut.png"
 FINE, COARSE, SHADE = 0.7, 2.0, 1.2  # the standard deviation of each branch's blur, in pixels
 
 
 @kernel
-def blur_across(index, image, weights, out):
+def blur_across(index: Index, image: Floats, weights: Floats, out: Floats) -> None:
     i, j = index
     total = np.float32(0)
     for k in range(len(weights)):
@@ -33,7 +36,7 @@ def blur_across(index, image, weights, out):
 
 
 @kernel
-def blur_down(index, image, weights, out):
+def blur_down(index: Index, image: Floats, weights: Floats, out: Floats) -> None:
     i, j = index
     total = np.float32(0)
     for k in range(len(weights)):
@@ -42,7 +45,7 @@ def blur_down(index, image, weights, out):
 
 
 @kernel
-def gradient(index, image, out):
+def gradient(index: Index, image: Floats, out: Floats) -> None:
     """The length of Sobel's gradient."""
     i, j = index
     across = down = np.float32(0)
@@ -53,20 +56,22 @@ def gradient(index, image, out):
 
 
 @kernel
-def normalise(index, image, low, high):
+def normalise(index: Index, image: Floats, low: float, high: float) -> None:
     image[index] = (image[index] - low) / (high - low) if high > low else 0
 
 
 @kernel
-def combine(index, fine, coarse, shade, picture):
+def combine(
+    index: Index, fine: Floats, coarse: Floats, shade: Floats, picture: NDArray[np.uint8]
+) -> None:
     ink = min(1.2 * fine[index] + 0.5 * coarse[index], 1)
     picture[index] = np.uint8(255 * (0.6 + 0.4 * shade[index]) * (1 - ink) + 0.5)
 
 
-def pixel(image, i, j):
+def pixel(image: Floats, i: int, j: int) -> np.float32:
     """Beyond the border, the nearest pixel. Kernels may call plain functions such as this one."""
     height, width = image.shape
-    return image[min(max(i, 0), height - 1), min(max(j, 0), width - 1)]
+    return np.float32(image[min(max(i, 0), height - 1), min(max(j, 0), width - 1)])
 
 
 def gaussian(sigma):

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import cli
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime import Runner, Sum, kernel, normal
 from scheduler import Graph
 
+Floats = NDArray[np.float64]
 RATE = 0.03
 STRIKES = (90.0, 100.0, 110.0, 120.0)
 
@@ -25,20 +27,30 @@ BOOKS = [Book(90.0 + 3 * k, 0.15 + 0.02 * k, 0.5 + 0.25 * k) for k in range(10)]
 
 
 @kernel
-def price(path, seed, book, spot, volatility, years, strikes, paths, mean, mean_square):
+def price(
+    path: int,
+    seed: int,
+    number: int,
+    book: Book,
+    strikes: Floats,
+    paths: int,
+    mean: Sum,
+    mean_square: Sum,
+) -> None:
+    spot, volatility, years = book
     # A draw depends only on these three integers, so every back end follows the same paths.
-    shock = volatility * math.sqrt(years) * normal(seed, path, book)
+    shock = volatility * math.sqrt(years) * normal(seed, path, number)
     final = spot * math.exp((RATE - volatility * volatility / 2) * years + shock)
     payoff = 0.0
-    for k in range(len(strikes)):
-        payoff += max(final - strikes[k], 0.0)
+    for strike in strikes:
+        payoff += max(final - strike, 0.0)
     value = math.exp(-RATE * years) * payoff
     mean.combine(value / paths)
     mean_square.combine(value * value / paths)
 
 
 @kernel
-def standard_error(book, values, squares, paths, errors):
+def standard_error(book: int, values: Floats, squares: Floats, paths: int, errors: Floats) -> None:
     errors[book] = math.sqrt(max(squares[book] - values[book] ** 2, 0.0) / paths)
 
 
@@ -49,7 +61,7 @@ def build(paths):
     for k, book in enumerate(BOOKS):
         # Each book writes its own elements, so no edge joins one to another.
         sums = Sum(values[k]), Sum(squares[k])
-        g.add(price.command(paths, seed, k, *book, strikes, paths, *sums), name=f"book {k}")
+        g.add(price.command(paths, seed, k, book, strikes, paths, *sums), name=f"book {k}")
     g.add(standard_error.command(len(BOOKS), values, squares, paths, errors))
     g.output("values", values)
     g.output("errors", errors)

@@ -2,15 +2,17 @@
 
 import cli
 import numpy as np
+from numpy.typing import NDArray
 
 from runtime import Runner, kernel
 from scheduler import Graph
 
+Floats = NDArray[np.float32]
 MAX_BATCH = 256
 
 
 @kernel
-def closeness(index, queries, coordinates, out):
+def closeness(index: tuple[int, int], queries: Floats, coordinates: Floats, out: Floats) -> None:
     """Minus the squared distance."""
     query, point = index
     total = np.float32(0)

@@ -10,20 +10,22 @@ from contextlib import nullcontext
 import cli
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from runtime import Runner, kernel, read, stream_task, write
 from scheduler import Graph
 
+Floats = NDArray[np.float32]
 FEATURES, HIDDEN, CLASSES = 64, 128, 10
 
 
 @kernel
-def compress(index, x, out):
+def compress(index: tuple[int, int], x: Floats, out: Floats) -> None:
     out[index] = math.copysign(math.log1p(abs(x[index])), x[index])
 
 
 @kernel
-def softmax(row, logits, peaks, out):
+def softmax(row: int, logits: Floats, peaks: Floats, out: Floats) -> None:
     total = np.float32(0)
     for k in range(CLASSES):
         total += math.exp(logits[row, k] - peaks[row])

@@ -127,6 +127,21 @@ def loop_test(i, handle, flag, count):
     steer(handle, flag and count < 10)
 
 
+@kernel
+def spectra(group, points, brief, scale, waves, total):
+    tile, own = group.local((2, 32), waves.dtype), np.zeros(20, np.float32)
+    for i in group:
+        assert i < len(points), "too few points"
+        own[i % 20] = np.linalg.norm(np.cross(points[i], points[0])) + brief[i]
+        z = waves[i] * scale
+        tile[i % 2, i % 64 // 2] = np.exp(z) / np.sqrt(z) ** z + np.log(z) + abs(z)
+    group.barrier()
+    for i in group:
+        brief[i] = np.median(own)
+        atomic_add(tile, (0, 0), z)
+        total.combine(z.conjugate() / complex(i, 1))
+
+
 def _commands():
     n = 1000
     x, y, hidden = buffer(n), buffer(n), buffer(n)
@@ -150,6 +165,15 @@ def _commands():
         settle.command(WorkGroups(n, 1024), buffer(1, "i4"), x),
         loop_test.command((), np.uint64(1), buffer((), "?"), buffer((), "i8")),
         fill(buffer((2, 3, 4), "complex128"), 1j),
+        spectra.command(
+            WorkGroups(n, 64),
+            buffer((n, 3)),
+            buffer(n, "bfloat16"),
+            1j,
+            buffer(n, "c8"),
+            Sum(buffer((), "c16")),
+        ),
+        reduce(buffer((5, 6), "c8"), Sum(buffer(6, "c8")), axis=0),
         reduce(cube, Sum(buffer(6)), axis=(0, 2)),
         reduce(cube, ArgMax(buffer((5, 7), "i8")), axis=1),
         reduce(buffer((5, 6), "i4"), Gcd(buffer(5, "i4")), axis=1),

@@ -10,6 +10,7 @@ import image_pipeline
 import monte_carlo
 import nearest_neighbours
 import numpy as np
+import particles
 import streaming
 from PIL import Image
 
@@ -153,6 +154,32 @@ async def pricing(bench):
         await row.plan(g, inputs)
         await row.stages(g, inputs)
         await row.peers(Work(partial(total_price, paths), [np.array([paths])], loops="prices"))
+
+
+def leapfrog(dt, xp, positions, velocities, masses, steps):
+    def step(positions, velocities, left):
+        positions = positions + dt / 2 * velocities
+        gaps = [axis[None] - axis[:, None] for axis in positions.T]
+        squared = sum([gap * gap for gap in gaps]) + particles.SOFTENING
+        pulls = masses / (squared * xp.sqrt(squared))
+        velocities = velocities + dt * xp.stack([(pulls * gap).sum(1) for gap in gaps], 1)
+        return positions + dt / 2 * velocities, velocities, left - 1
+
+    return xp.iterate(step, (positions, velocities, steps[0]), 1 << 30)[0]
+
+
+@case
+async def bodies(bench):
+    for size, n in bench.sizes(9, small=200, medium=1000, large=4096):
+        stars, steps = particles.cluster(n), 2 if bench.quick else 4 if size == "large" else 20
+        row = bench.row(
+            f"N-body, {n:,} stars, a step", size, per=steps, output="positions", atol=1e-4
+        )
+        inputs = {name: await bench.runner.array(values) for name, values in stars.items()}
+        await row.plan(particles.build(n, dt=0.01), inputs | {"steps": steps})
+        arrays = [*stars.values(), np.array([steps])]
+        await row.peers(Work(partial(leapfrog, 0.01), arrays, loops="leapfrog", iterates=True))
+        row.target(1, "jax.jit and Numba", "jax.jit", "numba")
 
 
 @case

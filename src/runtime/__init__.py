@@ -1,6 +1,6 @@
 """Streams, events, memory and kernels as awaitables, on CUDA, HIP and the host."""
 
-from runtime.backends import devices
+from runtime.backends import Policy, devices
 from runtime.backends.interface import DeviceInfo, MemoryInfo, PointerAttribute
 from runtime.device.array import Array
 from runtime.device.queue import RunQueue, RunQueueEvent
@@ -12,7 +12,7 @@ from runtime.kernels.kernel_command import WorkGroups
 from runtime.kernels.primitives import copy, fill, reduce
 from runtime.kernels.raw_kernel import RawKernel
 from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
-from runtime.language.intrinsics import atomic_add, atomic_max, atomic_min
+from runtime.language.intrinsics import Group, atomic_add, atomic_max, atomic_min
 from runtime.language.random import normal, uniform
 from runtime.model.buffer import Buffer, ShapeLike
 from runtime.model.command import RunCommand
@@ -29,6 +29,7 @@ __all__ = [
     "Busy",
     "DeviceError",
     "DeviceInfo",
+    "Group",
     "Kernel",
     "KernelError",
     "KernelWarning",
@@ -37,6 +38,7 @@ __all__ = [
     "Min",
     "OutOfMemory",
     "PointerAttribute",
+    "Policy",
     "Prod",
     "RawKernel",
     "ReduceMemory",

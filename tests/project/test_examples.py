@@ -294,6 +294,21 @@ async def test_nearest_neighbours_agree_with_numpy_at_every_batch_size(runner):
         same((await plan(queries=queries))["nearest"], wanted)
 
 
+@pytest.mark.parametrize(("count", "steps"), [(1, 2), (70, 0), (70, 5)])
+async def test_particles_agree_with_numpy(runner, count, steps):
+    stars = particles.cluster(count)
+    result = await particles.build(count, dt=0.1).run(runner, **stars, steps=steps)
+    positions, velocities, masses = (each.astype(float) for each in stars.values())
+    for _ in range(steps):
+        positions += 0.05 * velocities
+        gaps = positions - positions[:, None]
+        cubes = ((gaps**2).sum(2) + particles.SOFTENING) ** 1.5
+        velocities += 0.1 * np.einsum("ijk,ij->ik", gaps, masses / cubes)
+        positions += 0.05 * velocities
+    np.testing.assert_allclose(result["positions"], positions, atol=1e-5)
+    np.testing.assert_allclose(result["velocities"], velocities, atol=1e-5)
+
+
 def test_the_main_job_runs_as_a_command(tmp_path):
     done = command(tmp_path, "image_pipeline")
     assert (done.returncode, done.stderr) == (0, "")
@@ -311,6 +326,7 @@ def test_the_main_job_runs_as_a_command(tmp_path):
         ("conjugate_gradient", "true residual"),
         ("monte_carlo", "total"),
         ("nearest_neighbours", "37 of 37"),
+        ("particles", "energy"),
     ],
 )
 def test_an_example_runs_with_no_arguments(tmp_path, name, says):

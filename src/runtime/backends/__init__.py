@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import importlib
 from types import ModuleType
+from typing import Literal, TypeAlias, get_args
 
 from runtime.backends.interface import Device, DeviceInfo
 from runtime.errors import DeviceError
 
 VENDORS = ("cuda", "hip")
-HOST_POLICIES = ("thread", "sequential")
-POLICIES = ("gpu", *VENDORS, *HOST_POLICIES)
+Policy: TypeAlias = Literal["gpu", "cuda", "hip", "thread", "sequential"]
+"""Where a runner runs."""
+POLICIES: tuple[str, ...] = get_args(Policy)
 
 
 def backend(name: str) -> ModuleType:

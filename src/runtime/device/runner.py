@@ -35,7 +35,7 @@ class Runner:
     if there is one, and host threads if not.
     """
 
-    def __init__(self, policy: str | None = None, device: int = 0) -> None:
+    def __init__(self, policy: backends.Policy | None = None, device: int = 0) -> None:
         if policy is not None and policy not in backends.POLICIES:
             raise ValueError(f"the policy is one of {backends.POLICIES}, not {policy!r}")
         if not isinstance(device, int) or device < 0:
@@ -92,9 +92,9 @@ class Runner:
         return self._resources.device.info
 
     @property
-    def policy(self) -> str:
+    def policy(self) -> backends.Policy:
         """The back end in use: "cuda", "hip", "thread" or "sequential"."""
-        return self.device.policy
+        return cast(backends.Policy, self.device.policy)
 
     @property
     def stats(self) -> Stats:

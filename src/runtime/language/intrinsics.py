@@ -1,10 +1,34 @@
-"""Functions that kernels may call. Each also runs in plain Python."""
+"""Functions that kernels may call, which also run in plain Python, and the type of a work group."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+
+class Group(Protocol):
+    """The annotation for the first parameter of a kernel that runs over `WorkGroups`."""
+
+    rank: int
+    size: int
+    rank_in_group: int
+    active_count: int
+    is_device: bool
+
+    def __iter__(self) -> Iterator[int]:
+        """The indices of the items that this thread runs."""
+
+    def active_item(self, k: int) -> int:
+        """The index of one of those, for `k` below `active_count`."""
+
+    def barrier(self) -> None:
+        """Wait for all of the group's threads."""
+
+    def local(self, count: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """An array that the group's items share, which is zero when the group starts."""
 
 
 def _update(change: np.ufunc, buffer: Any, index: Any, value: Any) -> Any:

@@ -33,6 +33,9 @@ class Variable:
     role: Literal["name", "temporary", "array"] = field(default="name", compare=False, repr=False)
     """A temporary lasts for one Python statement. An "array" is an element, or a part of a view."""
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # the analyses look variables up all the time
+
 
 @dataclass(frozen=True)
 class Index:

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import anyio
 
-from runtime import Runner
+from runtime import Policy, Runner
 from runtime.lowlevel import Condition
 from scheduler.extras import from_extra
 from scheduler.graph import Graph
@@ -42,7 +42,7 @@ _CANCELLED = "the run was cancelled: its plan or its client has closed"
 
 
 async def distribute(
-    graph: Graph, client: Client, *, policy: str | None = None, **options: Any
+    graph: Graph, client: Client, *, policy: Policy | None = None, **options: Any
 ) -> ClusterPlan:
     """Compile a graph on every worker, for a `Runner(policy)`, with `Graph.compile`'s options."""
     if not isinstance(graph, Graph):

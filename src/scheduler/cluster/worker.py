@@ -14,7 +14,7 @@ import anyio
 from distributed import Reschedule, Worker, WorkerPlugin, get_worker
 from distributed.core import Status, error_message
 
-from runtime import Runner
+from runtime import Policy, Runner
 from scheduler.plan import Plan
 
 
@@ -37,7 +37,7 @@ class UnfitWorker(Exception):
 class PlanPlugin(WorkerPlugin):
     """Holds one plan on one worker."""
 
-    def __init__(self, pickled_graph: bytes, policy: str | None) -> None:
+    def __init__(self, pickled_graph: bytes, policy: Policy | None) -> None:
         """`pickled_graph` has its options too. Until loaded, a bad one cannot stop a worker."""
         self._pickled_graph, self._policy = pickled_graph, policy
         self._plan: Plan | None = None

@@ -168,6 +168,27 @@ async def test_a_scalar_part_among_vector_ones(runner):
         assert_same(*pair)
 
 
+@kernel
+def attraction(i, positions, first, forces):
+    total, nearest = np.zeros(3, np.float32), np.zeros(40, np.float32)
+    for j in range(first, len(positions)):
+        if j == i:
+            continue
+        gap = positions[j] - positions[i]
+        for k in range(3):
+            total[k] += gap[k] / (gap * gap).sum()
+    for j in range(40):
+        nearest[j] = total[0] * j
+    forces[i] = total + nearest[first % 40]
+
+
+@pytest.mark.parametrize(("count", "first"), [(1, 0), (75, 0), (75, 80), (75, -3)])
+async def test_vectors_guards_and_private_arrays_in_a_strip(runner, count, first):
+    await assert_agrees(runner, attraction, count, floats(count, 3), first, floats(count, 3))
+    command = attraction.command(count, buffer((count, 3)), first, buffer((count, 3)))
+    assert command.program.strip == WIDE_STRIP
+
+
 def test_which_kernels_run_in_strips():
     x, y, z, total = (buffer(shape, "float32") for shape in (99, 99, 99, ()))
     image, out, visits = (buffer((99, 99), dtype) for dtype in ("float32", "float32", "int32"))

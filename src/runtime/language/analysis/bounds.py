@@ -139,6 +139,8 @@ class _Prover(IntegerFlow):
         self._trips: tuple[Trips, ...] = ()
         self._counter: tree.Variable | None = None
         self._choices: dict[Varying, list[tuple[Linear, tuple[Fact, ...]]]] = {}
+        self._at_least: dict[Varying, Linear] = {}
+        """For a maximum, such as the length of a slice, its first operand."""
         self._steps = self._last_step = 0
         for axis in range(kernel.rank):
             self.ranges[Varying(axis)] = Linear(0), extent(axis) - 1
@@ -161,7 +163,10 @@ class _Prover(IntegerFlow):
                 ]
                 recent = [*rewritten, *known[-_RECENT_FACTS:]][-_RECENT_FACTS:]
                 cases.append((form.substitute(symbol, value), tuple(recent)))
-            return all_of(*(self._eliminate(*case) for case in cases))
+            proof = all_of(*(self._eliminate(*case) for case in cases))
+            if proof is False and symbol in self._at_least and form.weight(symbol) > 0:
+                return self._eliminate(form.substitute(symbol, self._at_least[symbol]), facts)
+            return proof
         usable = [fact for fact in reversed(facts) if fact.form.varying[-1:] == [symbol]]
         if symbol in self.ranges:
             low, high = self.ranges[symbol]
@@ -262,7 +267,10 @@ class _Prover(IntegerFlow):
                 left, right = first or self.fresh(), second or self.fresh()
                 sign = -1 if name in ("pick_lesser", "minimum") else 1
                 gap = self._compared(left, right) * sign
-                return self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
+                form = self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
+                if sign > 0:
+                    self._at_least[form.varying[0]] = left
+                return form
             case "select", [_, Linear() as first, Linear() as second]:
                 facts = [self._facts(apply.operands[0], taken, path) for taken in (True, False)]
                 return self.either(list(zip((first, second), facts, strict=True)))

@@ -45,7 +45,8 @@ class _State:
     """The loops and functions that only some threads have left."""
 
     def __or__(self, other: _State) -> _State:
-        both = {name: marks | other.marks.get(name, _NONE) for name, marks in self.marks.items()}
+        changed = self.marks.items() - other.marks.items()
+        both = {name: marks | other.marks.get(name, _NONE) for name, marks in changed}
         return _State(other.marks | both, self.left_early | other.left_early)
 
 

@@ -6,7 +6,7 @@ kernel's loop, the loop over items can go inside it. Each item's own order of op
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
@@ -46,13 +46,15 @@ class Lockstep(NamedTuple):
     """The items in a strip, or 0 if no loop runs in lockstep."""
 
 
-def lockstep(block: tree.Block, rank: int) -> Lockstep:
+def lockstep(block: tree.Block, rank: int, *, is_interior: bool = False) -> Lockstep:
     everything = list(tree.statements(block))
     if len(everything) > _MOST_STATEMENTS or not any(isinstance(e, tree.For) for e in everything):
         return Lockstep(block, (block,), 0)
-    planner = _Planner(max(rank, 1))
-    planner.block(block, PathState())
-    return Lockstep(block, planner.steps(block), min(planner.widths, default=0))
+    plain = _without_continues(block) if tree.CONTINUE in everything else block
+    planner = _Planner(plain, max(rank, 1))
+    if is_interior and (early := planner.with_early_loads(plain)) != plain:
+        plain, planner = early, _Planner(early, max(rank, 1))
+    return Lockstep(plain, planner.steps(plain), min(planner.widths, default=0))
 
 
 def vectorises(block: tree.Block) -> bool:
@@ -83,18 +85,38 @@ def _is_inlined(call: tree.Apply) -> bool:
 
 def _accumulates_floats(loop: tree.For) -> bool:
     """Whether it only accumulates a float. Compilers cannot vectorise that without reordering."""
-    inside = list(tree.statements(loop.body))
-    return not any(map(tree.is_effect, inside)) and any(
-        each.target.type.kind in "fc" and each.target in tree.expressions(each.value)
-        for each in inside
-        if isinstance(each, tree.Assign)
+    read: set[tree.Expression] = set()
+    fresh: set[tree.Expression] = set()
+    for each in tree.statements(loop.body):
+        if tree.is_effect(each):
+            return False
+        read.update(set(tree.expressions(*tree.operands(each))) - fresh)
+        fresh.update(filter(None, [tree.target(each)]))
+    return any(each.type.kind in "fc" for each in read & fresh)
+
+
+def _without_continues(block: tree.Block) -> tree.Block:
+    """With `if a: continue` and the rest of a `for` loop's body as one `if`, which vectorises."""
+
+    def guarded(body: tree.Block) -> tree.Block:
+        for place, each in enumerate(body):
+            if isinstance(each, tree.If) and each.body == (tree.CONTINUE,):
+                rest = guarded(each.otherwise + body[place + 1 :])
+                return *body[:place], tree.If(each.condition, (), rest)
+        return body
+
+    return tuple(
+        replace(each, body=guarded(_without_continues(each.body)))
+        if isinstance(each, tree.For)
+        else each
+        for each in block
     )
 
 
 class _Planner(IntegerFlow):
-    """`block` records what is known at each statement, and then `steps` cuts up the kernel."""
+    """It records what is known at each statement, and then `steps` cuts up the kernel."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, block: tree.Block, rank: int) -> None:
         super().__init__()
         self.widths: list[int] = []
         self._lane = Varying(rank - 1)
@@ -104,6 +126,8 @@ class _Planner(IntegerFlow):
         self._derived: dict[Hashable, tuple[tree.Apply, list[Linear]]] = {}
         self._paths: dict[int, PathState] = {}
         self._counters: dict[tree.Variable, Varying] = {}
+        self._written = {each.memory for each in tree.accesses(block) if each.action != "load"}
+        self.block(block, PathState())
 
     def operation(
         self, apply: tree.Apply, forms: list[Linear | None], path: PathState
@@ -126,6 +150,38 @@ class _Planner(IntegerFlow):
         if isinstance(loop, tree.For):
             (self._counters[loop.counter],) = path.forms[loop.counter].varying
         return super().repeat(loop, span, path)
+
+    def with_early_loads(self, block: tree.Block) -> tree.Block:
+        """The interior's block, with the loads that would keep a loop from vectorising moved up.
+
+        One from an item's own row, such as `x[i, 0]`, goes ahead of the loop, and one under an `if`
+        to the start of its iteration. In the interior an index that has no check is in range
+        whether or not its load is reached.
+        """
+        result: list[tree.Statement] = []
+        for loop in block:
+            if isinstance(loop, tree.For) and loop.counter in self._counters:
+                ahead = self._movable(e for e in tree.accesses(loop.body) if not self._adjacent(e))
+                self._shared[self._counters[loop.counter]] = loop.counter
+                branches = tuple(each for each in loop.body if isinstance(each, tree.If))
+                first = self._movable(e for e in tree.accesses(branches) if id(e) not in ahead)
+                rest = tree.replaced(loop.body, dict.fromkeys(ahead | first, ()))
+                del self._shared[self._counters[loop.counter]]
+                result += *ahead.values(), replace(loop, body=(*first.values(), *rest))
+            else:
+                result.append(loop)
+        return tuple(result)
+
+    def _movable(self, accesses: Iterable[tree.Access]) -> dict[int, tree.Access]:
+        """By id, those that can be loaded here, with their indices computed afresh."""
+        found = {}
+        for each in accesses:
+            if not (each.check or each.in_range or each.memory in self._written):
+                forms = [self._form(index, each) for index in each.indices]
+                indices = tuple(filter(None, [self._expression(form) for form in forms if form]))
+                if len(indices) == len(forms):
+                    found[id(each)] = replace(each, indices=indices)
+        return found
 
     def steps(self, block: tree.Block) -> Steps:
         steps: list[LockstepLoop | tree.Block] = []

@@ -62,7 +62,7 @@ class Summary:
     @cached_property
     def lockstep(self) -> Lockstep:
         """`interior`, for a strip of items."""
-        return lockstep(self.interior, self.kernel.rank)
+        return lockstep(self.interior, self.kernel.rank, is_interior=True)
 
     @cached_property
     def boundary_lockstep(self) -> Lockstep:

@@ -139,6 +139,12 @@ class Findings:
     """For each local, the layouts that it can have. Its tag is a position among them."""
     copied: set[tuple[Hashable, int, Layout | None]] = field(default_factory=set)
     """The assignments of arrays that must copy them, by local, line and layout."""
+    unrolled: set[Hashable] = field(default_factory=set)
+    """The short loops that are unrolled, so that the private arrays they index are variables."""
+
+    def decisions(self) -> Findings:
+        """The findings that change the code, so that all the others must be found again."""
+        return Findings(copied=self.copied, unrolled=self.unrolled)
 
     def kept(self) -> Findings:
         """What the next attempt starts with. It finds `merges` and `flagged` afresh."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,7 +22,9 @@ from runtime.language.frontend.values import Static, Stored, Value, WorkGroup, d
 from runtime.language.intervals import interval
 from runtime.language.operations import FALSE, apply_operator, as_index, constant, negation
 from runtime.language.types import INT, Refusal
-from runtime.limits import MAX_GROUP_SIZE
+from runtime.limits import MAX_GROUP_SIZE, MAX_VECTOR_LENGTH
+
+_MOST_UNROLLED_STATEMENTS = 200
 
 
 class LoopTranslator(StatementTranslator):
@@ -33,7 +36,11 @@ class LoopTranslator(StatementTranslator):
         if isinstance(node, ast.While):
             self._while(node)
         elif isinstance(node.iter, ast.Call) and self._callee(node.iter) == Static(range):
-            self._for_range(node, self._range(node.iter), lambda k: k)
+            bounds = self._range(node.iter)
+            if self._is_unrolled(node, bounds):
+                self._for_each(node, iteration.of_range(self, *bounds))
+            else:
+                self._for_range(node, bounds, lambda k: k)
         elif isinstance(node.iter, ast.Name) and isinstance(self._peek(node.iter), WorkGroup):
             self._for_items(node, lambda k: tree.Apply("active_item", (k,), INT))
         else:
@@ -41,6 +48,9 @@ class LoopTranslator(StatementTranslator):
 
     def _for_each(self, node: ast.For, items: Items) -> None:
         leave = next(self.leaves)  # where a `break` goes, if it must skip more than the loop
+
+        if self._is_unrolled(node, [items.length]):
+            items = items._replace(unrolled=int(interval(items.length)[1]))
 
         def whole_loop() -> None:
             if items.unrolled is not None:
@@ -52,6 +62,10 @@ class LoopTranslator(StatementTranslator):
 
         body = self.collect(whole_loop)[0]
         self.block += tree.labelled(leave.label, body)
+
+    def _is_unrolled(self, node: ast.For, bounds: list[tree.Expression]) -> bool:
+        constants = all(isinstance(each, tree.Constant) for each in bounds)
+        return constants and (self.frame.path, id(node)) in self.known.unrolled
 
     def _peek(self, node: ast.Name) -> Value:
         """Its value, without its effects."""
@@ -215,3 +229,21 @@ class LoopTranslator(StatementTranslator):
         loop = tree.For(counter, start, stop, step, body)
         self.emit(loop)
         self.bound_totals(loop, before)
+        if _gains_by_unrolling(loop):
+            self.found.unrolled.add((self.frame.path, id(node)))
+
+
+def _gains_by_unrolling(loop: tree.For) -> bool:
+    """Whether it is short, and its counter indexes a small private array."""
+    if not loop.at_most(MAX_VECTOR_LENGTH):
+        return False
+    inside = list(tree.statements(loop.body))
+    counted: set[tree.Expression] = {loop.counter}
+    for each in inside if len(inside) * (loop.trips or 0) <= _MOST_UNROLLED_STATEMENTS else ():
+        if isinstance(each, tree.Assign) and counted & set(tree.expressions(each.value)):
+            counted.add(each.target)
+        elif isinstance(each, tree.Access) and each.memory.space == "private":
+            small = math.prod(each.memory.lengths) <= MAX_VECTOR_LENGTH
+            if small and counted & set(tree.expressions(*each.indices)):
+                return True
+    return False

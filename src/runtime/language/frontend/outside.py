@@ -121,7 +121,7 @@ def _same_constant(old: object, new: object) -> bool:
 
 
 class Restart(Exception):
-    """A length has become a constant, or a name needs a copy: the translation is out of date."""
+    """Something has been decided, such as a length, that outdates the translation so far."""
 
 
 class FixedLengths:

@@ -86,12 +86,14 @@ class Translator:
             attempt = _Attempt(self, known, outside, lengths, group_size is not None)
             try:
                 kernel = attempt.kernel(rank, group_size, arguments, named)
+                if attempt.found.decisions() != known.decisions():
+                    raise Restart
                 if attempt.found != known:
                     known = attempt.found
                     continue
                 attempt.check_reducers(kernel)
             except Restart:
-                known = Findings(copied=attempt.found.copied)
+                known = attempt.found.decisions()
                 continue
             except (Refusal, RecursionError) as error:
                 quotes = [frame.source.quote(frame.line) for frame in attempt.frames]

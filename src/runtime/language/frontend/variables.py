@@ -25,7 +25,7 @@ from runtime.language.frontend.definitions import (
     Reaching,
     unassigned,
 )
-from runtime.language.frontend.outside import FixedLengths, OutsideValues, Restart
+from runtime.language.frontend.outside import FixedLengths, OutsideValues
 from runtime.language.frontend.tree_builder import UNCHANGING, TreeBuilder
 from runtime.language.frontend.values import (
     Either,
@@ -112,12 +112,12 @@ class Variables(TreeBuilder):
                 f"{_label(name)} shares an array with another name, and the array is changed "
                 "after one of them is assigned again: give the second name a .copy()"
             )
-        if lost := {(local, each.line, each.layout) for each in reaching if each.overwritten}:
-            self.found.copied |= lost
-            raise Restart
+        self.found.copied |= {(local, e.line, e.layout) for e in reaching if e.overwritten}
         options = []
         for layout in layouts:
             tag, count = tags.index(layout), len(views.lengths_of(self, layout.memory))
+            if (local, tag, 0) not in self.frame.reaching:  # only an earlier attempt made it
+                continue
             parts = [
                 self._read_part((local, tag, place), name)
                 for place in range(count + len(layout.axes))
@@ -134,7 +134,7 @@ class Variables(TreeBuilder):
 
     def _define_part(self, local: Hashable, name: str, value: tree.Expression) -> None:
         frame, literal = self.frame, value if isinstance(value, UNCHANGING) else None
-        definition = Definition(local, frame.line, INT, interval(value), literal=literal)
+        definition = Definition(local, 0, INT, interval(value), literal=literal)
         frame.reaching = frame.reaching | {local: frozenset([definition])}
         self.emit(tree.Assign(self._part(local, name), cast(value, INT)))
 
@@ -251,15 +251,20 @@ class Variables(TreeBuilder):
             if (local, frame.line, Layout(value.memory, value.axes)) not in self.known.copied:
                 return value
             twin = value.memory
-        lengths, type = copies.needed_for(self, value)
+        source = value
+        if isinstance(value, View) and not all(isinstance(e, tree.Constant) for e in value.shape):
+            source = views.whole(self, value.memory)  # a slice of any length keeps all of its array
+        lengths, type = copies.needed_for(self, source)
         own = Private((frame.path, local), name, lengths, type)
         if "break" not in frame.exits and definitions.is_shared(frame.reaching, own, local):
             own = replace(own, key=self.unique_key())  # outside a loop, new memory needs no twin
         twins = definitions.twins(frame.reaching, twin) | {twin} if twin else set()
         frame.reaching = definitions.after_reuse(frame.reaching, own, local)
         view = views.whole(self, own)
-        copies.initialise(self, view, value)
+        copies.initialise(self, view, source)
         frame.reaching = definitions.linked(frame.reaching, own, twins - {own})
+        if isinstance(value, View) and source is not value:
+            return replace(value, memory=own, fresh=False)
         return view
 
     def all_saved(self, value: Value) -> Value:

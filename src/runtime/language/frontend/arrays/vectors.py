@@ -21,6 +21,7 @@ from runtime.language.tree import Constant, Expression
 from runtime.language.types import (
     FLOAT64,
     INT,
+    INT32,
     INT64,
     UINT64,
     WIDENED_INT,
@@ -217,16 +218,23 @@ def in_order(builder: TreeBuilder, values: NDArray[Any]) -> Vector:
     items = [builder.saved(each) for each in values.flat]
     if len(items) > _MOST_SORTED:
         raise Refusal(f"a kernel sorts up to {_MOST_SORTED} values: write an insertion sort")
-    type = items[0].type
-    for low, high in _comparisons(len(items)):
+    type, count = items[0].type, len(items)
+    if type.kind == "c":
+        raise Refusal("complex numbers have no order: sort their abs(), .real or .imag")
+    nans: Expression = cast(ZERO, INT32)
+    if type.kind == "f":  # NaNs are counted, and sorted as infinities
+        for k, each in enumerate(items):
+            nans = builder.saved(ufunc("add", nans, missing := ufunc("isnan", each)))
+            items[k] = builder.saved(select(missing, constant(math.inf), each))
+    for low, high in _comparisons(count):
         builder.count(2)
-        first, second = items[low], items[high]
-        swaps = ufunc("less", second, first)
-        if type.kind == "f":
-            swaps = builder.saved(ufunc("logical_or", swaps, ufunc("isnan", first)))
-        items[low] = builder.saved(select(swaps, second, first))
-        items[high] = builder.saved(select(swaps, first, second))
-    return Vector(views.objects(items, (len(items),)), type)
+        pair = items[low], items[high]
+        items[low] = builder.saved(operations.extreme("lesser", *pair))
+        items[high] = builder.saved(operations.extreme("greater", *pair[::-1]))
+    if type.kind == "f":
+        lasts = [ufunc("greater_equal", nans, constant(count - k)) for k in range(count)]
+        items = [select(last, constant(math.nan), e) for last, e in zip(lasts, items, strict=True)]
+    return Vector(views.objects(items, (count,)), type)
 
 
 def _comparisons(count: int) -> Iterator[tuple[int, int]]:

@@ -27,6 +27,7 @@ import histogram
 import image_pipeline
 import monte_carlo
 import nearest_neighbours
+import particles
 import streaming
 
 GREY = np.random.default_rng(0).integers(256, size=(5, 8), dtype="uint8")

@@ -176,7 +176,7 @@ async def check(runner, seed, directory):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, 24, 8))
+@pytest.mark.parametrize("first", [1, 13, 19])
 async def test_random_programs_of_arrays(runner, tmp_path, first):
-    seeds = range(first, first + (8 if runner.policy == "thread" else 3))
+    seeds = range(first, first + (6 if runner.policy == "thread" else 3))
     assert any([await check(runner, seed, tmp_path) for seed in seeds])

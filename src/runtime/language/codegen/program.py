@@ -220,9 +220,9 @@ class KernelProgram:
         launch = f"launch_groups<{size}>" if size else "launch_items"
         threads, space = size or most_threads(bool(self.results)), f"IndexSpace<{self.rank}>"
         entry = EntryPoint(self.entry, launch, space, self.layout.words, threads, bool(size))
-        return entry.source(model, chained, *self._work(self.strip if model.runs_strips else 0))
+        return entry.source(model, chained, *self.work(self.strip if model.runs_strips else 0))
 
-    def _work(self, strip: int) -> tuple[list[str], list[str]]:
+    def work(self, strip: int) -> tuple[list[str], list[str]]:
         """Each distinct kernel's functions, and the methods of `Work`, which call them in order."""
         writers: dict[str, emit.KernelWriter] = {}
         calls, finish = [], []

@@ -40,7 +40,7 @@ def export(
             "`await runner.array(view)` makes a copy that they can"
         )
     address, strides = _hand_over(array, stream), tuple(map(abs, strides))
-    view = host_view(address, shape, array.dtype, array, strides, array.storage.readonly)
+    view = host_view(address, shape, array.dtype, array, strides, array.readonly)
     return dlpack.write(view, device, max_version)
 
 
@@ -52,7 +52,7 @@ def array_interface(array: Buffer) -> dict[str, object]:
     address = _hand_over(array, _DEFAULT_STREAM)
     return {
         "version": 3,
-        "data": (address if array.size else 0, storage.readonly),
+        "data": (address if array.size else 0, array.readonly),
         "shape": array.shape,
         "strides": None if array.contiguous else array.strides,
         "typestr": array.dtype.str,

@@ -218,7 +218,7 @@ async def download(array: Buffer) -> NDArray[Any]:
 
 async def assign(array: Buffer, values: ArrayLike) -> None:
     resources, what = allocation_of(array).resources, "the array"
-    if array.storage.readonly:
+    if array.readonly:
         raise ValueError(f"{array!r} is read-only")
     source = Converter(array.dtype, what).as_numpy(values)
     if source.shape != array.shape:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import itertools
 import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from runtime.limits import MAX_ELEMENTS, MAX_RANK
+from runtime.model import strides as stride_rules
 from runtime.model.regions import boxes_meet, range_holds
 from runtime.model.size import (
     MAXIMA,
@@ -23,10 +26,10 @@ from runtime.model.size import (
     Sizes,
     as_dim,
     elements,
-    minimum,
     resolve,
     variables,
 )
+from runtime.model.spans import Span, all_of, narrowed
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 ShapeLike: TypeAlias = "Dim | np.integer[Any] | Iterable[Dim]"
@@ -49,6 +52,27 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     if result.itemsize > widest or (result.kind not in "biufc" and result.name != "bfloat16"):
         raise TypeError(f"a buffer holds booleans or numbers of up to 64 bits, not {result}")
     return result if result.isnative else result.newbyteorder()
+
+
+def size_of(shape: Iterable[Dim]) -> Dim:
+    count: Dim = 1
+    for dim in shape:
+        count = dim * count
+    return count
+
+
+def quotient(whole: Dim, part: Dim) -> Dim | None:
+    """`whole / part`, if that is exact at every size and can be written as a size."""
+    if isinstance(part, int):
+        return whole // part if part and whole // part * part == whole else None
+    sizes = sorted(whole.variables if isinstance(whole, Size) else (), key=str)
+    for count in range(len(sizes) + 1):
+        for factors in itertools.combinations(sizes, count):
+            product = size_of(factors)
+            guess = product * (resolve(whole) // (resolve(product * part) or 1))
+            if guess * part == whole:
+                return guess
+    return None
 
 
 class Storage:
@@ -113,90 +137,49 @@ def packed_strides(shape: Iterable[int]) -> tuple[int, ...]:
     return tuple(strides[-2::-1])
 
 
-_Key: TypeAlias = "int | tuple[Dim | None, Dim | None, int]"
-
-
 @dataclass(frozen=True)
-class _SizedRange:
-    """A range that depends on a size: the indexing to repeat once the size is known."""
+class Frame:
+    """Another shape or dtype, laid over the elements of a buffer.
 
-    base: range | Size
-    keys: tuple[_Key, ...]
-    count: Dim
+    A "resize" changes only how the lengths are written: at every size it has the same layout.
+    """
 
-    def at(self, sizes: Sizes) -> range:
-        span = self.base if isinstance(self.base, range) else range(self.base.at(sizes))
-        for key in self.keys:
-            if isinstance(key, int):
-                span = _pick(span, key)
-            else:
-                span = span[
-                    slice(*[None if each is None else resolve(each, sizes) for each in key])
-                ]
-        return span
+    kind: Literal["reshape", "broadcast", "retype", "resize"]
+    base: Buffer = field(compare=False)
+    shape: Shape
+    dtype: np.dtype[Any]
+    base_key: Hashable
 
-    @property
-    def bounds(self) -> range:
-        """A range that holds this one at every size."""
-        starts = [
-            key if isinstance(key, int) else -1 if key[2] < 0 else key[0] for key in self.keys
-        ]
-        if any(isinstance(start, Size) or (start or 0) < 0 for start in starts):
-            return self.base if isinstance(self.base, range) else range(self.base.max)
-        return self.at(MAXIMA)
-
-
-Span: TypeAlias = "range | _SizedRange"
-
-
-def _whole(dim: Dim) -> Span:
-    return range(dim) if isinstance(dim, int) else _SizedRange(dim, (), dim)
-
-
-def _pick(span: range, index: int) -> range:
-    if not -len(span) <= index < len(span):
-        raise IndexError(f"index {index} is out of range for an axis of length {len(span)}")
-    return range(span[index], span[index] + 1)
-
-
-def _narrow(span: Span, key: int | slice) -> Span:
-    if isinstance(span, range):
-        if isinstance(key, int):
-            return _pick(span, key)
-        if not variables([key.start, key.stop]):
-            return span[key]
-        span = _SizedRange(span, (), len(span))
-    if isinstance(key, int):
-        _pick(span.at(MAXIMA), key)
-        return _SizedRange(span.base, (*span.keys, key), 1)
-    start, stop = (
-        e if e is None or isinstance(e, Size) else operator.index(e) for e in (key.start, key.stop)
-    )
-    step = 1 if key.step is None else operator.index(key.step)
-    if not start and step == 1 and (stop is None or stop == span.count):
-        return span
-    count = _slice_length(span.count, start, stop, step)
-    if count is None:
-        raise IndexError(f"the length of {key} along an axis of {span.count} has no simple bound")
-    return _SizedRange(span.base, (*span.keys, (start, stop, step)), count)
-
-
-def _slice_length(count: Dim, start: Dim | None, stop: Dim | None, step: int) -> Dim | None:
-    """None if it could fall as a size grows."""
-    from_end = stop is None or (isinstance(stop, int) and stop < 0)
-    if not step or (step < 0 and (start, stop) != (None, None)):
-        return None
-    if isinstance(start, int) and start < 0:
-        if not from_end:
+    def layout(self, sizes: Sizes) -> Layout | None:
+        """None if it is not a view at these sizes."""
+        offset, old, steps = self.base.layout(sizes)
+        shape = tuple([resolve(dim, sizes) for dim in self.shape])
+        if self.kind == "broadcast":
+            return Layout(offset, shape, stride_rules.repeated(old, steps, shape))
+        if self.kind == "reshape":
+            found = stride_rules.reshaped(old, steps, shape)
+            return None if found is None else Layout(offset, shape, found)
+        have, need = self.base.dtype.itemsize, self.dtype.itemsize
+        if have == need:
+            return Layout(offset, shape, steps)
+        if any(each * have % need for each in (offset, old[-1], *steps[:-1])):
             return None
-        count, start = minimum(count, -start), None
-    if stop is not None:
-        count = count + stop if from_end else minimum(count, stop)
-    try:
-        count = cast(Size, count) - (start or 0)
-    except (TypeError, ValueError):
-        return None
-    return ((max(count, 0) if isinstance(count, int) else count) + (abs(step) - 1)) // abs(step)
+        outer = [each * have // need for each in steps[:-1]]
+        packed = steps[-1] == 1 or old[-1] <= 1
+        return Layout(offset * have // need, shape, (*outer, 1)) if packed else None
+
+    def is_always_a_view(self) -> bool:
+        """As far as a few sizes show. A run at any other that needs a copy is an error."""
+        varying = sorted(self.base.variables | variables(self.shape), key=str)
+        samples = [
+            {size: min(size.max, max(size.max // part, 2) + k) for k, size in enumerate(varying)}
+            for part in (2, 3, MAX_ELEMENTS)
+        ]
+        for sizes in [MAXIMA, *(samples if varying else ())]:
+            with contextlib.suppress(IndexError):  # no run can have these sizes
+                if self.layout(sizes) is None:
+                    return False
+        return True
 
 
 class Buffer:
@@ -204,6 +187,8 @@ class Buffer:
 
     A view is held as the indices it takes along each axis of the storage (`spans`) and the storage
     axis behind each of its own (`axes`, None for a new one), which keeps overlap exact and cheap.
+    After `reshape`, `broadcast_to` or `view` those are the axes of a `frame` instead, and it is
+    taken to overlap whatever the frame's base does.
     """
 
     def __init__(
@@ -211,26 +196,28 @@ class Buffer:
         storage: Storage,
         spans: tuple[Span, ...] | None = None,
         axes: tuple[int | None, ...] | None = None,
+        frame: Frame | None = None,
     ) -> None:
-        self.storage = storage
-        self.dtype = storage.dtype
-        self.spans = tuple(map(_whole, storage.shape)) if spans is None else spans
+        grid = frame or storage
+        self.storage, self.frame = storage, frame
+        self.dtype = grid.dtype
+        self.spans = tuple(map(all_of, grid.shape)) if spans is None else spans
         self.axes = tuple(range(len(self.spans))) if axes is None else axes
-        self.shape: Shape = storage.shape
-        self.fixed = storage.fixed
+        self.shape: Shape = grid.shape
+        self.fixed: bool = storage.fixed
         if spans is not None:
             counts = [len(span) if isinstance(span, range) else span.count for span in spans]
             self.shape = tuple([1 if axis is None else counts[axis] for axis in self.axes])
-            self.fixed = storage.fixed and all(isinstance(span, range) for span in spans)
+        if spans is not None or frame:
+            self.fixed = (frame.base if frame else storage).fixed and all(
+                isinstance(span, range) for span in self.spans
+            )
         self.ndim = len(self.shape)
         self._largest: Layout | None = None
 
     @property
     def size(self) -> Dim:
-        count: Dim = 1
-        for dim in self.shape:
-            count = dim * count
-        return count
+        return size_of(self.shape)
 
     @property
     def nbytes(self) -> Dim:
@@ -247,13 +234,35 @@ class Buffer:
         if self.fixed:
             return frozenset()
         keys = [key for span in self.spans if not isinstance(span, range) for key in span.keys]
-        return variables(
-            [*self.storage.shape, *(end for k in keys if isinstance(k, tuple) for end in k)]
-        )
+        ends = [end for key in keys if isinstance(key, tuple) for end in key]
+        own = variables([*(self.frame or self.storage).shape, *ends])
+        return own | self.frame.base.variables if self.frame else own
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for buffers that are the same view."""
+        return self.storage, self.spans, self.axes, self.frame
+
+    @property
+    def readonly(self) -> bool:
+        """Whether it is an input's or a constant's, or repeats elements."""
+        if frame := self.frame:
+            return frame.kind == "broadcast" or frame.base.readonly
+        return self.storage.readonly
+
+    @property
+    def exact(self) -> bool:
+        """Whether it has all of the elements that it is taken to overlap."""
+        if not (frame := self.frame):
+            return True
+        has_all = self.spans == tuple(map(all_of, frame.shape))
+        return has_all and frame.kind in ("reshape", "retype") and frame.base.exact
 
     @cached_property
     def bounds(self) -> tuple[range, ...]:
         """The indices that any run may touch along each axis of the storage."""
+        if self.frame:
+            return self.frame.base.bounds
         if self.fixed:
             return cast("tuple[range, ...]", self.spans)
         return tuple([span if isinstance(span, range) else span.bounds for span in self.spans])
@@ -261,12 +270,18 @@ class Buffer:
     @property
     def whole(self) -> bool:
         """Whether this is all of its storage, in the storage's own order."""
-        spans = tuple(map(_whole, self.storage.shape))
+        return not self.frame and self._is_all_of(self.storage.shape)
+
+    def _is_all_of(self, shape: Shape) -> bool:
+        spans = tuple(map(all_of, shape))
         return self.spans == spans and self.axes == tuple(range(len(spans)))
 
     @cached_property
     def contiguous(self) -> bool:
         """Whether the elements are packed in C order, at every size."""
+        if not self.fixed and (frame := self.frame):
+            in_order = frame.kind != "broadcast" and self._is_all_of(frame.shape)
+            return in_order and frame.base.contiguous
         if not self.fixed:
             return self.whole
         _, shape, strides = self.layout()
@@ -287,9 +302,7 @@ class Buffer:
         return self.layout().offset * self.dtype.itemsize
 
     def same_view(self, other: Buffer) -> bool:
-        return self is other or (
-            self.storage is other.storage and self.spans == other.spans and self.axes == other.axes
-        )
+        return self is other or (self.storage is other.storage and self.key == other.key)
 
     def overlaps(self, other: Buffer) -> bool:
         """Whether they may share an element."""
@@ -297,6 +310,10 @@ class Buffer:
 
     def covers(self, inner: Buffer) -> bool:
         """Whether it has every element of `inner`, at every size."""
+        if self.frame:
+            return self.same_view(inner) or (self.exact and self.frame.base.covers(inner))
+        if inner.frame:
+            return self.covers(inner.frame.base)
         return self.storage is inner.storage and all(
             span == other
             or (range_holds(span, bound) if isinstance(span, range) else not span.keys)
@@ -311,15 +328,22 @@ class Buffer:
         return self._largest
 
     def _lay_out(self, sizes: Sizes) -> Layout:
-        storage = self.storage
-        steps = storage.strides or packed_strides([resolve(dim, sizes) for dim in storage.shape])
+        storage, first = self.storage, 0
+        if not self.frame:
+            steps = storage.strides or packed_strides(storage.shape_at(sizes))
+        elif framed := self.frame.layout(sizes):
+            first, _, steps = framed
+        else:
+            raise ValueError(f"{self!r} is not a view at these sizes: take it of a .copy()")
         try:
             spans = [span if isinstance(span, range) else span.at(sizes) for span in self.spans]
         except IndexError as error:
             values = {size: size.at(sizes) for size in self.variables}
             raise IndexError(f"a view of {storage.name} at the sizes {values}: {error}") from None
         return Layout(
-            sum(map(operator.mul, [span.start for span in spans], steps)) if all(spans) else 0,
+            sum(map(operator.mul, [span.start for span in spans], steps), first)
+            if all(spans)
+            else 0,
             tuple([1 if axis is None else len(spans[axis]) for axis in self.axes]),
             tuple([1 if axis is None else spans[axis].step * steps[axis] for axis in self.axes]),
         )
@@ -345,18 +369,92 @@ class Buffer:
             else:
                 raise IndexError(f"a buffer takes integers, slices, None and one ..., not {each!r}")
             if axis is not None:
-                spans[axis] = _narrow(spans[axis], each)
-            elif not _narrow(range(1), each):
+                spans[axis] = narrowed(spans[axis], each)
+            elif not narrowed(range(1), each):
                 raise IndexError("an axis added by None cannot be sliced to nothing")
         if len(axes) > MAX_RANK:
             raise ValueError(f"{len(axes)} dimensions exceed the rank limit of {MAX_RANK}")
-        return type(self)(self.storage, tuple(spans), tuple(axes))
+        return self._view(tuple(spans), tuple(axes), self.frame)
 
     def transpose(self, *axes: int) -> Self:
         order = normalize_axis_tuple(axes, self.ndim) if axes else range(self.ndim)[::-1]
         if len(order) != self.ndim:
             raise ValueError(f"axes {axes} do not match {self!r}")
-        return type(self)(self.storage, self.spans, tuple(self.axes[axis] for axis in order))
+        return self._view(self.spans, tuple(self.axes[axis] for axis in order), self.frame)
+
+    def reshape(self, *shape: ShapeLike) -> Self:
+        """The same elements in C order. One length may be -1. `ValueError` if it needs a copy."""
+        if (view := self.reshaped_view(*shape)) is None:
+            raise ValueError(f"only a copy of {self!r} can have the shape {shape}")
+        return view
+
+    def reshaped_view(self, *shape: Any) -> Self | None:
+        given = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape)
+        if -1 in given:
+            place = given.index(-1)
+            others = as_shape(given[:place] + given[place + 1 :])
+            given[place] = quotient(self.size, size_of(others)) or 0
+        wanted = as_shape(given)
+        if size_of(wanted) != self.size:
+            raise ValueError(
+                f"{self!r} cannot be reshaped to {shape[0] if len(shape) == 1 else shape}"
+            )
+        if [dim for dim in wanted if dim != 1] == [dim for dim in self.shape if dim != 1]:
+            rest = Buffer.__getitem__(self, tuple(0 if e == 1 else slice(None) for e in self.shape))
+            return Buffer.__getitem__(rest, tuple(None if e == 1 else slice(None) for e in wanted))
+        return self._framed("reshape", wanted, self.dtype)
+
+    def broadcast_to(self, shape: ShapeLike) -> Self:
+        """A read-only view that repeats its elements, by NumPy's rule."""
+        wanted = as_shape(shape)
+        pairs = zip(reversed(self.shape), reversed(wanted), strict=False)
+        if len(wanted) < self.ndim or any(have not in (1, need) for have, need in pairs):
+            raise ValueError(f"{self!r} cannot be broadcast to {wanted}")
+        return self._view(None, None, Frame("broadcast", self, wanted, self.dtype, self.key))
+
+    def view(self, dtype: DTypeLike | None = None) -> Self:
+        """Its bytes as another dtype. If that is of another size, the last axis changes length."""
+        new, shape = self.dtype if dtype is None else as_dtype(dtype), self.shape
+        if new == self.dtype:
+            return self._view(self.spans, self.axes, self.frame)
+        if new.itemsize != self.dtype.itemsize:
+            last = quotient(shape[-1] * self.dtype.itemsize, new.itemsize) if shape else None
+            shape = (*shape[:-1], last or 0)
+        sizes_agree = size_of(shape) * new.itemsize == self.nbytes
+        if not sizes_agree or (view := self._framed("retype", shape, new)) is None:
+            raise ValueError(
+                f"to view {self!r} as {new}, its last axis must be contiguous and hold whole, "
+                "aligned elements"
+            )
+        return view
+
+    def resized(self, first: Dim) -> Self:
+        """With its first length written as another size that has the same capacity."""
+        shape = (first, *self.shape[1:])
+        return self._view(None, None, Frame("resize", self, shape, self.dtype, self.key))
+
+    def _framed(
+        self, kind: Literal["reshape", "retype"], shape: Shape, dtype: np.dtype[Any]
+    ) -> Self | None:
+        base: Buffer = self
+        if (
+            self.frame
+            and self.frame.kind == kind == "reshape"
+            and self._is_all_of(self.frame.shape)
+        ):
+            base = self.frame.base  # so that frames do not pile up
+        if (shape, dtype) == (base.shape, base.dtype):
+            return self._view(base.spans, base.axes, base.frame)
+        frame = Frame(kind, base, shape, dtype, base.key)
+        return self._view(None, None, frame) if frame.is_always_a_view() else None
+
+    def _view(
+        self,
+        spans: tuple[Span, ...] | None,
+        axes: tuple[int | None, ...] | None,
+        frame: Frame | None,
+    ) -> Self:
+        return type(self)(self.storage, spans, axes, frame)
 
     @property
     def T(self) -> Self:

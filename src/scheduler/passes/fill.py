@@ -26,7 +26,7 @@ class _Written:
             self._regions.add(box, buffer)
 
     def holds(self, buffer: Buffer) -> bool:
-        if self._elements * buffer.dtype.itemsize == buffer.storage.nbytes():
+        if self._elements * buffer.storage.dtype.itemsize == buffer.storage.nbytes():
             return True
         near = self._regions.meeting(buffer.bounds) if all(buffer.bounds) else []
         return any(self._regions.values[box].covers(buffer) for box in near)
@@ -48,7 +48,7 @@ def _read_before_written(
     for node in dag:
         if command := node.nested.entry if node.nested else node.command:
             yield from unwritten(command.reads)
-            for buffer in command.overwrites:
+            for buffer in [each for each in command.overwrites if each.exact]:
                 if buffer.whole:
                     tables[0][buffer.storage] = None
                 elif written := tables[0].setdefault(buffer.storage, _Written()):

@@ -3,11 +3,13 @@
 These names may change in any release.
 """
 
+from runtime import algorithms
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
 from runtime.concurrency.caller import Caller
 from runtime.concurrency.wakeups import Condition, checkpoint
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
+from runtime.device.products import BLAS_DTYPES, matrix_product
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.transfer import copy_of
@@ -15,12 +17,14 @@ from runtime.device.values import Converter
 from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
-from runtime.language.intrinsics import steer
+from runtime.kernels.reducers import finite_scalar
+from runtime.language.intrinsics import require, steer
+from runtime.language.operations import UFUNCS
 from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
-from runtime.model.size import Sizes
+from runtime.model.size import FoundSize, Sizes
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point
@@ -28,6 +32,7 @@ from runtime.streams.pool import Block
 from runtime.streams.submission import Submission
 
 __all__ = [
+    "BLAS_DTYPES", "UFUNCS", "FoundSize", "algorithms", "finite_scalar", "matrix_product", "require",
     "Block",
     "Caller",
     "Condition",

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from scheduler.execution.admission import Statistics
 from scheduler.execution.run import Run
+from scheduler.arrays.buffer import GraphBuffer
 from scheduler.graph import Graph
 from scheduler.ir.control import Loop
 from scheduler.plan import Plan
@@ -15,6 +16,7 @@ from scheduler.reports.tracing import Trace
 
 __all__ = [
     "Graph",
+    "GraphBuffer",
     "Loop",
     "MemoryUse",
     "Plan",

@@ -60,5 +60,11 @@ def store_checked(buffer: Any, index: Any, value: Any) -> None:
     buffer[index] = value
 
 
+def require(condition: Any, error: type[Exception], problem: str) -> None:
+    """An `assert` that raises another error, and that `python -O` keeps."""
+    if not condition:
+        raise error(problem)
+
+
 def steer(handle: Any, value: Any) -> None:
     """Tell the native graph's loop with this handle whether to run its body again."""

@@ -127,8 +127,9 @@ class RebindingCheck:
             effect = "later nodes would use the new one even if the body is skipped"
         return (
             f"the body of {self._loop.key!r} reads `{name}` and then binds it to another buffer. "
-            f"Its Python runs only once, so {effect}. To update it, keep the name and add "
-            f"`copy(new, {name})`; for a separate value, use another name"
+            f"Its Python runs only once, so {effect}. To update it, keep the name and write "
+            f"`{name}[...] = new` or add `copy(new, {name})`, or use g.iterate; for a separate "
+            "value, use another name"
         )
 
 

@@ -121,6 +121,12 @@ def _length(builder: TreeBuilder, value: Value, /) -> Value:
     return constant(len(value))
 
 
+def _ndim(builder: TreeBuilder, a: Value) -> Value:
+    if isinstance(a, tuple):
+        return constant(copies.elements(builder, a).ndim if a else 1)
+    return constant(len(views.shape(builder, a)) if isinstance(a, Array) else 0)
+
+
 def _line(builder: TreeBuilder, value: Value, name: str) -> Array:
     if not isinstance(value, Array) or not is_array(value):
         raise Refusal(f"{name} takes a tuple or an array, not {describe(value)}")
@@ -289,6 +295,7 @@ HANDLERS: dict[object, Callable[..., Value]] = {
     any: partial(_python_logic, "any"),
     all: partial(_python_logic, "all"),
     **{getattr(np, name): handler for name, handler in _REDUCTIONS.items()},
+    np.ndim: _ndim,
     np.full: _full,
     np.zeros: partial(_filled, 0.0),
     np.empty: partial(_filled, 0.0),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from runtime.language import intrinsics, operations
 from runtime.language.frontend import checks
@@ -68,6 +69,12 @@ def _atomic(action: str, builder: TreeBuilder, buffer: Value, index: Value, valu
         builder.require_fit(number, type)
     old = builder.access(action, memory, indices, number)
     return NONE if type.kind == "c" else old  # each part is added to by itself
+
+
+def _require(builder: TreeBuilder, condition: Value, error: Any, problem: Any) -> Value:
+    test = operations.truth(builder.number(condition))
+    builder.require([checks.Requirement(test, error.value, problem.value)])
+    return NONE
 
 
 def _steer(builder: TreeBuilder, handle: Value, value: Value) -> Value:
@@ -156,6 +163,7 @@ GROUP_METHODS: dict[str, Callable[..., Value]] = {
 REDUCER_METHODS: dict[str, Callable[..., Value]] = {"combine": _combine}
 HANDLERS: dict[object, Callable[..., Value]] = {
     intrinsics.store_checked: _store_checked,
+    intrinsics.require: _require,
     intrinsics.steer: _steer,
     intrinsics.atomic_add: partial(_atomic, "atomic_add"),
     intrinsics.atomic_min: partial(_atomic, "atomic_min"),

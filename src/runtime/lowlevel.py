@@ -18,6 +18,7 @@ from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.language.intrinsics import steer
 from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
+from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
 from runtime.model.size import Sizes
@@ -54,6 +55,7 @@ __all__ = [
     "array_maker",
     "checkpoint",
     "copy_of",
+    "found_rows",
     "fuse",
     "install_hint",
     "resources_of",

@@ -12,17 +12,22 @@ from runtime.backends.interface import Target
 from runtime.language.analysis.linear import holds
 from runtime.language.codegen.arguments import (
     ALL_UNCHECKED,
+    EMPTY_EXTENT,
+    NEEDS_ITEMS,
     THREAD_PER_ITEM,
     USE_STRIPS,
+    FoundLengths,
     most_buffer_words,
     space_words,
 )
 from runtime.language.codegen.launch import STATE_BYTES, WARP, launch_model
 from runtime.language.codegen.program import KernelProgram
+from runtime.language.codegen.program import program as program_of
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
 from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
-from runtime.model.size import MAXIMA, Dim, Size, Sizes, elements, least, variables
+from runtime.model.found import found_rows, leading_length
+from runtime.model.size import MAXIMA, Dim, FoundSize, Size, Sizes, elements, least, variables
 
 _MOST_FUSED_HOST_BUFFERS = 24
 """A loop over more arrays than this compiles very slowly, and runs no faster than several loops."""
@@ -98,6 +103,8 @@ class KernelCommand(LaunchCommand):
 
     opaque, guardable = False, True
     program: KernelProgram
+    lengths: tuple[FoundSize, ...] = ()
+    """The lengths that it reads from the device's memory as it starts."""
 
     def __init__(
         self,
@@ -118,6 +125,29 @@ class KernelCommand(LaunchCommand):
         self.if_empty = if_empty
         self.reads = tuple([buffers[number] for number in program.read])
         self.writes = (*[buffers[number] for number in program.written], *results)
+        self._note_found_lengths()
+
+    def _note_found_lengths(self) -> None:
+        sized = [each for each in (*self.shape, *self.scalars) if isinstance(each, Size)]
+        if not sized and all(each.fixed for each in (*self.buffers, *self.results)):
+            return
+        user = f"kernel {self.name}"
+        extent = leading_length(user, self.shape)
+        rows = [found_rows(user, each) for each in (*self.buffers, *self.results)]
+        scalars = [leading_length(user, (each,)) for each in self.scalars]
+        self.lengths = tuple(dict.fromkeys(filter(None, (extent, *rows, *scalars))))
+        if not self.lengths:
+            return
+        for size in self.lengths:
+            if any(map(size.length.overlaps, self.writes)):
+                raise ValueError(f"{user} writes {size.length!r}, which holds its length {size}")
+        numbers: dict[Size | None, int] = {size: k for k, size in enumerate(self.lengths)}
+        buffers = tuple(map(numbers.get, rows[: len(self.buffers)]))
+        found = FoundLengths(
+            len(numbers), numbers.get(extent), buffers, tuple(map(numbers.get, scalars))
+        )
+        self.program = program_of(self.program.parts, self.program.buffers, found)
+        self.reads += tuple([size.length for size in self.lengths])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -136,7 +166,7 @@ class KernelCommand(LaunchCommand):
 
     def fusion_profile(self, target: Target) -> FusionProfile:
         program, layout = self.program, self.program.layout
-        checked = program.checks_interior or self.may_fail
+        checked = program.checks_interior or self._may_fail_a_check
         common = MAX_WORDS - layout.common_words, layout.own_words, checked
         if not launch_model(target).runs_strips:
             return FusionProfile(*common)
@@ -152,12 +182,27 @@ class KernelCommand(LaunchCommand):
 
     @property
     def may_fail(self) -> bool:  # type: ignore[override]
+        may_be_empty = self.if_empty and self.shape and self.shape[0] in self.lengths
+        return bool(may_be_empty) or self._may_fail_a_check
+
+    @property
+    def _may_fail_a_check(self) -> bool:
+        return 0 not in self.shape and not holds(
+            self.program.cannot_fail, self._values(), self.shape
+        )
+
+    def _values(self) -> tuple[Any, ...]:
+        """The program's `values`, with sizes left as they are."""
         values = [*(self.shape or (1,)), *self.scalars]
         for buffer in self.buffers:
             values += buffer.shape
-        return 0 not in self.shape and not holds(
-            self.program.cannot_fail, tuple(values), self.shape
-        )
+        return tuple(values)
+
+    def _with_unknowns(self, values: list[Any], sizes: Sizes) -> tuple[Any, ...]:
+        """`values`, with a size in place of each found length's capacity. So what is proved about
+        them holds whatever the device finds."""
+        unknowns = {size: Size(size.at(sizes), size.name) for size in self.lengths}
+        return tuple([unknowns.get(*pair) for pair in zip(self._values(), values, strict=True)])
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -200,7 +245,9 @@ class KernelCommand(LaunchCommand):
         items = math.prod(extent)
         if not items and self.if_empty:
             raise ValueError(self.if_empty)
-        if program.requirements is not True and not holds(program.requirements, tuple(values), ()):
+        known = self._with_unknowns(values, sizes) if self.lengths else tuple(values)
+        positive = known[:1] if self.lengths else ()  # an empty extent has no items to fail
+        if program.requirements is not True and not holds(program.requirements, known, positive):
             box, unchecked = [0] * (2 * len(extent)), False
         elif program.flat and _packed(layouts, tuple(extent)):
             # As one long row, the items vectorise and unroll however short the last axis is.
@@ -209,9 +256,9 @@ class KernelCommand(LaunchCommand):
             layouts = [Layout(each.offset, row, steps) if each.shape else each for each in layouts]
             box, unchecked = [0] * len(extent) + extent, True
         else:
-            box = program.interior(values)
+            box = program.interior(known)
             if program.has_boundary:
-                unchecked = holds(program.unchecked_valid, tuple(values), ())
+                unchecked = holds(program.unchecked_valid, known, positive)
             else:
                 unchecked = box == [0] * len(extent) + extent
 
@@ -232,10 +279,15 @@ class KernelCommand(LaunchCommand):
                 views.append((start, shape, strides, unit_stride))
         for buffer in self.results:
             results.append(first_element(buffer, address, sizes))
+        if self.lengths:
+            results += [first_element(size.length, address, sizes) for size in self.lengths]
+            flags |= NEEDS_ITEMS if self.if_empty else 0
         words = program.layout.pack(space_words(extent, box, grain, flags), views, scalars, results)
         return Bound((blocks, 1, 1), (threads, 1, 1), words)
 
     def error(self, code: int) -> Exception:
+        if code == EMPTY_EXTENT:
+            return ValueError(self.if_empty)
         kernel, (error, problem, file, line) = self.program.failed_check(code)
         return error(f'kernel {kernel} {problem} (file "{file}", line {line})')
 

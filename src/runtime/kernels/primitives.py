@@ -18,6 +18,7 @@ from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, stand_ins, type_of, type_of_number
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import LaunchCommand
+from runtime.model.found import at_capacity, found_rows, refuse_found
 from runtime.model.size import Size, resolve
 
 
@@ -82,6 +83,9 @@ def fill(target: Buffer, value: Any) -> KernelCommand:
         _element(resolve(value), target.dtype)
     else:
         value = _element(value, target.dtype)
+        if not value and found_rows("fill", target) and target.whole:
+            # A plan zeroes its temporaries first of all, before their lengths have been found.
+            target = at_capacity(target.storage)
     return _Kernels.fill.command(target.shape, value, target)
 
 
@@ -129,6 +133,7 @@ def reduce(
         command = _Kernels.reduce.command(source.shape, source, reducer)
         command.if_empty = if_empty
         return command
+    refuse_found(f"{name} along an axis", source, target)
     one, result = (Buffer(Storage((), each.dtype, "")) for each in (source, target))
     whole = _Kernels.reduce.command((), one, type(reducer)(result))
     return AxisReduction(source, target, tuple(axes), whole.program.parts[0].summary, if_empty)

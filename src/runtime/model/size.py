@@ -7,7 +7,10 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from runtime.model.buffer import Buffer
 
 Dim: TypeAlias = "int | Size"
 Sizes: TypeAlias = "Mapping[Size, int]"
@@ -33,6 +36,11 @@ class Size:
     are kept as polynomials, so that lengths which are written differently still compare equal.
     """
 
+    found = False
+    """Whether it is a `FoundSize`, or is computed from one."""
+    length: Buffer
+    """Where a `FoundSize` has its value. No other size has this."""
+
     def __init__(self, max: int, name: str = "n") -> None:
         self.max = max
         self.name = name
@@ -44,6 +52,15 @@ class Size:
     def variables(self) -> frozenset[Size]:
         """The sizes that this one is computed from."""
         return frozenset([self])
+
+    def require_known(self, user: str) -> None:
+        """Raise TypeError if the host cannot know its value, which `user` needs."""
+        if self.found:
+            raise TypeError(
+                f"{user} cannot take {self}, which depends on a length that is found on the "
+                "device. Such a length can only be, unchanged, the first axis of an output or of "
+                "a kernel's extent or buffers, or a kernel's argument"
+            )
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, Size) and operator.index(other) < 0:
@@ -87,6 +104,32 @@ class Size:
         return self.name
 
 
+class FoundSize(Size):
+    """A length from 0 to `bound`, which a kernel reads from the 0-d int64 `length` as it starts.
+
+    The host sees only the capacity, `bound`. The length must stay the same from the writing of a
+    buffer with that many rows to its last reading. `found.py` says where one may stand.
+    """
+
+    found = True
+
+    def __init__(self, bound: Dim, length: Buffer, name: str) -> None:
+        self.bound: Dim = bound.bound if isinstance(bound, FoundSize) else as_dim(bound)
+        if isinstance(self.bound, Size):
+            self.bound.require_known(f"the bound of {name}")
+        if length.ndim or length.dtype != "int64" or not length.fixed:
+            raise TypeError(f"{name} needs a 0-d int64 buffer for its value, not {length!r}")
+        super().__init__(resolve(self.bound), name)
+        self.length = length
+
+    def at(self, sizes: Sizes) -> int:
+        return sizes.get(self, resolve(self.bound, sizes))
+
+    @property
+    def variables(self) -> frozenset[Size]:
+        return variables([self.bound])
+
+
 @dataclass(unsafe_hash=True, repr=False)
 class _Polynomial(Size):
     terms: frozenset[tuple[_Product, int]]
@@ -98,6 +141,7 @@ class _Polynomial(Size):
 
         names = sorted((name(*term) for term in self.terms), key=lambda s: (s.isdigit(), s))
         super().__init__(self.at(MAXIMA), f"({' + '.join(names)})")
+        self.found = any(size.found for product, _ in self.terms for size, _ in product)
 
     def at(self, sizes: Sizes) -> int:
         return sum([weight * _value(product, sizes) for product, weight in self.terms])
@@ -119,6 +163,7 @@ class _Operation(Size):
         left, symbol, right = self.left, self.symbol, self.right
         name = f"min({left}, {right})" if symbol == "min" else f"({left} {symbol} {right})"
         super().__init__(self.at(MAXIMA), name)
+        self.found = left.found or (isinstance(right, Size) and right.found)
 
     def at(self, sizes: Sizes) -> int:
         return _OPERATORS[self.symbol](self.left.at(sizes), resolve(self.right, sizes))
@@ -162,10 +207,12 @@ def least(constant: int, parts: Iterable[tuple[Dim, int]], positive: Collection[
     terms = _combined([(constant, 1), *parts])
     weights = {_dim({product: 1}): weight for product, weight in terms.items() if weight}
     for size, weight in weights.items():
-        if not isinstance(size, _Operation):
-            continue
         ways: list[list[tuple[Dim, int]]] = []
-        if size.symbol == "-" and (weight > 0 or size in positive):  # it stops at 0
+        if isinstance(size, FoundSize) and weight < 0:
+            ways = [[(size.bound, weight)]]
+        elif not isinstance(size, _Operation):
+            continue
+        elif size.symbol == "-" and (weight > 0 or size in positive):  # it stops at 0
             ways = [[(size.left, weight), (size.right, -weight)]]
         elif weight < 0:  # it is at most this
             bounds = (size.left, size.right) if size.symbol == "min" else (size.left,)

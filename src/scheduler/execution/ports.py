@@ -6,6 +6,7 @@ the work at once where it can, and otherwise returns something to await.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol
@@ -34,6 +35,7 @@ class PortUser(Protocol):
     def hold(self, thing: object) -> None: ...
     def copy_first(self, copy: Copy) -> None: ...
     async def download(self, name: str, array: Array, room: int) -> None: ...
+    def download_afterwards(self, name: str) -> None: ...
 
 
 def _move(location: Location, address: int, run: PortUser) -> None:
@@ -183,6 +185,56 @@ class OutputPort:
             await pending
 
 
+class Result(Protocol):
+    def copy(self) -> Any:
+        """What the caller gets, once the kernels that write it have run."""
+
+
+class _FoundRows:
+    """A small result whose length is found on the device."""
+
+    def __init__(self, rows: NDArray[Any], length: NDArray[Any]) -> None:
+        self._rows, self._length = rows, length
+
+    def copy(self) -> NDArray[Any]:
+        return self._rows[: max(int(self._length), 0)].copy()
+
+
+class FoundOutputPort(OutputPort):
+    """The kernels get a block with room for the capacity. The result is made of it at the end of
+    the run, and describes only the rows that were found."""
+
+    def __init__(
+        self, memory: InstanceMemory, ready: Ready, sizes: Sizes, length: NDArray[Any]
+    ) -> None:
+        super().__init__(memory, ready, sizes)
+        self._resources, self._ready, self._length = memory.resources, ready, length
+        self._capacity, *self._row = ready.buffer.storage.shape_at(sizes)
+        self._is_array = ready.on_device or self._downloads
+        self._block: Callable[[], Block | None] = lambda: None
+        """The latest run's, which only that run keeps alive."""
+
+    def place(self, run: PortUser, block: Block | None = None) -> Awaitable[None] | None:
+        if not (block := block or self._shelf.take()):
+            return self._allocate(run)
+        _move(self._location, block.address, run)
+        run.hold(block if self._is_array else block.share())
+        self._block = weakref.ref(block)
+        if self._downloads:
+            run.download_afterwards(self._name)
+        return None
+
+    def copy(self) -> Array | NDArray[Any] | None:
+        if not (block := self._block()):
+            return None
+        shape = min(max(int(self._length), 0), self._capacity), *self._row
+        dtype, resources = self._ready.buffer.dtype, self._resources
+        if self._is_array:
+            return array_maker(resources, shape, dtype, f"output {self._name!r}")(block)
+        rows = block.view(shape, dtype)  # a few are not worth keeping the whole block for
+        return rows.copy() if rows.nbytes <= resources.target.copied_result_bytes else rows
+
+
 class Ports:
     """All the ports of one instance at one set of sizes, which has this `number`."""
 
@@ -195,23 +247,33 @@ class Ports:
             (p for p in self.inputs if p.mirror_copy), key=lambda p: p.mirror_copy or ()
         )
         self.outputs: list[OutputPort] = []
-        self.results: list[tuple[str, NDArray[Any]]] = []
-        """The small results, as views of pinned memory to copy out of."""
+        self.results: list[tuple[str, Result]] = []
+        """Those that are made as a run ends. Most are small ones, as views of pinned memory."""
         self.result_addresses: list[tuple[Location, int]] = []
         """Those of them that are elsewhere at other sizes, each with its address at these."""
         self.blank = dict.fromkeys(ready.name for ready in layout.outputs)
         for ready in layout.outputs:
-            storage = ready.buffer.storage
-            if not layout.is_copied_out(ready, sizes):
-                self.outputs.append(OutputPort(memory, ready, sizes))
-                continue
-            offset = layout.pinned[storage]
-            self.results.append((ready.name, memory.pinned_view(storage, offset, sizes)))
+            self._add_output(memory, ready)
+        self._all_copies = _joined(self.mirrored)
+
+    def _add_output(self, memory: InstanceMemory, ready: Ready) -> None:
+        layout, storage, sizes, length = memory.layout, ready.buffer.storage, self.sizes, None
+        if ready.length is not None:
+            length = memory.pinned_view(
+                ready.length.storage, layout.pinned[ready.length.storage], {}
+            )
+        if layout.is_copied_out(ready, sizes):
+            view = memory.pinned_view(storage, offset := layout.pinned[storage], sizes)
+            self.results.append((ready.name, view if length is None else _FoundRows(view, length)))
             if storage in memory.locations:
                 self.result_addresses.append(
                     (memory.locations[storage], memory.pinned_base + offset)
                 )
-        self._all_copies = _joined(self.mirrored)
+        elif length is None:
+            self.outputs.append(OutputPort(memory, ready, sizes))
+        else:
+            self.outputs.append(port := FoundOutputPort(memory, ready, sizes, length))
+            self.results.append((ready.name, port))
 
     def activate(self) -> None:
         for location, address in self.result_addresses:

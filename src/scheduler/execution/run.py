@@ -88,7 +88,8 @@ class Run:
         return dict((yield from self._state.results(checkpoint).__await__()))
 
     def __getitem__(self, name: str) -> Coroutine[Any, Any, Any]:
-        """An output on the device is given at once: work that uses it is ordered after this run."""
+        """An output on the device is given at once: work that uses it is ordered after this run.
+        If its length is found on the device, it is given when the run has ended."""
         if name not in (names := [ready.name for ready in self._state.layout.outputs]):
             raise KeyError(f"no output {name!r}; this plan has {names}")
         return self._state.output(name)

@@ -45,7 +45,7 @@ class RunState(Submission):
     _first_copies: Sequence[Copy] = ()
     _last_copies: Sequence[Copy] = ()
     _host_steps: Any = ()
-    _late: Sequence[tuple[str, Array]] = ()
+    _late: Sequence[tuple[str, Array | None]] = ()
     ready_at: dict[str, tuple[OrderedStream, int]] = {}  # noqa: RUF012
     """For each marked output, the position of the step that records its event."""
     downloads: Mapping[str, Awaitable[None]] = {}
@@ -96,6 +96,11 @@ class RunState(Submission):
         else:
             self._late = [*self._late, (name, array)]
 
+    def download_afterwards(self, name: str) -> None:
+        """Have a result that is an Array when the run ends reach the host."""
+        self.stepwise = self.slow_finish = True
+        self._late = [*self._late, (name, None)]
+
     # Its steps, unless one replay is all that it needs
 
     def enqueue_steps(self) -> None:
@@ -117,13 +122,15 @@ class RunState(Submission):
         if self._late:
             self.downloads = {name: self._fetch_later(name, array) for name, array in self._late}
 
-    def _fetch_later(self, name: str, array: Array) -> Awaitable[None]:
-        stream, wait = array.storage.resources.tracked_stream(), self.ready_point(name).block
+    def _fetch_later(self, name: str, array: Array | None) -> Awaitable[None]:
+        stream = self.instance.memory.resources.tracked_stream()
+        wait = self.block if array is None else self.ready_point(name).block
 
         def fetch(step: HostStep) -> None:
             wait()
             if not self.failure:
-                self.values[name] = step.complete(array.numpy())
+                source = self.values[name] if array is None else array
+                self.values[name] = step.complete(source.numpy())
 
         stream.submit_host(fetch, {})
         return stream

@@ -51,6 +51,8 @@ class Loop:
     def __init__(
         self, key: str, flag: Buffer | bool, limit: int | Size | Buffer, repeat: bool
     ) -> None:
+        if isinstance(limit, Size):
+            limit.require_known("max_iterations")
         self.key = key
         """The node that stands for the whole loop."""
         self.iterations = Buffer(Temporary((), np.dtype(np.int64), f"{key}.iterations"))

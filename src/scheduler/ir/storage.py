@@ -7,12 +7,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from runtime import Buffer, RunCommand
-from runtime.lowlevel import Storage
+from runtime import Buffer, RunCommand, Size
+from runtime.lowlevel import Storage, Target, found_rows
 
 
 class Input(Storage):
     """Given by each run's caller."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for dim in self.shape:
+            if isinstance(dim, Size):
+                dim.require_known(self.name)
 
 
 class Temporary(Storage):
@@ -41,11 +47,24 @@ class Ready(RunCommand):
     kind, opaque = "output", False
     essential = awaited = True
 
-    def __init__(self, name: str, buffer: Buffer, on_device: bool) -> None:
+    def __init__(
+        self, name: str, buffer: Buffer, on_device: bool, length: Buffer | None = None
+    ) -> None:
+        """`length` is a copy of the first axis's found length, to read in place of its own."""
         self.name = name
         self.buffer = buffer
         self.on_device = on_device
-        self.reads = (buffer,)
+        rows = found_rows(f"output {name!r}", buffer)
+        self.length = rows.length if rows and length is None else length
+        """How many rows it has, if that is found on the device."""
+        self.reads = (buffer,) if self.length is None else (buffer, self.length)
+
+    def pinned_room(self, target: Target) -> int | None:
+        """The bytes for all the sizes at which it is small enough to go through pinned memory.
+        None if it never does."""
+        storage, limit = self.buffer.storage, target.copied_result_bytes
+        never = self.on_device or (not self.variables and storage.nbytes() > limit)
+        return None if never else storage.room(limit)
 
     @property
     def caption(self) -> str:  # type: ignore[override]

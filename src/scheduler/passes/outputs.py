@@ -18,17 +18,33 @@ def deliver_outputs(snapshot: Snapshot, target: Target) -> Dag:
             if buffer.storage in users:
                 users[buffer.storage].append(command)
     taken: set[Storage] = set()
+    lengths: dict[Buffer, tuple[Buffer, int]] = {}
+
+    def add_copy(source: Buffer, label: str) -> tuple[Buffer, int]:
+        """A new buffer with the final values of `source`, and the position of its writer."""
+        command = copy(source, result := Buffer(Temporary(source.shape, source.dtype, label)))
+        after = tuple(hazards.access(len(dag), command.reads, []))
+        dag.append(Node(Added(f"copy {label}"), command, after))
+        return result, len(dag) - 1
+
     for ready in snapshot.outputs:
         source, label = ready.buffer, f"output {ready.name!r}"
-        after = tuple(hazards.access(len(dag), [source], []))
         if source.storage not in taken and _can_write_in_place(
             ready, users[source.storage], target
         ):
             taken.add(source.storage)
+            after = tuple(hazards.access(len(dag), [source], []))
         else:
-            result = Buffer(Temporary(source.shape, source.dtype, label))
-            dag.append(Node(Added(f"copy {label}"), copy(source, result), after))
-            ready, after = Ready(ready.name, result, ready.on_device), (len(dag) - 1,)
+            result, writer = add_copy(source, label)
+            ready, after = Ready(ready.name, result, ready.on_device), (writer,)
+        if ready.length is not None:  # the host needs it, to cut the result short
+            if ready.length not in lengths:
+                lengths[ready.length] = add_copy(ready.length, f"the length of {label}")
+            length, writer = lengths[ready.length]
+            ready, after = (
+                Ready(ready.name, ready.buffer, ready.on_device, length),
+                (*after, writer),
+            )
         dag.append(Node(Added(label), ready, after))
     return dag
 
@@ -39,11 +55,7 @@ def _can_write_in_place(ready: Ready, users: list[RunCommand], target: Target) -
         return False
     if any(command.captured for command in users):
         return False  # a recording holds its addresses for good
-    if (
-        not target.separate_memory
-        or ready.on_device
-        or storage.room(target.copied_result_bytes) is None
-    ):
+    if not target.separate_memory or ready.pinned_room(target) is None:
         return True
     # A small result lies in pinned memory, which kernels should cross the bus to reach only once.
     return all(

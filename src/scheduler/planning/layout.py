@@ -75,7 +75,8 @@ class PlanLayout:
         """The keys of the graph's nodes that the passes have kept."""
         ready = {command.name: command for command in top if isinstance(command, Ready)}
         self.outputs = [ready[each.name] for each in snapshot.outputs]
-        self.device_outputs = {each.name for each in self.outputs if each.on_device}
+        self.device_outputs = {r.name for r in self.outputs if r.on_device and r.length is None}
+        """Those that can be handed out before the run has ended."""
         storages = {b.storage: None for command in top for b in command.reads + command.writes}
         self.constants = [storage for storage in storages if isinstance(storage, Constant)]
 
@@ -119,7 +120,7 @@ class PlanLayout:
         return offset
 
     def _place_temporaries(self) -> None:
-        results = {ready.buffer.storage for ready in self.outputs}
+        results = {buffer.storage for ready in self.outputs for buffer in ready.reads}
         temporaries: dict[Storage, tuple[int, list[int]]] = {}
         workspaces: dict[Hashable, tuple[int, list[int]]] = {}
         for index, node in enumerate(self.dag):
@@ -143,9 +144,10 @@ class PlanLayout:
         start = self._reserve(self.temporary_bytes)
         self.offsets = {storage: start + offset for storage, offset in offsets.items()}
         for ready in self.outputs:
-            room = ready.buffer.storage.room(self.target.copied_result_bytes)
-            if not ready.on_device and room is not None:
+            if (room := ready.pinned_room(self.target)) is not None:
                 self.pinned[ready.buffer.storage] = self._pin(room)
+            if ready.length is not None and ready.length.storage not in self.pinned:
+                self.pinned[ready.length.storage] = self._pin(ready.length.storage.nbytes())
 
     def _place_inputs(self, snapshot: Snapshot) -> None:
         crossings: Counter[Storage] = Counter()  # of the bus; 2 stands for any more than one

@@ -18,7 +18,7 @@ _SECONDS_PER_HELPER = 100e-6  # several times what it takes to wake a thread
 _LONG = 2e-3  # worth splitting even while other launches keep the cores busy
 
 _ENTRY = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
-_Cursor = ctypes.c_uint64 * 3
+_Cursor = ctypes.c_uint64 * 4
 _running: set[int] = set()  # the threads that are inside a launch that is not brief
 
 
@@ -33,7 +33,7 @@ class HostFunction:
 
     The function is `int entry(const char* words, unsigned long long* cursor)`, and `grid[0]` counts
     its chunks. With a null cursor one call runs them all. Otherwise any number of threads call it
-    with the same three words (two zeros and the number of threads), through which they share out
+    with the same four words (0, 0, the number of threads and 0), through which they share out
     the chunks. The call that completes the launch returns 1.
 
     An operation takes fifty times longer in a scalar loop than in a vectorised one, so cost alone

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from runtime.language.codegen.emit import stored_type, value_type
 from runtime.language.codegen.launch import LaunchModel
@@ -21,8 +21,10 @@ from runtime.model.command import CONTEXT
 
 WORDS_PER_REDUCER = 8
 """What a reducer counts for against the limit. It takes one word, but also scarce shared memory."""
-ALL_UNCHECKED, THREAD_PER_ITEM, USE_STRIPS = 1, 2, 4
-"""The flags of an `IndexSpace`, which memory.hpp describes."""
+ALL_UNCHECKED, THREAD_PER_ITEM, USE_STRIPS, NEEDS_ITEMS = 1, 2, 4, 8
+"""The flags of an `IndexSpace`, which memory.hpp and found.hpp describe."""
+EMPTY_EXTENT = 0xFFFFFFFF
+"""The status code of a launch that `NEEDS_ITEMS`, and finds on the device that it has none."""
 
 _COMPLEX_TYPE = re.compile(r"\bc(64|128)\b|to_complex")
 _View = tuple[Any, Sequence[Any], Sequence[Any], bool]
@@ -37,6 +39,23 @@ class Word(NamedTuple):
     type: str = "i64"
     format: str = "q"
     cast: str = ""
+    length: int | None = None
+    """If it holds a capacity, which of the `length` members points at the true value."""
+    role: Literal["", "length", "interior", "flags"] = ""
+    """With `length`: it is that pointer, or the index space's word of that name."""
+
+
+class FoundLengths(NamedTuple):
+    """Which of a program's arguments are lengths found on the device.
+
+    There are `total` of those. Each other entry is the number of one, or None.
+    """
+
+    total: int
+    extent: int | None
+    buffers: tuple[int | None, ...]
+    """For the first axis of each."""
+    scalars: tuple[int | None, ...]
 
 
 class BufferParameter(NamedTuple):
@@ -74,16 +93,25 @@ def most_buffer_words(ndim: int) -> int:
     return len(_arrange([], [(0, [0] * ndim, [0] * ndim, False)], [], []))
 
 
-def _scalar_words(name: str, type: Type) -> list[Word]:
+def _index_space(rank: int, length: int | None) -> list[Word]:
+    words = [Word("") for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
+    if length is not None:
+        words[0] = first = Word("", length=length)
+        words[-2 - rank], words[-1] = first._replace(role="interior"), first._replace(role="flags")
+    return words
+
+
+def _scalar_words(name: str, type: Type, length: int | None) -> list[Word]:
     member = f"{value_type(type)} {name}"
     if type.kind == "c":  # its two float64 parts are packed as one value
         return [Word(member, "f64", each, value_type(type.part)) for each in ("16s", "")]
     word, format = ("f64", "d") if type.kind == "f" else ("i64", "Q" if type.kind == "u" else "q")
-    return [Word(member, word, format, value_type(type))]
+    return [Word(member, word, format, value_type(type), length)]
 
 
 class ArgumentLayout:
-    """The words of a kernel program: its index space, buffers, scalars and reducers' results."""
+    """The words of a kernel program: its index space, buffers, scalars and reducers' results,
+    and then the addresses of any lengths that are found on the device."""
 
     def __init__(
         self,
@@ -92,37 +120,58 @@ class ArgumentLayout:
         written: Collection[int],
         scalars: Sequence[Type],
         results: Sequence[Type],
+        found: FoundLengths | None = None,
     ) -> None:
+        found = found or FoundLengths(0, None, (None,) * len(buffers), (None,) * len(scalars))
         views: list[_View] = []
         for number, (type, ndim, unit_stride, private) in enumerate(buffers):
             if not private:
                 element = "const " * (number not in written) + stored_type(type)
                 member = f"View<{element}, {ndim}, {str(unit_stride).lower()}> buffer{number}"
                 axes = [Word(member)] * ndim
-                views.append((Word(member, f"{element}*"), axes, axes, unit_stride))
-        space = [Word("") for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
-        numbers = [w for k, type in enumerate(scalars) for w in _scalar_words(f"scalar{k}", type)]
+                shape = [Word(member, length=found.buffers[number]), *axes][:ndim]
+                views.append((Word(member, f"{element}*"), shape, axes, unit_stride))
+        space = _index_space(rank, found.extent)
+        numbers = [
+            word
+            for k, type in enumerate(scalars)
+            for word in _scalar_words(f"scalar{k}", type, found.scalars[k])
+        ]
         pointers = [f"{stored_type(type)}*" for type in results]
         outputs = [Word(f"{type} result{k}", type) for k, type in enumerate(pointers)]
+        outputs += [
+            Word(f"const i64* length{k}", "const i64*", length=k, role="length")
+            for k in range(found.total)
+        ]
         self.words: list[Word] = _arrange(space, views, numbers, outputs)
         self._struct = struct.Struct("<" + "".join(word.format for word in self.words))
         self.common_words = len(space) + CONTEXT.size // 8
         """The words that fused kernels have in common."""
-        self.own_words = len(numbers) + WORDS_PER_REDUCER * len(results)
-        """What its scalars and reducers count for against the limit."""
+        self.own_words = len(numbers) + WORDS_PER_REDUCER * len(results) + found.total
+        """What its scalars, reducers and found lengths count for against the limit."""
         buffer_words = len(self.words) - len(space) - len(numbers) - len(outputs)
         self.total_words = self.common_words + self.own_words + buffer_words
 
     def pack(
         self, space: list[int], views: Sequence[_View], scalars: list[Any], results: list[int]
     ) -> bytes:
-        """`views` are of the buffers that are not private, and `results` are addresses."""
+        """`views` are of the buffers that are not private. `results` are the addresses of the
+        reducers' results, and then of the found lengths."""
         return self._struct.pack(*_arrange(space, views, scalars, results))
 
 
 @cache
 def _header(name: str) -> str:
     return files("runtime.language.codegen").joinpath("include", f"{name}.hpp").read_text("utf-8")
+
+
+def _true_value(word: Word, name: str, lengths: dict[int | None, str]) -> str:
+    """What the parameter `name` stands for. `lengths` has the names of the lengths' pointers."""
+    if word.length is None or word.role in ("length", "flags"):
+        return name
+    if word.role == "interior":
+        return f"found_interior({lengths[word.length]}, w0, {name})"
+    return f"found_length({lengths[word.length]}, {name})"
 
 
 class EntryPoint(NamedTuple):
@@ -141,21 +190,32 @@ class EntryPoint(NamedTuple):
         """The whole program: headers, `definitions`, a `Work` with these `methods`, and this."""
         types: list[str] = []
         values = {}
+        lengths = {w.length: f"w{k}" for k, w in enumerate(self.words) if w.role == "length"}
         for member, words in groupby(self.words, lambda word: word.member):
             fields = []
-            for _, type, _, cast in words:
+            for word in words:
+                type = word.type
                 shared = self.grouped and not type.startswith("const")
                 restrict = type.endswith("*") and model.may_restrict(shared, chained)
-                fields.append(f"{cast}(w{len(types)})")
+                fields.append(f"{word.cast}({_true_value(word, f'w{len(types)}', lengths)})")
                 types.append(type + " __restrict__" * restrict)
             values[member] = f"{{{', '.join(fields)}}}"
         space, context = values.pop(""), ", ".join(f"w{len(types) + k}" for k in range(3))
-        call = f"{self.space}{space}, Work{{{', '.join(values.values())}}}, {{{context}}}"
+        context = f"{{{context}}}"
+        for number, word in enumerate(self.words):
+            if word.role == "flags":
+                context = f"check_items({context}, {lengths[word.length]}, w{number})"
+        launch = self.launch
+        call = f"{self.space}{space}, Work{{{', '.join(values.values())}}}, {context}"
+        if lengths:
+            call = f"[&](auto... cursor) AB_FOUND_LAMBDA {{ return {launch}(cursor..., {call}); }}"
+            launch = "with_lengths"
         types += "char*", "u64*", "u64*"
         headers = ["scalars", "functions", "memory", "reducers", f"launch_{model.side}"]
         work = [f"  {line}" for line in (*(f"{member};" for member in values), *methods)]
         headers += ["complex"] * any(map(_COMPLEX_TYPE.search, (*definitions, *work)))
         headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
+        headers += ["found"] * bool(lengths)
         lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
-        entry = model.entry_point(self.name, types, self.launch, call, self.threads, chained)
+        entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
         return "\n".join([*map(_header, headers), *lines, "using namespace anabranch;", *entry, ""])

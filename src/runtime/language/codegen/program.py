@@ -18,10 +18,16 @@ from runtime.language.analysis.linear import Linear, Precondition, Unpredictable
 from runtime.language.analysis.lockstep import MIN_STEP_SIZE, NARROW_STRIP, WIDE_STRIP, vectorises
 from runtime.language.analysis.summary import Summary
 from runtime.language.codegen import emit
-from runtime.language.codegen.arguments import ArgumentLayout, BufferParameter, EntryPoint
+from runtime.language.codegen.arguments import (
+    ArgumentLayout,
+    BufferParameter,
+    EntryPoint,
+    FoundLengths,
+)
 from runtime.language.codegen.launch import launch_model, most_threads
 from runtime.language.tree import Check, Scalar, stem
 from runtime.limits import MAX_WORDS
+from runtime.model.size import Size
 
 _SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
 _LONG_ROW = 200  # operations
@@ -41,27 +47,46 @@ class _Limit(NamedTuple):
     slope: int
     rest: Linear
 
+    def least_rest(self, values: Sequence[Any]) -> int:
+        """A `rest` that is safe whatever the sizes among `values` are.
+
+        If the extent's first axis is such a size, the interior's end moves with the extent's, and
+        this gives where it is at the maximum.
+        """
+        first = values[0]
+        if self.axis or self.slope >= 0 or not isinstance(first, Size):
+            return self.rest.least(values, [first])
+        at_end = self.rest + Linear.of(0) * self.slope
+        return at_end.least(values, [first]) - self.slope * first.max
+
 
 _interned: weakref.WeakValueDictionary[str, KernelProgram] = weakref.WeakValueDictionary()
 
 
 @lru_cache(maxsize=256)
-def program(parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...]) -> KernelProgram:
+def program(
+    parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...], found: FoundLengths | None = None
+) -> KernelProgram:
     """Equal programs are one object, so that each is compiled and loaded once."""
-    description = repr(([(part.summary.key, part.buffers) for part in parts], buffers))
+    description = repr(([(part.summary.key, part.buffers) for part in parts], buffers, found))
     key = hashlib.sha256(description.encode()).hexdigest()
-    return _interned.get(key) or _interned.setdefault(key, KernelProgram(parts, buffers))
+    return _interned.get(key) or _interned.setdefault(key, KernelProgram(parts, buffers, found))
 
 
 class KernelProgram:
     """For each item, it runs its parts in order.
 
     Its methods take what is known before a launch as one list of `values`: the extent, the
-    scalars, and the shape of every buffer.
+    scalars, and the shape of every buffer. For `interior`, a `Size` stands for each `found` length.
     """
 
-    def __init__(self, parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...]) -> None:
-        self.parts, self.buffers = parts, buffers
+    def __init__(
+        self,
+        parts: tuple[Part, ...],
+        buffers: tuple[BufferParameter, ...],
+        found: FoundLengths | None,
+    ) -> None:
+        self.parts, self.buffers, self.found = parts, buffers, found
         summaries = [part.summary for part in parts]
         kernel = summaries[0].kernel
         self.names = tuple(each.kernel.name for each in summaries)
@@ -72,12 +97,14 @@ class KernelProgram:
         self.rank, self.group_size = max(kernel.rank, 1), kernel.group_size
         self.scalars = [scalar.type for each in summaries for scalar in each.scalars]
         self.results = [fold.result for each in summaries for fold in each.kernel.reductions]
-        self.flat = kernel.rank > 1 and all(each.flat for each in summaries)
+        self.flat = kernel.rank > 1 and not found and all(each.flat for each in summaries)
         self.small = sum(each.size for each in summaries) <= _SMALL
         self.has_boundary = any(each.has_boundary for each in summaries)
         self.checks_interior = any(each.checks_interior for each in summaries)
         self._classify_buffers()
-        self.layout = ArgumentLayout(self.rank, buffers, self.written, self.scalars, self.results)
+        self.layout = ArgumentLayout(
+            self.rank, buffers, self.written, self.scalars, self.results, found
+        )
         if (total := self.layout.total_words) > MAX_WORDS:
             raise KernelError(
                 f"kernel {self.name} needs {total} argument words, over the limit of {MAX_WORDS}"
@@ -99,7 +126,7 @@ class KernelProgram:
         self.overwritten = sorted(overwritten - private)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return program, (self.parts, self.buffers)
+        return program, (self.parts, self.buffers, self.found)
 
     @cached_property
     def _numberings(self) -> list[tuple[Summary, partial[int]]]:
@@ -154,14 +181,17 @@ class KernelProgram:
         """The interior's box: its low corner and then its high one. All zeros if it is empty."""
         rank = self.rank
         box = [0] * rank + list(values[:rank])
+        if isinstance(first := values[0], Size):
+            box[rank] = first.max
         try:
-            for axis, slope, rest in self._limits:
-                room = rest.at(values)
+            for limit in self._limits:
+                axis, slope, rest = limit
+                room = limit.least_rest(values) if self.found else rest.at(values)
                 if slope < 0:
                     if (high := room // -slope + 1) < box[rank + axis]:
                         box[rank + axis] = high
                 elif room < 0:
-                    box[axis] = max(box[axis], -(room // slope) if slope else values[axis])
+                    box[axis] = max(box[axis], -(room // slope) if slope else box[rank + axis])
         except Unpredictable:
             return [0] * (2 * rank)
         for axis in range(rank):

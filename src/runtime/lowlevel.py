@@ -22,6 +22,7 @@ from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
 from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
+from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
@@ -59,6 +60,7 @@ __all__ = [
     "array_maker",
     "checkpoint",
     "copy_of",
+    "found_rows",
     "fuse",
     "install_hint",
     "resources_of",

@@ -79,7 +79,7 @@ def subscript(x: GraphBuffer, key: Any) -> GraphBuffer:
         return view
     call = Operation("index", x)
     if (mask := _whole_mask(call, x, key)) is not None:
-        return _chosen(call, mask, reshape(x, -1))
+        return _chosen(call, mask, x)
     if all(isinstance(each, _BASIC) for each in _parts(key)):
         return _along_found_length(call, x, _expanded(_parts(key), x.ndim))
     return _gathered(call, _selection(call, x, key))
@@ -120,16 +120,16 @@ def _whole_mask(call: Operation, x: GraphBuffer, key: Any) -> GraphBuffer | None
 
 
 def _chosen(call: Operation, mask: GraphBuffer, source: GraphBuffer | None) -> GraphBuffer:
-    """The elements of a flat source where the mask is set, or with no source their indices."""
+    """The elements of a source where the mask is set, or with no source their indices."""
     # What one mask selects has one length, so that `a[mask] + b[mask]` needs no check.
-    builder, flat = call.builder, padded(call, reshape(mask, -1), False)
+    builder, flat = call.builder, reshape(padded(call, mask, False), -1)
     length, then = builder.remembered.get(mask.key, (None, None))
     count = call.result((), np.int64)
     if length is None or not builder.is_unchanged(mask, then):
         length = FoundSize(flat.shape[0], count, f"length of {call.label}")
         builder.remembered[mask.key] = length, builder.now(mask)
     out = call.result([length], np.int64 if source is None else source.dtype)
-    source = None if source is None else at_capacity(source)
+    source = None if source is None else reshape(at_capacity(source), -1)
     call.add(*algorithms.compact(flat, source, at_capacity(out), count, call.result))
     return out
 

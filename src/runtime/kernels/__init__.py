@@ -3,5 +3,6 @@
 `kernel` has the decorator. Its `command` checks its `arguments`, picks a `specialisation` and makes
 a `kernel_command`, and `fusion` joins those. `primitives` has `copy`, `fill` and `reduce`, with
 `reducers` and `axis_reduction`. `raw_kernel` takes C++, and `raw_signature` checks its arguments.
+`fused_reduction` joins a kernel to the reduction along axes that reads its result.
 This folder may import `language` and all that it may, but not `streams`.
 """

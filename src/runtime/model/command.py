@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -50,6 +50,8 @@ class RunCommand:
     """Whether it may report an error through its status word, such as an index out of range."""
     fusable: bool = False
     """Whether it can share a launch with other kernels of its extent."""
+    takes_producer: bool = False
+    """Whether the kernel that writes its one source may join it. See `fused_after`."""
     guardable: bool = False
     """Whether it does nothing when its guard flag is set. See `CONTEXT`."""
     awaited: bool = False
@@ -109,6 +111,16 @@ class RunCommand:
         """The one kernel launch that carries it out, if there is one.
 
         `condition` is the handle of the native graph's loop around it, which a loop's test sets.
+        """
+        return None
+
+    def fused_after(
+        self, producer: RunCommand, private: Set[Storage], target: Target
+    ) -> LaunchCommand | None:
+        """One launch that does `producer`'s work as it reads the result, with the same bits.
+
+        None if there is none, or it would be slower. What `producer` writes to `private` storages
+        stays in registers.
         """
         return None
 

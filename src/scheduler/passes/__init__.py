@@ -9,8 +9,10 @@ from __future__ import annotations
 from runtime.lowlevel import Target
 from scheduler.ir.dag import Dag, simplify
 from scheduler.ir.snapshot import Snapshot
+from scheduler.passes.budget import Budget
 from scheduler.passes.fill import fill_zeros, postpone_fills
 from scheduler.passes.fuse import fuse_kernels
+from scheduler.passes.fuse_reductions import fuse_reductions
 from scheduler.passes.isolate import isolate_tasks
 from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
@@ -19,5 +21,7 @@ from scheduler.passes.prune import prune
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
     dag = isolate_tasks(deliver_outputs(snapshot, target))
     if optimize:
-        return postpone_fills(fuse_kernels(fill_zeros(prune(dag)), target))
+        budget = Budget(target)
+        dag = fuse_kernels(fill_zeros(prune(dag)), target, budget)
+        return postpone_fills(fuse_reductions(dag, target, budget))
     return fill_zeros(simplify(dag))

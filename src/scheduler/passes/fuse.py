@@ -22,15 +22,13 @@ from runtime.lowlevel import (
 )
 from scheduler.ir.dag import Dag, Node, contract, frontiers, leaves, map_bodies, simplify
 from scheduler.ir.storage import Temporary
+from scheduler.passes.budget import Budget
 
 MAX_PARTS = 256
 MAX_CHECKED_PARTS = 16
 """For a launch with run-time checks. Their branches make each part far slower to compile."""
-_CHECKED_PART_WEIGHT = 20
 _MAX_ITEM_COST = 4096  # costlier kernels gain more by running side by side than by sharing a launch
 _LARGE_COST = 10_000_000  # fusing must not make other work wait for a command this costly
-# Each distinct fused program costs a compile, which grows with its parts. These bound a plan's.
-_MAX_PROGRAMS, _MAX_PARTS_COMPILED = 32, 512
 _MAX_CANDIDATES = 64
 
 
@@ -67,39 +65,21 @@ class _Group:
         return group
 
 
-class _Budget:
-    """Limits the time that a plan spends compiling fused programs."""
-
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._programs: set[object] = set()
-        self._kernels: set[str] = set()
-        self._parts = 0
-
-    def admits(self, command: KernelCommand) -> bool:
-        if command.program not in self._programs:
-            # A kernel's first use is cheap, since it would be compiled if it were not fused, too.
-            first_uses = len(set(command.names) - self._kernels)
-            weight = _CHECKED_PART_WEIGHT if command.fusion_profile(self._target).checked else 1
-            parts = self._parts + first_uses + weight * (len(command.names) - first_uses)
-            if len(self._programs) == _MAX_PROGRAMS or parts > _MAX_PARTS_COMPILED:
-                return False
-            self._programs.add(command.program)
-            self._kernels.update(command.names)
-            self._parts = parts
-        return True
-
-
-def fuse_kernels(dag: Dag, target: Target) -> Dag:
+def count_users(dag: Dag) -> Counter[Storage]:
+    """How many commands use each storage."""
     users: Counter[Storage] = Counter()
     for _, command in leaves(dag):
         users.update({buffer.storage for buffer in command.reads + command.writes})
+    return users
+
+
+def fuse_kernels(dag: Dag, target: Target, budget: Budget) -> Dag:
     writes_arrays = any(_writes_array(node.command) for node in dag if node.command)
-    return _fuse(dag, users, target, writes_arrays, _Budget(target))
+    return _fuse(dag, count_users(dag), target, writes_arrays, budget)
 
 
 def _fuse(
-    dag: Dag, users: Mapping[Storage, int], target: Target, writes_arrays: bool, budget: _Budget
+    dag: Dag, users: Mapping[Storage, int], target: Target, writes_arrays: bool, budget: Budget
 ) -> Dag:
     dag = map_bodies(dag, lambda body: _fuse(body, users, target, writes_arrays, budget))
     groups = _form_groups(dag, users, target, writes_arrays)

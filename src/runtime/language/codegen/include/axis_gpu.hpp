@@ -18,15 +18,15 @@ AB_INLINE State fold_team(State state, int nearest, int limit) {
 }
 
 // Folds contributions `at`, `at + team`, ... for as long as `Count` of them can be loaded at once.
-template <int Count, class Work, class State>
-AB_INLINE void fold_runs(const Work& work, i64 base, i64 step, u32 team, i64& at, i64 end,
-                         State& state) {
+template <int Count, class Work, int Kept, class State>
+AB_INLINE void fold_runs(const Work& work, const Index<Kept>& index, i64 base, i64 step, u32 team,
+                         i64& at, i64 end, State& state) {
 #pragma unroll 1
   for (; at + (Count - 1) * team < end; at += Count * team) {
     i64 offset = base + at * step;
 #pragma unroll
     for (u32 k = 0; k < Count; ++k, offset += team * step)
-      state = Work::Reducer::fold(state, work.read(offset, at + k * team));
+      state = Work::Reducer::fold(state, work.read(offset, at + k * team, index));
   }
 }
 
@@ -54,13 +54,13 @@ AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
       const i64 base = offset_of(index, tiling.kept.strides), step = folded.strides[Folded - 1];
       i64 at = begin + member;
       if (length == folded.grid.lengths[Folded - 1]) {
-        fold_runs<2 * UNROLL>(work, base, step, team, at, end, state);
-        fold_runs<UNROLL>(work, base, step, team, at, end, state);
+        fold_runs<2 * UNROLL>(work, index, base, step, team, at, end, state);
+        fold_runs<UNROLL>(work, index, base, step, team, at, end, state);
       }
 #pragma unroll 1
       for (; at < end; at += team) {
         i64 offset = base + offset_of(folded.grid.unravel(at), folded.strides);
-        state = Reducer::fold(state, work.read(offset, at));
+        state = Reducer::fold(state, work.read(offset, at, index));
       }
     }
     state = fold_team<Reducer>(state, nearest, limit);

@@ -6,31 +6,38 @@ constexpr i64 AXIS_WIDTH = 1024;
 constexpr i64 ROW_LANES = 32, ROWS = 64;
 constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
 
-template <class T> AB_INLINE void prefetch_ahead(const T* first, i64 count) {
-  for (u64 byte = 0; byte < count * sizeof(T); byte += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(first) + AHEAD + byte);
+template <class Work> AB_INLINE void prefetch_ahead(const Work& work, i64 offset, i64 count) {
+  if constexpr (!Work::FUSED) {
+    for (u64 byte = 0; byte < count * sizeof *work.source; byte += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(work.source + offset) + AHEAD + byte);
+  }
 }
 
-// Calls `line(first, offset, count)` for each piece of a range that lies along the last axis.
+template <int Rank> AB_INLINE Index<Rank> further(Index<Rank> index, i64 steps) {
+  index.along[Rank - 1] += steps;
+  return index;
+}
+
+// Calls `line(first, index, offset, count)` for each piece of a range that lies along the last axis.
 template <int Rank, class Line>
 AB_INLINE void for_lines(const Axes<Rank>& axes, i64 begin, i64 end, Line line) {
-  if constexpr (Rank == 1) return line(begin, begin * axes.strides[0], end - begin);
+  if constexpr (Rank == 1) return line(begin, Index<1>{begin}, begin * axes.strides[0], end - begin);
   for (i64 count; begin < end; begin += count) {
     Index<Rank> index = axes.grid.unravel(begin);
     count = lesser(end - begin, axes.grid.lengths[Rank - 1] - index.along[Rank - 1]);
-    line(begin, offset_of(index, axes.strides), count);
+    line(begin, index, offset_of(index, axes.strides), count);
   }
 }
 
 // Folds 1 or 4 contributions, `pace` apart, into each of `width` results that lie `step` apart.
-template <int Depth, class Work, class L>
-AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, i64 offset, i64 step,
-                           i64 pace, i64 at) {
+template <int Depth, class Work, class L, int Kept>
+AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, const Index<Kept>& index,
+                           i64 offset, i64 step, i64 pace, i64 at) {
   using Reducer = typename Work::Reducer;
-  if (pace == width) prefetch_ahead(work.source + offset, Depth * width);
+  if (pace == width) prefetch_ahead(work, offset, Depth * width);
   for (i64 k = 0; k < width; ++k) {
     auto read = [&](i64 row) AB_LAMBDA {
-      return work.read(offset + k * step + row * pace, at + row);
+      return work.read(offset + k * step + row * pace, at + row, further(index, k));
     };
     if constexpr (Depth == 1) {
       tile.set(slot + k, Reducer::fold(tile.get(slot + k), read(0)));
@@ -42,11 +49,12 @@ AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, i64 o
 }
 
 // Folds `count` contributions, `step` apart, into the lanes of one result.
-template <class Work, class L>
-AB_INLINE void fold_along(L& lanes, const Work& work, i64 offset, i64 step, i64 at, i64 count) {
+template <class Work, class L, int Kept>
+AB_INLINE void fold_along(L& lanes, const Work& work, const Index<Kept>& index, i64 offset,
+                          i64 step, i64 at, i64 count) {
   using Reducer = typename Work::Reducer;
   auto fold = [&](i64 lane, i64 k, i64 stride) AB_LAMBDA {
-    return Reducer::fold(lanes.get(lane), work.read(offset + k * stride, at + k));
+    return Reducer::fold(lanes.get(lane), work.read(offset + k * stride, at + k, index));
   };
   if (step != 1 || count < ROW_LANES) {
     for (i64 k = 0; k < count; k += ROW_LANES)
@@ -56,7 +64,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, i64 offset, i64 step, i64 
   }
   i64 k = 0;
   for (; k + ROW_LANES <= count; k += ROW_LANES) {
-    prefetch_ahead(work.source + offset + k, ROW_LANES);
+    prefetch_ahead(work, offset + k, ROW_LANES);
     AB_VECTOR
     for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
   }
@@ -88,29 +96,26 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
   const i64 results = kept.grid.count(), splits = tiling.splits;
   const i64 kept_step = kept.strides[Kept - 1], folded_step = folded.strides[Folded - 1];
   State* partials = context.partials<State>();
-  auto write = [&](i64 result, State state) AB_LAMBDA {
-    work.write(offset_of(kept.grid.unravel(result), tiling.target_strides), state);
-  };
 
   auto chunk = [&](i64 number) AB_LAMBDA {
     const i64 split = number % splits, first = number / splits * tiling.width;
     const i64 last = lesser(results, first + tiling.width), begin = split * tiling.span;
     const i64 end = lesser(folded.grid.count(), begin + tiling.span);
     Lanes<State, AXIS_WIDTH> tile;
-    auto across = [&](i64 result, i64 base, i64 width) AB_LAMBDA {
+    auto across = [&](i64 result, Index<Kept> index, i64 base, i64 width) AB_LAMBDA {
       const i64 slot = result - first;
       for (i64 k = 0; k < width; ++k) tile.set(slot + k, Reducer::identity());
-      for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
+      for_lines(folded, begin, end, [&](i64 at, auto, i64 offset, i64 count) AB_LAMBDA {
         i64 k = 0;
-        offset += base;
+        auto row = [&]() AB_LAMBDA { return base + offset + k * folded_step; };
         // Four rows at once keep more loads in flight, but two-word states would not vectorise.
         for (; sizeof(State) <= 8 && kept_step == 1 && k + 4 <= count; k += 4)
-          fold_across<4>(tile, slot, width, work, offset + k * folded_step, 1, folded_step, at + k);
+          fold_across<4>(tile, slot, width, work, index, row(), 1, folded_step, at + k);
         for (; k < count; ++k)
-          fold_across<1>(tile, slot, width, work, offset + k * folded_step, kept_step, 0, at + k);
+          fold_across<1>(tile, slot, width, work, index, row(), kept_step, 0, at + k);
       });
     };
-    auto along = [&](i64 result, i64 base, i64 width) AB_LAMBDA {
+    auto along = [&](i64 result, Index<Kept> index, i64 base, i64 width) AB_LAMBDA {
       for (i64 done = 0; done < width; done += ROWS) {
         const i64 rows = lesser(width - done, ROWS);
         Lanes<State, 8 * ROWS> eights;
@@ -119,9 +124,9 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
           Lanes<State, ROW_LANES> lanes;
           AB_VECTOR
           for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, Reducer::identity());
-          for_lines(folded, begin, end, [&](i64 at, i64 offset, i64 count) AB_LAMBDA {
+          for_lines(folded, begin, end, [&](i64 at, auto, i64 offset, i64 count) AB_LAMBDA {
             offset += base + (done + row) * kept_step;
-            fold_along(lanes, work, offset, folded_step, at, count);
+            fold_along(lanes, work, further(index, done + row), offset, folded_step, at, count);
           });
           AB_VECTOR
           for (i64 lane = 0; lane < 16; ++lane)
@@ -140,8 +145,16 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
       for (i64 result = first; result < last; ++result)
         partials[split * results + result] = tile.get(result - first);
     } else {
-      AB_SCALAR
-      for (i64 result = first; result < last; ++result) write(result, tile.get(result - first));
+      for_lines(kept, first, last, [&](i64 result, Index<Kept> index, i64, i64 width) AB_LAMBDA {
+        const i64 offset = offset_of(index, tiling.target_strides), slot = result - first;
+        const i64 step = tiling.target_strides[Kept - 1];
+        if (step == 1) {
+          for (i64 k = 0; k < width; ++k) work.write(offset + k, tile.get(slot + k));
+          return;
+        }
+        AB_SCALAR
+        for (i64 k = 0; k < width; ++k) work.write(offset + k * step, tile.get(slot + k));
+      });
     }
   };
 
@@ -150,7 +163,7 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
       State total = partials[result];
       for (i64 split = 1; split < splits; ++split)
         total = Reducer::fold(total, partials[split * results + result]);
-      write(result, total);
+      work.write(offset_of(kept.grid.unravel(result), tiling.target_strides), total);
     }
   });
 }

@@ -88,9 +88,16 @@ template <int Rank> AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 
   return offset;
 }
 
+// Stands in for an argument whose value is known when compiling, so that loops can rely on it.
+template <i64 Value> AB_INLINE i64 known(i64) { return Value; }
+
 // A reduction along axes, cut into tiles of `width` results. Each tile is split into `splits` runs
 // of `span` contributions. `across` is set if the source's innermost axis is one that is kept, so
 // that threads or vector lanes should go across results rather than along one.
+//
+// `Work::read(offset, at, index)` gives contribution number `at` to the result at `index`. A plain
+// reduction loads it from `offset` in its source. One with a fused producer computes it from the
+// other two, and uses the source's strides only to fold in the same order.
 template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;
   i64 target_strides[Kept];

@@ -1,0 +1,141 @@
+"""A reduction along axes that computes each element as it folds it, with a kernel's items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Set
+from typing import TYPE_CHECKING
+
+from runtime.backends.interface import Target
+from runtime.kernels.fusion import fuse
+from runtime.kernels.kernel_command import KernelCommand, first_element
+from runtime.language.analysis.linear import all_of, holds
+from runtime.language.codegen.arguments import space_words
+from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
+from runtime.language.codegen.launch import launch_model
+from runtime.limits import MAX_WORDS
+from runtime.model.buffer import Buffer, Storage
+from runtime.model.command import Bound, LaunchCommand, RunCommand
+from runtime.model.size import Size, Sizes, resolve
+
+if TYPE_CHECKING:
+    from runtime.kernels.axis_reduction import AxisReduction
+
+_MOST_PARTS = 64
+_MOST_ITEM_COST = 1024  # a reduction has fewer threads, and costlier items gain little by fusing
+_LONGEST_KNOWN_STRIDE = 32  # longer ones make no loop faster, only more programs to compile
+_EXPANSION = 4  # a result this many times larger than its operands is kept out of memory at a cost
+
+
+class FusedReduction(LaunchCommand):
+    """Made by `fuse_into`. It folds in the same order as the reduction does alone."""
+
+    opaque, guardable = False, True
+    program: FusedAxisProgram
+
+    def __init__(self, producer: KernelCommand, reduction: AxisReduction, target: Target) -> None:
+        self._producer, self._reduction = producer, reduction
+        self.names = (*producer.names, reduction.name)
+        self.name = f"{producer.name}+{reduction.name}"
+        self.reads, self.writes = producer.reads, producer.writes + reduction.writes
+        self.overwrites = producer.overwrites + reduction.overwrites
+        pairs = zip(producer.buffers, producer.program.buffers, strict=True)
+        self._views = [(buffer, each.unit_stride) for buffer, each in pairs if not each.private]
+        (source,) = reduction.reads
+        _, lengths, strides = source.layout()
+        kept = [axis for axis in range(source.ndim) if axis not in reduction.axes]
+        kept.sort(key=lambda axis: (lengths[axis] > 1, -abs(strides[axis])))
+        self.program = FusedAxisProgram(
+            reduction.program,
+            producer.program,
+            next(n for n, each in enumerate(producer.buffers) if each.same_view(source)),
+            tuple(kept),
+            reduction.axes,
+            tuple([_known_strides(buffer) for buffer, _ in self._views]),
+        )
+
+    @property
+    def variables(self) -> frozenset[Size]:
+        return self._producer.variables | self._reduction.variables
+
+    def cost(self, sizes: Sizes) -> float:
+        return (self._producer.cost(sizes) or 0) + self._reduction.cost(sizes)
+
+    def pointwise(self, buffer: Buffer) -> bool:
+        # Along the last axis, neighbouring threads take neighbouring elements, as a kernel's do.
+        along_rows = self._reduction.axes == (len(self._producer.shape) - 1,)
+        return along_rows and self._producer.pointwise(buffer)
+
+    def workspace(self, target: Target) -> int:
+        return self._reduction.workspace(target)
+
+    def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
+        producer = self._producer
+        extent = [resolve(dim, sizes) for dim in producer.shape]
+        scalars = [each.at(sizes) if isinstance(each, Size) else each for each in producer.scalars]
+        layouts = {id(buffer): buffer.layout(sizes) for buffer in producer.buffers}
+        views = [
+            (first_element(buffer, address, sizes), *layouts[id(buffer)][1:], unit_stride)
+            for buffer, unit_stride in self._views
+        ]
+        space = space_words(extent, [0] * len(extent) + extent, 0, 0)
+        words = producer.program.layout.pack(space, views, scalars, [])
+        return self._reduction.bind_with(words, self.program.kept, target, address, sizes)
+
+
+def fuse_into(
+    reduction: AxisReduction, producer: RunCommand, private: Set[Storage], target: Target
+) -> FusedReduction | None:
+    """See `RunCommand.fused_after`."""
+    if not (
+        isinstance(producer, KernelCommand)
+        and _can_fuse(producer, reduction)
+        and _gains(producer, reduction, target)
+    ):
+        return None
+    return FusedReduction(fuse([producer], private), reduction, target)
+
+
+def _can_fuse(producer: KernelCommand, reduction: AxisReduction) -> bool:
+    (source,), (result,), program = reduction.reads, reduction.writes, producer.program
+    values = [*producer.shape, *producer.scalars]
+    for buffer in producer.buffers:
+        values += buffer.shape
+    if any(getattr(each, "found", False) for each in values):
+        return False
+    written = {buffer.storage for buffer in producer.writes}
+    unchecked = all_of(program.cannot_fail, program.unchecked_valid, program.requirements)
+    return (
+        producer.fusable
+        and bool(reduction.axes)
+        and source.shape == producer.shape
+        and any(source.same_view(each) for each in producer.overwrites)
+        # The host runs some items twice, at the end of a row, and that must change nothing.
+        and all(map(producer.pointwise, producer.writes))
+        and not any(buffer.storage in written for buffer in producer.reads)
+        and not any(map(result.overlaps, producer.reads + producer.writes))
+        and holds(unchecked, tuple(values), producer.shape)
+        and program.layout.total_words + len(reduction.program.words) <= MAX_WORDS
+    )
+
+
+def _gains(producer: KernelCommand, reduction: AxisReduction, target: Target) -> bool:
+    program, cost = producer.program, producer.cost()
+    if cost is None or cost > _MOST_ITEM_COST * producer.items or len(program.parts) > _MOST_PARTS:
+        return False
+    if not launch_model(target).runs_strips:
+        return True
+    # The host vectorises these in a launch of their own, but not within a reduction's loops.
+    slowed = program.strip or program.has_boundary or len(reduction.axes) > 1
+    operands = sum(each.nbytes() for each in {buffer.storage for buffer in producer.reads})
+    return not slowed or resolve(reduction.reads[0].nbytes) > _EXPANSION * operands
+
+
+def _known_strides(buffer: Buffer) -> KnownStrides:
+    """The short ones that are the same at all sizes. No stride shrinks as a size grows."""
+    most = buffer.layout().strides
+    try:
+        least = buffer.layout(dict.fromkeys(buffer.variables, 0)).strides
+    except (IndexError, ValueError):
+        return (None,) * buffer.ndim
+    pairs = zip(least, most, strict=True)
+    return tuple([a if a == b and abs(a) <= _LONGEST_KNOWN_STRIDE else None for a, b in pairs])

@@ -291,8 +291,11 @@ async def test_nearest_neighbours_agree_with_numpy_at_every_batch_size(runner):
     plan = await nearest_neighbours.build(points, 16).compile(runner, instances=1)
     for batch in 16, 1, 0, 7:
         queries = rng.normal(size=(batch, 5))
-        wanted = np.linalg.norm(queries[:, None] - points, axis=2).argmin(axis=1)
-        same((await plan(queries=queries))["nearest"], wanted)
+        allowed = rng.random(len(points)) < (0.02 if batch == 1 else 0.5)
+        distances = np.linalg.norm(queries[:, None] - points[allowed], axis=2)
+        wanted = np.flatnonzero(allowed)[distances.argsort(axis=1)[:, :10]]
+        wanted = np.pad(wanted, [(0, 0), (0, 10 - wanted.shape[1])], constant_values=-1)
+        same((await plan(queries=queries, allowed=allowed))["nearest"], wanted)
 
 
 @pytest.mark.parametrize(("count", "steps"), [(1, 2), (70, 0), (70, 5)])

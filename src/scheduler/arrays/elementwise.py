@@ -95,7 +95,8 @@ def apply(
         # As in NumPy, all of the operands are read before any element is written.
         apply(call, _same, [apply(call, function, operands, dtypes, dtype)], [None], dtype, target)
         return out
-    kernel = _kernel(call.name, function, tuple(dtypes), target.dtype)
+    # Copies are the same whatever they are for, so they share their compiled kernels.
+    kernel = _kernel("copy" if function is _same else call.name, function, tuple(dtypes), target.dtype)
     call.add(kernel.command(shape, target, *operands))
     if out is None and not shape:
         length = 1 + sum(each.formula.length for each in buffers if each.formula)

@@ -106,7 +106,7 @@ class Program:
         line = self.pick(
             lambda: f"{p} = {self.vector()}",
             lambda: f"{p} = {self.vector(1)}",
-            lambda: f"{p}, {q} = {self.vector(1)}, {self.vector(1)}",
+            lambda: f"{p}, {q} = {self.vector(1)}, {self.rng.choice([p, self.vector(1)])}",
             lambda: self.rng.choice([f"{p}, {q} = {q}, {p}", f"{p} = {q} = {self.vector(1)}"]),
             lambda: f"{written} {self.rng.choice(['+=', '-='])} {self.vector(1)}",
             lambda: f"{written}[:] = {self.vector(1)}",

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +20,7 @@ class TooLarge(Refusal):
     """A finite constant that would become infinite. Its `KernelError` is a `ValueError` too."""
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(NamedTuple):
     """A dtype's kind and size. Python's numbers are `weak`: they adopt another operand's dtype."""
 
     kind: str
@@ -124,7 +122,7 @@ def promote(first: Type, second: Type) -> Type:
         return first
     if first.weak and second.weak:
         wider = max(first, second, key=lambda each: "bifc".index(each.kind))
-        return replace(wider, widened=wider.kind in "bi" and (first.widened or second.widened))
+        return wider._replace(widened=wider.kind in "bi" and (first.widened or second.widened))
     operands = [each.python() if each.weak else each.dtype for each in stand_ins((first, second))]
     return restored(type_of(np.result_type(*operands)), (first, second))
 

@@ -51,6 +51,11 @@ MAKING = [
     "w = [1, 2, i]; v = w; u = w[:]; v[0] = 7; u[1] = 9; out[i] = w[0], w[1], max(u) + len(u)",
     "m = [[1, 2], [3, i]]; m[0][i % 2] += 5; row = m[1]; row[0] = 0; out[i] = m[0][0], *m[1]",
     "w = [3, 1, 2]\nfor v in w[1:]: w[2] += v\nout[i] = w",
+    "m = np.eye(3) + x[i] / 99\nfor j in range(2):\n  for r in range(j + 1, 3):\n"
+    "    m[r, j:] -= m[r, j] / m[j, j] * m[j, j:]\nout[i] = m[2]",
+    "s = int(x[i, 0]) % 9; e = s + 3; out[i] = single[s:e] * 2 + single[s : s + 3].clip(0, 0.5)",
+    "a = np.zeros(3, np.uint8)\nfor j in range(3):\n  if j < i % 3: a[j] = j * 200\nout[i] = a",
+    "assert x.shape == out.shape != (3,); out[i, 0] = (i, 1) == (2, 1)",
     "for v in [1, i, 3]: out[i, 0] += v * (2 in [i, 5])",
     "a = x[i].copy(); a.sort(); out[i] = a + np.sort(-x[i]) * 10 + sorted([i, 9, 4])[1]",
     "out[i] = np.median(x[i]), np.median(x[2:4]), x[i].mean()",
@@ -88,6 +93,9 @@ SHARING = [
     "a = ramp(i); b = same_or_double(a, i % 2); b[0] = -1; out[i] = a + b",
     "a = ramp(i); b = a if i % 2 else a * 2; b[0] = -1; out[i] = a + b",
     "a = np.ones(3); b = a\nif i % 2: a = a + 1\nb[0] = 5; out[i] = a",
+    "a, b = ramp(i), ramp(0)\nfor _ in range(3): a, b = rotated(a), a\nout[i] = a - 2 * b",
+    "a, b = ramp(i), ramp(0)\nfor k in range(i): a, b = (a if k % 2 else a + 1), a\nout[i] = a * b",
+    "a, b, c = x[0], x[1], x[2]\nfor _ in range(i): a, c, b = b + c, b, a\nout[i] = a + b - c",
     "a, w = both(x[i]); a[0] = w[1]; w[0] += 1; out[i] = a + w[0]",
     "m = np.array([x[i], x[0]])\nfor row in m:\n  m = m * 2\n  out[i] += row",
     "for k in range(3):\n  a = np.zeros(3)\n  a[k] = 1\n  out[i] += a",
@@ -110,13 +118,17 @@ TWO_MEANINGS = {
     "a = np.ones(3)\nif i: a = np.ones((3, 3))\nout[i] = a": "as many axes on every path",
     "a = np.ones(3); b = a\nfor _ in range(i): a = a + 1\nb[0] = 5; out[i] = a": "a .copy",
     "a = np.ones(3); b = c = a\nfor _ in x: a = a + 1\nb[0] = 5; out[i] = c": "a .copy",
+    "a = b = np.ones(3)\nfor k in range(2):\n  a = x[k] * 1\n  if k == i: b = a\n"
+    "out[i] = a + bumped(b)": "a .copy",
     "s = x[i]\nwhile len(s) > 1: s = s[::2]": "kinds of view",
 }
 
 
 @pytest.mark.parametrize(("body", "message"), TWO_MEANINGS.items(), ids=range(len(TWO_MEANINGS)))
 def test_what_cannot_be_followed_is_refused(tmp_path, body, message):
-    module = load(tmp_path, f"@kernel\ndef bad(i, x, out):\n{indented(body)}")
+    module = load(
+        tmp_path, f"@kernel\ndef bad(i, x, out):\n{indented(body)}def bumped(v): v += 1; return 0"
+    )
     with pytest.raises(KernelError, match=f'(?s){message}.*kernels.py", line'):
         module.bad.command(4, buffer((4, 3)), buffer((4, 3)))
 

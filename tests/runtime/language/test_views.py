@@ -49,6 +49,7 @@ ROWS = [
     "last = a[0]\nfor k in range(i):\n  row = a[k]\n  out[i, 0] += row[0] * last[1]\n  last = row",
     "p, q = a[i], a[0]\nfor _ in range(i): p, q = q, p\nout[i, 0] = p[0] - q[1]",
     "for source in (x, a[i]): out[i, 0] += source[1]",
+    "if x[i] > 0: out[i, :2] = long[i, x[i] : x[i] + 2] * 2",
     "fill(out[i, 1:], later(x, i))",
 ]
 HELPERS = f"""

@@ -168,7 +168,9 @@ async def test_a_failed_item_stays_in_step_through_loops(runner, failing):
 
 REFUSED = {
     "for i in group: v = x[i]\ngroup.barrier()\nx[0] = v": "'v' holds one item's",
-    "for i in group: v = x[i]\nw = v\nfor i in group: x[i] = w": "computes one item's value",
+    "for i in group: v = x[i]\nw = v\nfor i in group: x[i] = w": "only some items' values",
+    "for i in group: v = x[i]\nif group.rank_in_group == 0: v = 5\n"
+    "for i in group: x[i] = v": "only some items' values",
     "n = 0\nfor i in group: n += 1; v = n\nfor i in group: x[i] = v": "left by the previous item",
     "t = group.local(32, 'f4')\nfor i in group: k = i % 32; t[k] = 1\n"
     "for i in group: x[i] = t[31 - k]": "put group.barrier",

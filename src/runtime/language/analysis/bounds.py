@@ -255,7 +255,7 @@ class _Prover(IntegerFlow):
     ) -> Evaluated:
         match apply, forms:
             case tree.Apply("cast", (source,), type), [Linear(varying=[]) as value]:
-                if source.type == INT and type.integral:
+                if source.type == INT and type.integral and value.terms:
                     known = [fact.form for fact in path.facts if fact.given is True]
                     guards = tuple(form for form in known if not form.varying)
                     self.narrowings[Narrowing(value, type, guards)] = None

@@ -114,8 +114,10 @@ class _Checker:
         holder, effect = _holder(statement), tree.is_effect(statement)
         if self._items and _CARRIED in marks and (effect or holder in self._per_item):
             self.refuse(statement, "this depends on a value left by the previous item")
-        if not self._items and _ITEM in marks and holder in self._per_item:
-            self.refuse(statement, "this computes one item's value: do it in a loop over the group")
+        if not self._items and marks & {_VARIES, _DEVICE} and holder in self._per_item:
+            self.refuse(
+                statement, "this sets only some items' values: do it in a loop over the group"
+            )
         if effect:
             if not marks & {_VARIES, _DEVICE} and self._accumulates(statement, marks):
                 self.refuse(

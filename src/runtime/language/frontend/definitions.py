@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from runtime.language.frontend.values import Axis, Private
 from runtime.language.tree import Expression, Interval, Jump, Leave, Memory
@@ -20,6 +20,7 @@ class Layout(NamedTuple):
 
     memory: Memory | Private
     axes: tuple[Axis, ...]
+    fresh: bool
 
 
 class Definition(NamedTuple):
@@ -37,8 +38,6 @@ class Definition(NamedTuple):
     """If it is of an array."""
     overwritten: bool = False
     """Whether that array's memory has since been used for another, so that it needs a copy."""
-    stale: bool = False
-    """Whether a twin of that array has since been changed."""
 
 
 Reaching: TypeAlias = dict[Hashable, frozenset[Definition]]
@@ -60,6 +59,12 @@ class _Twins(NamedTuple):
     one: object
     other: object
     mark: str = "twins"
+
+
+class _Stale(NamedTuple):
+    """A key of `Reaching`: a twin of this memory may have been changed."""
+
+    memory: object
 
 
 def unassigned(name: str) -> Hashable:
@@ -91,24 +96,25 @@ def linked(reaching: Reaching, memory: Private, others: Set[object]) -> Reaching
 
 def after_store(reaching: Reaching, memory: Private) -> Reaching:
     """After an element of the memory has been changed."""
-    return _marked(reaching, twins(reaching, memory), stale=True)
+    return reaching | dict.fromkeys(map(_Stale, twins(reaching, memory)), _LINKED)
+
+
+def is_stale(reaching: Reaching, memory: Private) -> bool:
+    return _Stale(memory) in reaching
 
 
 def after_reuse(reaching: Reaching, memory: Private, owner: Hashable) -> Reaching:
     """After the memory has been given to a new array, which `owner` is about to refer to."""
-    kept = {
-        key: definitions
+
+    def marked(each: Definition) -> Definition:
+        lost = each.layout and each.layout.memory == memory and each.local != owner
+        return each._replace(overwritten=True) if lost else each
+
+    return {
+        key: frozenset(map(marked, definitions))
         for key, definitions in reaching.items()
-        if not (isinstance(key, _Twins) and memory in key)
+        if not (isinstance(key, _Twins | _Stale) and memory in key)
     }
-    return _marked(kept, {memory}, overwritten=True) | {owner: reaching.get(owner, frozenset())}
-
-
-def _marked(reaching: Reaching, memories: Set[object], **marks: Any) -> Reaching:
-    def mark(each: Definition) -> Definition:
-        return each._replace(**marks) if each.layout and each.layout.memory in memories else each
-
-    return {local: frozenset(map(mark, definitions)) for local, definitions in reaching.items()}
 
 
 @dataclass

@@ -142,7 +142,7 @@ class ExpressionTranslator(Variables, ABC):
         if not any(map(is_array, operands)) and any(isinstance(e, tuple) for e in operands):
             raise Refusal(
                 "a kernel has no operators on tuples or lists: write np.array(t) for arithmetic, "
-                "(*a, *b) to join two, and compare them an element at a time"
+                "and (*a, *b) to join two"
             )
         if isinstance(symbol, ast.MatMult):
             return vectors.product(self, *operands)
@@ -185,6 +185,9 @@ class ExpressionTranslator(Variables, ABC):
             result = constant((left == right) == isinstance(symbols[0], ast.Is))
         elif isinstance(symbols[0], ast.Eq | ast.NotEq) and static:  # such as two dtypes
             result = constant((left == right) == isinstance(symbols[0], ast.Eq))
+        elif isinstance(symbols[0], ast.Eq | ast.NotEq) and type(left) is type(right) is tuple:
+            same = self._equal_tuples(left, right)
+            result = same if isinstance(symbols[0], ast.Eq) else operations.negation(same)
         elif isinstance(symbols[0], ast.In | ast.NotIn):
             found = self._contains(right, self.saved(self.number(left)))
             result = found if isinstance(symbols[0], ast.In) else operations.negation(found)
@@ -195,6 +198,14 @@ class ExpressionTranslator(Variables, ABC):
         first, rest = self.number(result), partial(self._compare, right, symbols[1:], nodes[1:])
         with self.visiting(nodes[0].lineno):
             return self.number(self.choose(first, rest, lambda: Constant(False, first.type)))
+
+    def _equal_tuples(self, left: Value, right: Value) -> Expression:
+        if not (isinstance(left, tuple) and isinstance(right, tuple)):
+            return truth(self.apply("equal", self.number(left), self.number(right)))
+        result: Expression = constant(len(left) == len(right))
+        for pair in zip(left, right, strict=False):
+            result = self.shallow(operations.select(result, self._equal_tuples(*pair), FALSE))
+        return result
 
     def _contains(self, values: Value, wanted: Expression) -> Expression:
         def matches(value: Value) -> Expression:
@@ -337,7 +348,9 @@ class ExpressionTranslator(Variables, ABC):
 
     def _slice(self, node: ast.Slice) -> views.Slice:
         parts = [self.value(each) if each else NONE for each in (node.lower, node.upper, node.step)]
-        start, stop = (None if e == NONE else as_index(self.number(e)) for e in parts[:2])
+        start, stop = (
+            None if e == NONE else self.folded(as_index(self.number(e))) for e in parts[:2]
+        )
         step = 1 if parts[2] == NONE else self.integer(parts[2], "the step of a slice")
         if not step:
             raise Refusal("the step of a slice cannot be zero")

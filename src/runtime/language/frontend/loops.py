@@ -146,7 +146,7 @@ class LoopTranslator(StatementTranslator):
         frame.reaching = join(frame.reaching, exhausted.reaching, end.reaching)
 
     def _range(self, call: ast.Call) -> list[tree.Expression]:
-        bounds = [as_index(self.number(each)) for each in self.values(call.args)]
+        bounds = [self.folded(as_index(self.number(each))) for each in self.values(call.args)]
         if call.keywords or not 1 <= len(bounds) <= 3:
             raise Refusal("range takes one to three integers")
         bounds = [*([ZERO] if len(bounds) == 1 else []), *bounds, ONE][:3]
@@ -222,15 +222,18 @@ class LoopTranslator(StatementTranslator):
         runs = (by[0] > 0 and first[1] < last[0]) or (by[1] < 0 and first[0] > last[1])
         counter = self.temporary(INT, "k")
         value = replace(counter, interval=(low, high))
-        before = self.frame.reaching
+        before, outer = self.frame.reaching, self.short_loops
+        key, loop = (self.frame.path, id(node)), tree.For(counter, start, stop, step, ())
+        if loop.at_most(MAX_VECTOR_LENGTH) and key not in self.known.unrolled:
+            self.short_loops = [*outer, key]
         body = self._loop_body(
             node, lambda: self.assign(node.target, item(value)), empty=not runs, jump=jump
         )
-        loop = tree.For(counter, start, stop, step, body)
+        loop, self.short_loops = replace(loop, body=body), outer
         self.emit(loop)
         self.bound_totals(loop, before)
         if _gains_by_unrolling(loop):
-            self.found.unrolled.add((self.frame.path, id(node)))
+            self.found.unrolled.add(key)
 
 
 def _gains_by_unrolling(loop: tree.For) -> bool:

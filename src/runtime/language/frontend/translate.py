@@ -15,7 +15,7 @@ from runtime.language.frontend.definitions import Exit, Findings
 from runtime.language.frontend.expressions import from_python
 from runtime.language.frontend.loops import LoopTranslator
 from runtime.language.frontend.outside import FixedLengths, OutsideValues, Restart
-from runtime.language.frontend.source import Source
+from runtime.language.frontend.source import Source, signature
 from runtime.language.frontend.tree_builder import Frame
 from runtime.language.frontend.values import (
     NONE,
@@ -190,7 +190,9 @@ class _Attempt(LoopTranslator):
         elif isinstance(callee, Static):
             function = calls.handler(callee.value) or callee
         if callable(function):
-            calls.arguments_for(function, describe(callee), self, *values, **named)
+            calls.arguments_for(
+                calls.handler_signature(function), describe(callee), self, *values, **named
+            )
             return function(self, *values, **named)  # type: ignore[no-any-return]
         function = function.value if isinstance(function, Static) else None
         if (
@@ -208,7 +210,9 @@ class _Attempt(LoopTranslator):
         """A new instance of a user's `NamedTuple`."""
         if "_make" not in vars(kind) and "__new__" in vars(kind):
             raise Refusal(f"{kind.__name__} has its own __new__: make it in a helper function")
-        given = calls.arguments_for(kind.__new__, kind.__name__, kind, *values, **named).arguments
+        given = calls.arguments_for(
+            signature(kind.__new__), kind.__name__, kind, *values, **named
+        ).arguments
         parts = [
             given[name] if name in given else from_python(self.outside.default(kind.__new__, name))
             for name in kind._fields
@@ -229,7 +233,7 @@ class _Attempt(LoopTranslator):
         except KernelError as error:
             raise Refusal(str(error)) from None
         self.outside.attribute(function, "__code__")  # a notebook's autoreload replaces it
-        given = calls.arguments_for(function, source.name, *values, **named)
+        given = calls.arguments_for(signature(function), source.name, *values, **named)
         frame = Frame(function, source, (*self.frame.path, call_site), source.node.lineno)
         end = next(self.leaves)
         frame.exits[RESULT] = Exit(end)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import FunctionType
@@ -13,8 +13,16 @@ from typing import TypeVar
 
 from runtime.language import operations, tree
 from runtime.language.frontend import checks
-from runtime.language.frontend.definitions import ENTRY, Exit, Findings, Reaching, after_store, join
-from runtime.language.frontend.outside import FixedLengths, OutsideValues
+from runtime.language.frontend.definitions import (
+    ENTRY,
+    Exit,
+    Findings,
+    Reaching,
+    after_store,
+    is_stale,
+    join,
+)
+from runtime.language.frontend.outside import FixedLengths, OutsideValues, Restart
 from runtime.language.frontend.source import Source
 from runtime.language.frontend.values import Private, Value, describe, is_array
 from runtime.language.intervals import interval
@@ -67,6 +75,8 @@ class TreeBuilder:
         self.places: dict[int, tuple[Source, int]] = {}
         """The function and line of each statement, by its id."""
         self.assumes_apart = False
+        self.short_loops: list[Hashable] = []
+        """The loops around the current statement that could be unrolled, and are not."""
         self._names: dict[object, str] = {}
         self._private: dict[Private, tree.Memory] = {}
         self._keys: Counter[object] = Counter()
@@ -226,9 +236,24 @@ class TreeBuilder:
         """A number that must be known now. The kernel is specialised on short lengths in it."""
         if isinstance(value, tree.Expression):
             self.lengths.fix(*tree.expressions(value))
+            value = self.folded(value)
         if not isinstance(value, tree.Constant) or not value.type.integral:
+            self.unroll_if_short()
             raise Refusal(f"{role} must be a constant integer: write it out, or use a global")
         return int(value.value)
+
+    def folded(self, value: tree.Expression) -> tree.Expression:
+        """As a constant, if it is an integer that follows from the counters of unrolled loops."""
+        if value.type.integral and any(frame.unrolling for frame in self.frames):
+            low, high = interval(value)
+            return tree.Constant(int(low), value.type) if low == high else value
+        return value
+
+    def unroll_if_short(self) -> None:
+        """Before refusing what is not constant, try with the innermost short loop unrolled."""
+        if self.short_loops:
+            self.found.unrolled.add(self.short_loops[-1])
+            raise Restart
 
     def apply(self, name: str, *operands: tree.Expression) -> tree.Expression:
         """A Python operator, with the checks that it needs."""
@@ -285,6 +310,11 @@ class TreeBuilder:
         self.count(1)
         if value is not None:
             value = self._before_store(private, value)
+        elif self.known.copied and any(is_stale(each.reaching, private) for each in self.frames):
+            raise Refusal(
+                "two names share this array, a loop gives one of them another, and the array is "
+                "changed through one and read through the other: give the second name a .copy()"
+            )
         type = self.element_type(private)
         place = tuple(
             int(low) % length

@@ -55,6 +55,8 @@ class Private:
     lengths: tuple[int, ...]
     type: Type | None
     """None for a list, whose type follows from what is stored in it."""
+    passing: bool = False
+    """Whether it only keeps an array while names are assigned, so that no name may refer to it."""
 
 
 class Axis(NamedTuple):
@@ -66,6 +68,8 @@ class Axis(NamedTuple):
     """Whether it is all of that axis, so that the memory's own check serves for an index."""
     nominal: int | None = None
     """For a slice such as `x[k : k + 3]`, its length unless the end of the memory cuts it short."""
+    guessed: bool = False
+    """Whether `nominal` assumes that the values which it comes from have not changed."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ A name for an array is a reference, as in Python. It is made of ordinary variabl
 starts and lengths, and a tag that tells which memory it is in. A new array goes in memory that
 belongs to the name it is first given. If a loop reuses that memory while another name still refers
 to the old array, that name gets a copy instead, which is its *twin* for as long as both last.
+
+Reuse is noticed only by locals. So no view may wait in a Python variable of ours while a name is
+assigned: it must be put in a hidden local first, with `hold`.
 """
 
 from __future__ import annotations
@@ -107,11 +110,6 @@ class Variables(TreeBuilder):
                 f"{_label(name)} is a number on one path and an array on another: "
                 "make it an array on all of them, as with np.zeros(3)"
             )
-        if any(each.stale for each in reaching):
-            raise Refusal(
-                f"{_label(name)} shares an array with another name, and the array is changed "
-                "after one of them is assigned again: give the second name a .copy()"
-            )
         self.found.copied |= {(local, e.line, e.layout) for e in reaching if e.overwritten}
         options = []
         for layout in layouts:
@@ -122,7 +120,9 @@ class Variables(TreeBuilder):
                 self._read_part((local, tag, place), name)
                 for place in range(count + len(layout.axes))
             ]
-            view = View(*layout, tuple(parts[:count]), tuple(parts[count:]))
+            view = View(
+                layout.memory, layout.axes, tuple(parts[:count]), tuple(parts[count:]), layout.fresh
+            )
             options.append((apply_operator("equal", self._tag(local, name), constant(tag)), view))
         return views.either(options, _label(name))
 
@@ -218,14 +218,19 @@ class Variables(TreeBuilder):
             )
         return value
 
-    def _define_array(self, local: Hashable, name: str, value: Value) -> Value:
+    def _define_array(
+        self, local: Hashable, name: str, value: Value, passing: bool = False
+    ) -> Value:
+        """A `passing` local is one of `hold`'s."""
         given: Sequence[tuple[tree.Expression, Value]] = [(TRUE, value)]
         if isinstance(value, tree.Memory | View | Either):
             given = [(self.saved(e), self.all_saved(v)) for e, v in views.options(self, value)]
-        by_layout = defaultdict(list)
+        by_layout, before = defaultdict(list), self.frame.reaching
         for condition, each in given:
-            view = self.only_if(condition, partial(self._lasting, local, name, each))
-            by_layout[Layout(view.memory, view.axes)].append((condition, view))
+            view = self.only_if(condition, partial(self._lasting, local, name, each, passing))
+            by_layout[Layout(view.memory, view.axes, view.fresh)].append((condition, view))
+        if len(given) > 1:  # memory is reused on only some paths, so it may keep its twins
+            self.frame.reaching = definitions.join(before, self.frame.reaching)
         tags = self.found.tags.get(local, ())
         self.found.tags[local] = tags = (*tags, *[e for e in by_layout if e not in tags])
         if len(tags) > _MOST_LAYOUTS:
@@ -244,18 +249,24 @@ class Variables(TreeBuilder):
         self.frame.reaching = self.frame.reaching | {local: frozenset(made)}
         return self._read_array(local, name)
 
-    def _lasting(self, local: Hashable, name: str, value: Value) -> View:
+    def _lasting(self, local: Hashable, name: str, value: Value, passing: bool) -> View:
         """The view that a local keeps: the same one, or one of the local's own memory."""
         frame, twin = self.frame, None
-        if isinstance(value, View) and not value.fresh:
-            if (local, frame.line, Layout(value.memory, value.axes)) not in self.known.copied:
+        if isinstance(value, View):
+            copied = (
+                local,
+                frame.line,
+                Layout(value.memory, value.axes, False),
+            ) in self.known.copied
+            copied |= isinstance(value.memory, Private) and value.memory.passing
+            if passing if value.fresh else not copied:
                 return value
-            twin = value.memory
+            twin = None if value.fresh else value.memory
         source = value
         if isinstance(value, View) and not all(isinstance(e, tree.Constant) for e in value.shape):
             source = views.whole(self, value.memory)  # a slice of any length keeps all of its array
         lengths, type = copies.needed_for(self, source)
-        own = Private((frame.path, local), name, lengths, type)
+        own = Private((frame.path, local), name, lengths, type, passing)
         if "break" not in frame.exits and definitions.is_shared(frame.reaching, own, local):
             own = replace(own, key=self.unique_key())  # outside a loop, new memory needs no twin
         twins = definitions.twins(frame.reaching, twin) | {twin} if twin else set()
@@ -286,13 +297,21 @@ class Variables(TreeBuilder):
 
         If it is `shared`, a new array in it is made just once, however many names it then gets.
         """
-        new = isinstance(value, Vector | ListDisplay)
-        if isinstance(value, View | Either) or (shared and new):
-            self._define_array(local := self.unique_key(), "array", value)
-            return Held(local)
-        if isinstance(value, tuple):
-            return rebuilt(value, [self.hold(each, shared=shared) for each in value])
-        return self.all_saved(value)
+
+        def kept(part: Value, passing: bool) -> Value:
+            new = not passing and isinstance(part, Vector | ListDisplay)
+            if new or isinstance(part, View | Either | Held):
+                self._define_array(
+                    local := self.unique_key(), "array", self.released(part), passing
+                )
+                return Held(local)
+            if isinstance(part, tuple):
+                return rebuilt(part, [kept(each, passing) for each in part])
+            return self.all_saved(part)
+
+        # The first round reuses no memory that a name can refer to, and the second may.
+        value = kept(value, passing=True)
+        return kept(value, passing=False) if shared else value
 
     def released(self, value: Value) -> Value:
         """What was held, for use before any other name is assigned."""

@@ -17,6 +17,7 @@ from runtime.language.frontend.arrays.views import MOST_UNROLLED, ONE, ZERO, Ind
 from runtime.language.frontend.tree_builder import TreeBuilder
 from runtime.language.frontend.values import (
     Array,
+    Held,
     ListDisplay,
     Private,
     Stored,
@@ -44,13 +45,15 @@ def vector_shape(builder: TreeBuilder, array: Array) -> tuple[int, ...]:
         if all(each and each <= MAX_VECTOR_LENGTH for each in nominal):
             lengths = tuple(filter(None, nominal))
             problem = f"used a slice of {array.memory.name!r} as a vector, but it is cut short"
-            for length, wanted in zip(array.shape, lengths, strict=True):
-                full = truth(apply_operator("greater_equal", length, constant(wanted)))
+            for (axis, length), wanted in zip(pairs, lengths, strict=True):
+                test = "equal" if axis.guessed else "greater_equal"  # which is easier to prove
+                full = truth(apply_operator(test, length, constant(wanted)))
                 builder.require([checks.Requirement(full, ValueError, problem)])
     if lengths is None or 0 in lengths:
+        builder.unroll_if_short()
         raise Refusal(
             f"to be used whole, {describe(array)} needs one fixed length of 1 to "
-            f"{MAX_VECTOR_LENGTH} along each axis: write a loop over its elements"
+            f"{MAX_VECTOR_LENGTH} along each axis, as x[k : k + 3] has: write a loop"
         )
     return lengths
 
@@ -96,7 +99,11 @@ def needed_for(builder: TreeBuilder, value: Value) -> tuple[tuple[int, ...], Typ
     pending: list[Value] = [value]
     for each in pending:
         pending += each if isinstance(each, ListDisplay) else ()
-        if is_array(each) or (isinstance(each, tuple) and not isinstance(each, ListDisplay)):
+        if (
+            is_array(each)
+            or isinstance(each, Held)
+            or (isinstance(each, tuple) and not isinstance(each, ListDisplay))
+        ):
             raise Refusal(f"a list holds numbers, not {describe(each)}: use a tuple, or np.array")
     return builder.collect(lambda: elements(builder, value))[1].shape, None
 
@@ -155,6 +162,10 @@ def _apart_from(builder: TreeBuilder, target: Stored, source: Stored) -> Stored:
         for _, second in views.options(builder, source):
             rows = first.axes == second.axes and all(axis.whole for axis in first.axes)
             if first.memory == second.memory and not rows:
+                if not (isinstance(first.memory, Private) or views.constant_shape(builder, source)):
+                    raise Refusal(
+                        f"both sides are in {first.memory.name!r}, and may overlap: write a loop"
+                    )
                 return copied(builder, source)
             if not (isinstance(first.memory, Private) or isinstance(second.memory, Private)):
                 builder.assumes_apart = True

@@ -49,6 +49,7 @@ from runtime.limits import MAX_ELEMENTS
 
 ZERO, ONE = constant(0), constant(1)
 MOST_UNROLLED = 64  # elements; more are reached by a loop
+_RECENT = 12  # statements in which the ends of a slice are looked up
 _ELLIPSIS = Static(...)
 
 Indices: TypeAlias = tuple[Expression, ...]
@@ -210,7 +211,7 @@ def _subscript(builder: TreeBuilder, key: Key, view: View) -> View:
             first, count = _clamped(builder, part, length)
             starts = _moved(starts, axis, first)
             step = max(min(axis.step * part.step, MAX_ELEMENTS), -MAX_ELEMENTS)
-            kept.append((Axis(axis.source, step, False, _nominal(part)), count))
+            kept.append((Axis(axis.source, step, False, *_nominal(builder, part)), count))
         else:
             index = _index(builder, part)
             if not (axis.whole and one_element):
@@ -277,21 +278,32 @@ def range_length(start: Expression, stop: Expression, step: Expression) -> Expre
     return at_least(span, 0)
 
 
-def _nominal(part: Slice) -> int | None:
-    def form(value: Expression) -> Linear:
+def _nominal(builder: TreeBuilder, part: Slice) -> tuple[int | None, bool]:
+    """The length of a slice whose ends differ by a constant, and whether that is a guess."""
+
+    def form(value: Expression, made: dict[object, tree.Statement]) -> Linear:
         match value:
             case Constant(number):
                 return Linear(number)
             case Apply("add" | "subtract" as name, (first, second)):
-                return form(first) + form(second) * (1 if name == "add" else -1)
+                return form(first, made) + form(second, made) * (1 if name == "add" else -1)
             case Apply("multiply", (Constant(factor), other) | (other, Constant(factor))):
-                return form(other) * int(factor)
+                return form(other, made) * int(factor)
+            case Apply("cast", (inner,)) if made:
+                return form(inner, made)
+        match made.get(value):
+            case tree.Assign(value=source):
+                return form(source, {key: each for key, each in made.items() if key != value})
+            case tree.Access(memory=memory, indices=indices):
+                return Linear.of((memory, indices))
         return Linear.of(value)
 
-    if part.step < 0 or (part.stop is None and part.start is None):
-        return None
-    span = form(part.stop or ZERO) - form(part.start or ZERO)
-    return None if span.terms or span.constant <= 0 else -(-span.constant // part.step)
+    recent: dict[object, tree.Statement] = {tree.target(e): e for e in builder.block[-_RECENT:]}
+    for made in ({}, recent) if part.step > 0 else ():
+        span = form(part.stop or ZERO, made) - form(part.start or ZERO, made)
+        if not span.terms and span.constant > 0:
+            return -(-span.constant // part.step), bool(made)
+    return None, False
 
 
 # Elements

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 
 import numpy as np
 
@@ -49,11 +50,14 @@ def method(owner: Value, name: str) -> Method | None:
     return Method(owner, name, table[name]) if name in table else None
 
 
+handler_signature = lru_cache(maxsize=256)(signature)
+
+
 def arguments_for(
-    function: Callable[..., object], name: str, /, *values: object, **keywords: object
+    parameters: inspect.Signature, name: str, /, *values: object, **keywords: object
 ) -> inspect.BoundArguments:
     try:
-        return signature(function).bind(*values, **keywords)
+        return parameters.bind(*values, **keywords)
     except TypeError as error:
         fix = "; a kernel takes only the plain form of this call" * ("unexpected" in str(error))
         raise Refusal(f"in this call of {name}: {error}{fix}") from None

@@ -125,7 +125,9 @@ def _line(builder: TreeBuilder, value: Value, name: str) -> Array:
     if not isinstance(value, Array) or not is_array(value):
         raise Refusal(f"{name} takes a tuple or an array, not {describe(value)}")
     if len(views.shape(builder, value)) > 1:
-        raise Refusal(f"Python's {name} takes an array of one axis: use np.{name} for all elements")
+        raise Refusal(
+            f"Python's {name} takes one axis: loop over rows, or use np.{name} for all elements"
+        )
     return value
 
 
@@ -273,7 +275,6 @@ LIST_METHODS: dict[str, Callable[..., Value]] = {"copy": _copy, "sort": _sort_in
 METHODS: dict[str, Callable[..., Value]] = {
     **_REDUCTIONS,
     **LIST_METHODS,
-    "astype": _array,
     "dot": _dot,
     "fill": _fill,
     "flatten": _flatten,

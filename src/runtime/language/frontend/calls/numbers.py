@@ -177,7 +177,12 @@ def cast_handler(type: Type) -> _Handler:
     return _of_elements(1, _cast, type)
 
 
-METHODS: dict[str, _Handler] = dict.fromkeys(("conjugate", "conj"), _of_elements(1, _conjugate))
+METHODS: dict[str, _Handler] = {
+    **dict.fromkeys(("conjugate", "conj"), _of_elements(1, _conjugate)),
+    "astype": lambda builder, a, dtype: cast_handler(dtype_of(dtype))(builder, a),
+    "clip": _clip,
+    "round": _of_elements(1, _numpy_round),
+}
 HANDLERS: dict[object, _Handler] = {
     bool: _of_numbers(1, _cast, BOOL),
     int: _of_numbers(1, _int),

@@ -27,7 +27,7 @@ def fuse(commands: Sequence[KernelCommand], private: Set[Storage] = frozenset())
             raise ValueError(f"{command!r} cannot be fused with {first!r}")
         renumbered = []
         for buffer, parameter in zip(command.buffers, command.program.buffers, strict=True):
-            number = numbers.setdefault((buffer.storage, buffer.spans, buffer.axes), len(buffers))
+            number = numbers.setdefault(buffer.key, len(buffers))
             if number == len(buffers):
                 buffers.append(buffer)
                 parameters.append(

@@ -227,9 +227,10 @@ class Kernel:
 
 def check_writable(name: str, buffers: Sequence[Buffer]) -> None:
     for buffer in buffers:
-        if buffer.storage.readonly:
+        if buffer.readonly:
             raise ValueError(
-                f"kernel {name} writes to {buffer!r}, but inputs and constants are read-only"
+                f"kernel {name} writes to {buffer!r}, but inputs and constants are read-only, "
+                "as are broadcast views"
             )
 
 

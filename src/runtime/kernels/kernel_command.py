@@ -178,7 +178,8 @@ class KernelCommand(LaunchCommand):
         shape = self.shape
         some = all(isinstance(dim, int) and dim for dim in shape)
         stored = [self.buffers[number] for number in self.program.overwritten]
-        return (*[b for b in stored if b.shape == shape or (some and not b.ndim)], *self.results)
+        filled = [each for each in stored if each.shape == shape or (some and not each.ndim)]
+        return tuple([each for each in (*filled, *self.results) if each.exact])
 
     @property
     def may_fail(self) -> bool:  # type: ignore[override]

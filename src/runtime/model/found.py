@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from runtime.model.buffer import Buffer, Storage
@@ -49,21 +50,23 @@ def found_rows(user: str, buffer: Buffer) -> FoundSize | None:
     """
     if buffer.fixed:
         return None
-    rows, largest = leading_length(user, buffer.shape), buffer.layout()
-    try:
-        buffer.layout(none := _Trial(0))
-        if not none.asked:
-            return None
-        offset, _, strides = buffer.layout(_Trial(1))
-        if (offset, strides) == (largest.offset, largest.strides):
+    rows, none = leading_length(user, buffer.shape), _Trial(0)
+    with suppress(IndexError, ValueError):  # it picks a row that may not exist, or needs a copy
+        buffer.layout(none)
+        if not none.asked or all(_lies_as_at_capacity(buffer, most) for most in (1, 2)):
             return rows
-    except IndexError:  # it picks a row, which may not exist
-        if not none.asked:
-            return None
+    if not none.asked:
+        return None
     raise TypeError(
         f"{user} cannot take this view of {buffer.storage.name}: where its elements lie depends on "
         f"{none.asked[0]}, a length that is found on the device. Index the buffer in a kernel"
     )
+
+
+def _lies_as_at_capacity(buffer: Buffer, most: int) -> bool:
+    (offset, shape, strides), largest = buffer.layout(_Trial(most)), buffer.layout()
+    axes = zip(shape, strides, largest.strides, strict=True)
+    return offset == largest.offset and all(n < 2 or have == want for n, have, want in axes)
 
 
 def refuse_found(user: str, *arguments: object) -> None:

@@ -123,6 +123,23 @@ async def test_rows_and_views_of_them(runner):
         assert out["place"] == values[:k].argmax()
 
 
+async def test_reshaped_broadcast_and_resized_views(runner):
+    g = Graph()
+    x, table = prefix(g, (30, 4)), g.input("table", (30, 2), "int64")
+    k = x.shape[0]
+    g.output("folded", x.reshape(k, 2, 2))
+    g.output("repeated", x[:, 1:2].broadcast_to((k, 5)))
+    g.output("resized", table.resized(k))
+    g.output("first", x.resized(30).reshape(-1)[:4])
+    plan, values = await g.compile(runner), numbers((30, 4))
+    for k in (30, 1, 7):
+        out = await plan(x=values, x_k=k, table=values[:, 2:])
+        same(out["folded"], values[:k].reshape(k, 2, 2))
+        same(out["repeated"], values[:k, 1:2].repeat(5, 1))
+        same(out["resized"], values[:k, 2:])
+        same(out["first"], values[0])
+
+
 async def test_an_index_is_checked_against_the_true_length(runner):
     g = Graph()
     x, picked = prefix(g, 50), g.zeros(1, "int64")

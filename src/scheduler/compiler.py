@@ -13,10 +13,11 @@ from scheduler.execution.factory import ExecutableFactory, Mode
 from scheduler.execution.instance import Instance
 from scheduler.execution.memory import InstanceMemory, Share
 from scheduler.execution.signature import Signature
+from scheduler.execution.state import StateCheck
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
 from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
-from scheduler.plan import Plan, PlanWithEffects
+from scheduler.plan import Plan, PlanWithEffects, PlanWithStates
 from scheduler.planning.layout import PlanLayout
 
 # By default a plan has as many instances as are of use and fit these budgets.
@@ -117,6 +118,9 @@ async def compile_plan(
             built.append(instance := Instance(memory, signature))
             instance.executables["plain"] = factory.build_now(memory, "plain")
         admission = Admission(resources, built, max_waiting, layout.has_effects)
+        if layout.states:
+            check = StateCheck(resources, snapshot, signature)
+            return PlanWithStates(factory, signature, admission, check)
         return (PlanWithEffects if layout.has_effects else Plan)(factory, signature, admission)
 
     return await engine.offload(build_plan).result()

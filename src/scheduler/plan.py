@@ -17,6 +17,7 @@ from scheduler.execution.instance import Instance
 from scheduler.execution.run import MarkedRun, Run, SubmittedRun, TimedRun
 from scheduler.execution.run_state import FallibleRun, RunState
 from scheduler.execution.signature import Signature
+from scheduler.execution.state import StateCheck
 from scheduler.planning.schedule import Schedule
 from scheduler.reports.drawing import draw, show_drawing
 from scheduler.reports.inspection import MemoryUse, memory_use, source
@@ -148,6 +149,7 @@ class Plan:
         layout = self._layout
         dag, places = place(layout.dag, self._factory.partitions["plain"])
         inputs = {each.name: each.storage for each in layout.inputs}
+        inputs |= {each.name: each.storage for each in layout.states}
         return draw(dag, inputs, layout.outputs, places, path)
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
@@ -184,3 +186,21 @@ class PlanWithEffects(Plan):
     async def _start(self, inputs: dict[str, Any], kind: type[_State]) -> _State:
         await anyio.lowlevel.checkpoint_if_cancelled()
         return await Plan._start(self, inputs, kind)
+
+
+class PlanWithStates(PlanWithEffects):
+    """One whose callers pass Arrays for it to update."""
+
+    def __init__(
+        self,
+        factory: ExecutableFactory,
+        signature: Signature,
+        admission: Admission,
+        check: StateCheck,
+    ) -> None:
+        super().__init__(factory, signature, admission)
+        self._check_states = check
+
+    async def _start(self, inputs: dict[str, Any], kind: type[_State]) -> _State:
+        self._check_states(inputs)
+        return await PlanWithEffects._start(self, inputs, kind)

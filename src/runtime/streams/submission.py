@@ -33,6 +33,8 @@ class Submission(Point):
     """A scheduler subclasses this with its own `enqueue_steps`, `fail` and `finish`."""
 
     claims: Claims
+    replaced: Sequence[Buffer] = ()
+    """If this run replaces other regions than `Work.replaced`, all that it does."""
     stepwise = False
     """Set if `Work.replay` is not all that this run needs."""
     tainting_runs: Sequence[Outcome] = ()
@@ -84,7 +86,8 @@ class Submission(Point):
 
     def _order(self, work: Work) -> int:
         self.tainting_runs = order(self.claims, self.stream, self.expect)
-        overwrite(work.replaced, self.outcome)
+        if replaced := self.replaced or work.replaced:
+            overwrite(replaced, self.outcome)
         if self.tainting_runs and work.has_effects:
             self.stepwise = True  # it must learn how those end before it changes anything
         return self.stream.accepted + 1

@@ -22,6 +22,7 @@ from scheduler.extras import from_extra
 from scheduler.graph import Graph
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
+from scheduler.ir.storage import State
 
 with from_extra("cluster"):
     import cloudpickle
@@ -149,6 +150,12 @@ async def _evict(client: Client, name: str) -> None:
 
 
 def _check_portable(snapshot: Snapshot) -> None:
+    for storage in snapshot.inputs.values():
+        if isinstance(storage, State):
+            raise ValueError(
+                f"{storage.name} takes an Array, which lives on one runner and cannot be "
+                "distributed; make it an input, and give its new values as an output"
+            )
     users = [(f"node {node.key!r}", node.command) for node in walk(snapshot.dag)]
     for what, command in users + [(f"output {each.name!r}", each) for each in snapshot.outputs]:
         for buffer in command.reads + command.writes if command else ():

@@ -3,8 +3,9 @@
 An `Instance` is one set of the plan's buffers (`memory`), with `ports` that place a run's inputs
 and outputs, and an `Executable` that launches the work by `replay` or through `streams`, and keeps
 its launches current (`updates`). `admission` lends instances to callers. A `RunState` owns one run,
-and `Run` is the handle that `submit` gives for it. `signature` checks inputs, `factory` builds
-executables, and `parts` holds the events and native graphs of one.
+and `Run` is the handle that `submit` gives for it. `signature` checks inputs, and `state` checks
+and places the Arrays that a run updates. `factory` builds executables, and `parts` holds the events
+and native graphs of one.
 
 It may import `planning`, `passes` and `ir`.
 """

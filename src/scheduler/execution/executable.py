@@ -20,7 +20,7 @@ from scheduler.execution.replay import build_graph
 from scheduler.execution.streams import add_launch, build_pieces
 from scheduler.execution.updates import Calls
 from scheduler.ir.dag import Dag, Node
-from scheduler.planning.layout import writes_array
+from scheduler.ir.storage import writes_array
 from scheduler.planning.partition import HostLoop, Partition
 from scheduler.planning.schedule import Schedule, Step
 from scheduler.planning.segments import Segment
@@ -133,8 +133,9 @@ class _StepBuilder:
             case HostLoop() as loop:
                 action = self._loop(loop, cast(Schedule, step.body), path)
             case task:
-                waits = cast(HostCommand, task).needs_results(self._memory.layout.target)
-                action = partial(_enqueue_task, stream, node.key, cast(HostCommand, task), waits)
+                task = cast(HostCommand, task)
+                waits, commits = task.needs_results(self._memory.layout.target), writes_array(task)
+                action = partial(_enqueue_task, stream, node.key, task, waits, commits)
         timer = self._parts.timer(node.key)
         return (
             partial(_time, self._parts.timed, node.key, timer, stream, action) if timer else action
@@ -184,9 +185,14 @@ class _StepBuilder:
 
 
 def _enqueue_task(
-    stream: OrderedStream, key: Hashable, task: HostCommand, waits: bool, run: StepOwner
+    stream: OrderedStream,
+    key: Hashable,
+    task: HostCommand,
+    waits: bool,
+    commits: bool,
+    run: StepOwner,
 ) -> None:
-    may_write = partial(run.proceeds, writes_array(task))
+    may_write = partial(run.proceeds, commits)
     run.host_step(stream, key, waits, lambda step: task.run(step, run.placement(), may_write))
 
 

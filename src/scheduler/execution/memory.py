@@ -29,6 +29,11 @@ class Location:
     redirected: bool = True
     """Whether an input is anywhere but in the instance's own memory."""
 
+    def move(self, address: int, run: Any) -> None:
+        """Have the launches of the run's instance brought up to date, if this is a change."""
+        if self.address != address:
+            self.address, self.redirected, run.instance.up_to_date_for = address, True, None
+
 
 class InstanceMemory:
     def __init__(

@@ -17,6 +17,7 @@ from runtime import Array
 from runtime.lowlevel import Block, Converter, Sizes, Target, array_maker, copy_of
 from scheduler.execution.memory import InstanceMemory, Location
 from scheduler.execution.signature import Signature
+from scheduler.execution.state import StatePort
 from scheduler.ir.storage import Ready
 from scheduler.planning.layout import InputPlan
 
@@ -36,11 +37,6 @@ class PortUser(Protocol):
     def copy_first(self, copy: Copy) -> None: ...
     async def download(self, name: str, array: Array, room: int) -> None: ...
     def download_afterwards(self, name: str) -> None: ...
-
-
-def _move(location: Location, address: int, run: PortUser) -> None:
-    if location.address != address:
-        location.address, location.redirected, run.instance.up_to_date_for = address, True, None
 
 
 class InputPort:
@@ -105,7 +101,7 @@ class InputPort:
         return None
 
     def _use_inbox(self, run: PortUser) -> None:
-        _move(self._location, self._inbox_address, run)
+        self._location.move(self._inbox_address, run)
         self._location.redirected = False
 
     def _use_large(self, values: NDArray[Any], run: PortUser) -> Awaitable[None] | None:
@@ -115,7 +111,7 @@ class InputPort:
         if run.may_borrow and self._plan.borrowable and values.dtype == self._dtype:  # noqa: SIM102
             if flags.c_contiguous and flags.aligned:
                 run.hold(values)
-                _move(self._location, values.ctypes.data, run)
+                self._location.move(values.ctypes.data, run)
                 return None
         return self._use_copy(values, run)
 
@@ -135,14 +131,14 @@ class InputPort:
         if storage.memory == "pinned" and not self._plan.reads_pinned:
             return self._use_upload(address, run)
         if self._location.address != address:
-            _move(self._location, address, run)
+            self._location.move(address, run)
         return None
 
     async def _use_upload(self, pinned_address: int, run: PortUser) -> None:
         block = await self._resources.pool.allocate(self._plan.storage.nbytes())
         run.hold(block)
         run.copy_first((pinned_address, block.address, self._nbytes))
-        _move(self._location, block.address, run)
+        self._location.move(block.address, run)
 
     async def _use_copy(self, values: object, run: PortUser) -> None:
         storage, resources = self._plan.storage, self._resources
@@ -176,7 +172,7 @@ class OutputPort:
         if not (block := block or self._shelf.take()):
             return self._allocate(run)
         if self._location.address != block.address:
-            _move(self._location, block.address, run)
+            self._location.move(block.address, run)
         run.values[self._name] = result = self._wrap(block)
         return run.download(self._name, result, self._kept_bytes) if self._downloads else None
 
@@ -217,7 +213,7 @@ class FoundOutputPort(OutputPort):
     def place(self, run: PortUser, block: Block | None = None) -> Awaitable[None] | None:
         if not (block := block or self._shelf.take()):
             return self._allocate(run)
-        _move(self._location, block.address, run)
+        self._location.move(block.address, run)
         run.hold(block if self._is_array else block.share())
         self._block = weakref.ref(block)
         if self._downloads:
@@ -242,9 +238,13 @@ class Ports:
         self, memory: InstanceMemory, signature: Signature, sizes: Sizes, number: int
     ) -> None:
         layout, self.sizes, self.number = memory.layout, sizes, number
-        self.inputs = [InputPort(memory, signature, plan, sizes) for plan in layout.inputs]
+        inputs = [InputPort(memory, signature, plan, sizes) for plan in layout.inputs]
+        self.inputs: list[InputPort | StatePort] = [
+            *inputs,
+            *(StatePort(memory, plan, sizes) for plan in layout.states),
+        ]
         self.mirrored = sorted(
-            (p for p in self.inputs if p.mirror_copy), key=lambda p: p.mirror_copy or ()
+            (p for p in inputs if p.mirror_copy), key=lambda p: p.mirror_copy or ()
         )
         self.outputs: list[OutputPort] = []
         self.results: list[tuple[str, Result]] = []

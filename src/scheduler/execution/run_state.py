@@ -21,6 +21,7 @@ from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
 from scheduler.execution.ports import Copy
 
+_Step = Callable[[Any], None]  # it takes the run, so that a run's list of them makes no cycle
 _CANCELLED = "the run was cancelled before all of it had run"
 
 
@@ -42,8 +43,9 @@ class RunState(Submission):
     _incomplete = False  # whether some of its work really was left undone
     _committed = False  # whether it has begun to change Arrays
     _held: Sequence[object] = ()
-    _first_copies: Sequence[Copy] = ()
-    _last_copies: Sequence[Copy] = ()
+    _first_steps: Sequence[_Step] = ()
+    _last_steps: Sequence[_Step] = ()
+    _stand_in_failed = False
     _host_steps: Any = ()
     _late: Sequence[tuple[str, Array | None]] = ()
     ready_at: dict[str, tuple[OrderedStream, int]] = {}  # noqa: RUF012
@@ -81,7 +83,28 @@ class RunState(Submission):
         self._held = [*self._held, thing]
 
     def copy_first(self, copy: Copy) -> None:
-        self._first_copies, self.stepwise = [*self._first_copies, copy], True
+        step = partial(
+            RunState.attempt, issue=partial(self.stream.native.copy, *copy), commits=False
+        )
+        self._first_steps, self.stepwise = [*self._first_steps, step], True
+
+    def surround(self, before: Callable[[], object], after: Callable[[], object] | None) -> None:
+        """Issue one call before its work and one after, however that work ends.
+
+        They copy an Array to a stand-in and back, so that what the run wrote stays written.
+        """
+        self.stepwise = True
+        self._first_steps = [*self._first_steps, partial(RunState._insist, issue=before)]
+        if after:
+            self._last_steps = [*self._last_steps, partial(RunState._insist, issue=after)]
+
+    def _insist(self, issue: Callable[[], object]) -> None:
+        try:
+            if not self._stand_in_failed:  # or else one may hold junk
+                issue()
+        except Exception as error:
+            self._stand_in_failed = True
+            self.fail(error)
 
     async def download(self, name: str, array: Array, room: int) -> None:
         """Have a large result, which kernels write to `array`, reach `room` bytes on the host."""
@@ -91,7 +114,11 @@ class RunState(Submission):
         # A copy at the end of the run is cheapest, but a marked result may be ready long before.
         if self.variant != "marked" and (block := await staging.result(room)):
             self.hold(block)
-            self._last_copies = [*self._last_copies, (array.address, block.address, nbytes)]
+            copy = partial(self.stream.native.copy, array.address, block.address, nbytes)
+            self._last_steps = [
+                *self._last_steps,
+                partial(RunState.attempt, issue=copy, commits=False),
+            ]
             self.values[name] = block.view(array.shape, array.dtype)
         else:
             self._late = [*self._late, (name, array)]
@@ -114,11 +141,13 @@ class RunState(Submission):
             # Effects cannot be undone, so if an input comes from a run that could still fail, wait
             # for that run first. The step does nothing but look for a failure.
             self.host_step(stream, None, True, lambda step: None)
-        for copy in (*executable.copies, *self._first_copies):
+        for copy in executable.copies:
             stream.enqueue(partial(self.attempt, partial(stream.native.copy, *copy), False))
+        for step in self._first_steps:
+            stream.enqueue(partial(step, self))
         executable.enqueue(self)
-        for copy in self._last_copies:
-            stream.enqueue(partial(self.attempt, partial(stream.native.copy, *copy), False))
+        for step in self._last_steps:
+            stream.enqueue(partial(step, self))
         if self._late:
             self.downloads = {name: self._fetch_later(name, array) for name, array in self._late}
 

@@ -21,6 +21,15 @@ class Input(Storage):
                 dim.require_known(self.name)
 
 
+class State(Input):
+    """An Array that each run's caller gives, and that the run updates in place."""
+
+
+def writes_array(command: RunCommand) -> bool:
+    """Whether it changes an Array: one of the graph's own, or a state."""
+    return any(b.storage.resident or isinstance(b.storage, State) for b in command.writes)
+
+
 class Temporary(Storage):
     """Zero at the start of every run, and of every pass of its `loops`."""
 

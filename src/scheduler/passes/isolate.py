@@ -13,7 +13,7 @@ from functools import partial
 from runtime import Buffer, copy
 from runtime.lowlevel import Storage
 from scheduler.ir.dag import Added, Dag, Node, leaves, map_bodies
-from scheduler.ir.storage import Input, Temporary
+from scheduler.ir.storage import Input, Temporary, writes_array
 
 
 def isolate_tasks(dag: Dag) -> Dag:
@@ -31,7 +31,7 @@ def _after_failures(dag: Dag, inherited_risk: bool) -> Dag:
         if nested := node.nested:
             body = _after_failures(nested.body, risk or nested.may_fail)
             result[index] = node._replace(command=nested.with_body(body))
-        elif risk and command and any(buffer.storage.resident for buffer in command.writes):
+        elif risk and command and writes_array(command):
             result[index] = node._replace(command=command.skippable())
     return result
 

@@ -12,7 +12,7 @@ from runtime.lowlevel import Sizes, Storage, Target
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Ancestry, leaves, walk
 from scheduler.ir.snapshot import Snapshot
-from scheduler.ir.storage import Constant, Input, Ready, Temporary
+from scheduler.ir.storage import Constant, Input, Ready, State, Temporary, writes_array
 from scheduler.passes import prepare
 from scheduler.passes.guards import guard_links, move_loop_tests_last
 from scheduler.passes.share import share_memory
@@ -38,8 +38,16 @@ class InputPlan:
     """Where they are then copied on the device, unless it `reads_pinned`."""
 
 
-def writes_array(command: RunCommand) -> bool:
-    return any(buffer.storage.resident for buffer in command.writes)
+@dataclass
+class StatePlan:
+    """What a run does with the Array that it is given for a state."""
+
+    name: str
+    storage: State
+    read: bool
+    written: bool
+    replaced: list[tuple[slice, ...]]
+    """The parts of which no old value survives."""
 
 
 class PlanLayout:
@@ -51,16 +59,17 @@ class PlanLayout:
         top = [node.command for node in dag if node.command is not None]
         self.array_reads = _regions([b for command in top for b in command.reads])
         self.array_writes = _regions([b for command in top for b in command.writes])
-        self.arrays_replaced = [
-            b for c in top for b in c.replaces if b.storage.resident and b.fixed
-        ]
+        replaced = [b for command in top for b in command.replaces if b.exact]
+        self.arrays_replaced = [b for b in replaced if b.storage.resident and b.fixed]
+        self.states = _plan_states(snapshot, top, replaced)
+        writes = any(map(writes_array, top))
         self.written = {array.storage for array in self.array_writes}
-        self.has_effects = bool(self.written) or any(command.opaque for command in top)
+        self.has_effects = writes or any(command.opaque for command in top)
         """Whether a run does anything but compute its results."""
         # A failure must stop what follows it if that could change an Array, or go on looping.
         looping = any(node.nested for node in dag)
-        guarded = looping or (self.written and any(command.may_fail for command in top))
-        self.dag = dag = move_loop_tests_last(dag) if looping and self.written else dag
+        guarded = looping or (writes and any(command.may_fail for command in top))
+        self.dag = dag = move_loop_tests_last(dag) if looping and writes else dag
         self.commands = dict(leaves(dag))
         blocks = [node.command for node in walk(dag) if isinstance(node.command, Conditional)]
         self.loops = {cast(Hashable, block.entry): block.loop for block in blocks}
@@ -85,10 +94,12 @@ class PlanLayout:
         self.pinned: dict[Storage, int] = {}
         self._place_temporaries()
         self._place_inputs(snapshot)
+        self._place_captured_states()
         self._place_control(guard_links(dag) if guarded else {})
         self.may_fail = bool(self.fallible) or any(command.opaque for command in top)
         large = [r for r in self.outputs if not self.is_copied_out(r, {})]
-        self.movable = [*snapshot.inputs.values(), *(ready.buffer.storage for ready in large)]
+        given = [storage for storage in snapshot.inputs.values() if storage not in self.offsets]
+        self.movable = [*given, *(ready.buffer.storage for ready in large)]
         """The storages whose addresses may change from run to run."""
         self.pooled = [
             each.storage.nbytes() for each in self.inputs if each.storage.nbytes() > each.room
@@ -162,12 +173,21 @@ class PlanLayout:
         self.inputs = [
             InputPlan(name, storage, shared_memory or crossings[storage] < 2, borrowable)
             for name, storage in snapshot.inputs.items()
+            if not isinstance(storage, State)
         ]
         # The mirrored ones are neighbours in both memories, so that one copy can serve them all.
         for plan in sorted(self.inputs, key=lambda each: each.reads_pinned):
             if (room := plan.storage.room(self.target.staged_input_bytes)) is not None:
                 plan.room, plan.inbox = room, self._pin(room)
                 plan.mirror = None if plan.reads_pinned else self._reserve(room)
+
+    def _place_captured_states(self) -> None:
+        """A recording holds its addresses for good, so a state that one writes needs a stand-in."""
+        for command in self.commands.values():
+            if command.captured and not command.needs_host(self.target, True):
+                for storage in [buffer.storage for buffer in command.writes]:
+                    if isinstance(storage, State) and storage not in self.offsets:
+                        self.offsets[storage] = self._reserve(storage.nbytes())
 
     def _place_control(self, links: dict[Hashable, list[Hashable]]) -> None:
         self.fallible = [(key, each) for key, each in self.commands.items() if each.can_halt]
@@ -185,6 +205,31 @@ class PlanLayout:
         for loop in self.loops.values():
             self.offsets[loop.stop] = self.guards[loop.key]
             self.pinned[loop.go], self.pinned[loop.brake] = self._pin(1), self._pin(1)
+
+
+def _plan_states(
+    snapshot: Snapshot, commands: list[RunCommand], replaced: list[Buffer]
+) -> list[StatePlan]:
+    states = {name: each for name, each in snapshot.inputs.items() if isinstance(each, State)}
+    if not states:
+        return []
+    read = {buffer.storage for command in commands for buffer in command.reads}
+    written = {buffer.storage for command in commands for buffer in command.writes}
+
+    def slices(buffer: Buffer) -> tuple[slice, ...]:
+        rising = [span if span.step > 0 else span[::-1] for span in buffer.bounds]
+        return tuple([slice(span.start, span.stop, span.step) for span in rising])
+
+    return [
+        StatePlan(
+            name,
+            state,
+            state in read,
+            state in written,
+            [slices(b) for b in replaced if b.storage is state and (b.fixed or b.whole)],
+        )
+        for name, state in states.items()
+    ]
 
 
 def _regions(buffers: list[Buffer]) -> list[Array]:

@@ -17,7 +17,9 @@ from support import add, bump, gather, python, same, shift, until
 
 import scheduler
 from runtime import DeviceError, Runner, host_task, kernel, read, reducer, write
+from runtime.model.size import FoundSize
 from scheduler import Graph
+from scheduler.ir.storage import State
 
 distributed = pytest.importorskip("distributed")
 on_cluster = pytest.mark.asyncio(loop_scope="module")
@@ -107,6 +109,19 @@ def below(i, x, limit, flag):
 @kernel
 def gather_bits(i, x, bits):
     bits.combine(x[i])
+
+
+@on_cluster
+async def test_a_found_length_comes_back_and_a_state_is_refused(client):
+    g = Graph()
+    x = g.input("x", 20_000, "int64")
+    g.output("first", x.resized(FoundSize(20_000, g.input("k", (), "int64"), "k")))
+    async with await distribute(g, client) as plan:
+        for k in (3, 15_000):
+            same((await plan(x=np.arange(20_000), k=k))["first"], np.arange(k))
+    g._inputs["total"] = State.declare(4, "int64", "state 'total'")
+    with pytest.raises(ValueError, match=r"state 'total' .* cannot be distributed"):
+        await distribute(g, client)
 
 
 async def test_a_graph_survives_pickling_and_can_be_added_to(runner):

@@ -11,7 +11,7 @@ from runtime.kernels.kernel_command import KernelCommand, first_element
 from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
-from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch import SHORT_AXIS, launch_model
 from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Bound, LaunchCommand, RunCommand
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _MOST_PARTS = 64
 _MOST_ITEM_COST = 1024  # a reduction has fewer threads, and costlier items gain little by fusing
 _LONGEST_KNOWN_STRIDE = 32  # longer ones make no loop faster, only more programs to compile
+_VECTOR = 8  # results
 _EXPANSION = 4  # a result this many times larger than its operands is kept out of memory at a cost
 
 
@@ -41,9 +42,14 @@ class FusedReduction(LaunchCommand):
         pairs = zip(producer.buffers, producer.program.buffers, strict=True)
         self._views = [(buffer, each.unit_stride) for buffer, each in pairs if not each.private]
         (source,) = reduction.reads
+        axis, *others = reduction.axes
+        length = source.shape[axis]
+        short = length if isinstance(length, int) and length <= SHORT_AXIS and not others else 0
+        # Results are taken in the order of memory, but the host needs enough to fill a vector.
+        enough = _VECTOR if short and launch_model(target).runs_strips else 2
         _, lengths, strides = source.layout()
-        kept = [axis for axis in range(source.ndim) if axis not in reduction.axes]
-        kept.sort(key=lambda axis: (lengths[axis] > 1, -abs(strides[axis])))
+        kept = [each for each in range(source.ndim) if each not in reduction.axes]
+        kept.sort(key=lambda each: (min(lengths[each], enough), -abs(strides[each])))
         self.program = FusedAxisProgram(
             reduction.program,
             producer.program,
@@ -51,6 +57,8 @@ class FusedReduction(LaunchCommand):
             tuple(kept),
             reduction.axes,
             tuple([_known_strides(buffer) for buffer, _ in self._views]),
+            short,
+            bool(short) and _known_strides(source)[axis] == 1,
         )
 
     @property
@@ -124,8 +132,10 @@ def _gains(producer: KernelCommand, reduction: AxisReduction, target: Target) ->
         return False
     if not launch_model(target).runs_strips:
         return True
-    # The host vectorises these in a launch of their own, but not within a reduction's loops.
-    slowed = program.strip or program.has_boundary or len(reduction.axes) > 1
+    # The host vectorises all these in a launch of their own, but not within a reduction's loops.
+    if program.has_boundary or any(part.summary.lockstep.width for part in program.parts):
+        return False
+    slowed = program.strip or len(reduction.axes) > 1
     operands = sum(each.nbytes() for each in {buffer.storage for buffer in producer.reads})
     return not slowed or resolve(reduction.reads[0].nbytes) > _EXPANSION * operands
 

@@ -67,6 +67,7 @@ class AxisProgram:
             f"using Reducer = {reducer};",
             *reader.members,
             f"static constexpr bool FUSED = {str(bool(reader.statements)).lower()};",
+            f"static constexpr int LENGTH = {reader.length}, WIDTH = {reader.width};",
             *emit.braced(read, [*reader.statements, lifted]),
             "AB_INLINE void write(i64 offset, Reducer::State state) const {",
             f"  put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
@@ -85,3 +86,5 @@ class Reader(NamedTuple):
     members: list[str]
     statements: list[str]
     value: str
+    length: int = 0
+    width: int = 0

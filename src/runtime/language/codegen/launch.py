@@ -19,6 +19,8 @@ STATE_BYTES = 16
 """The most that one reducer's partial result takes."""
 AXIS_BLOCK = 256
 """The threads in each block of a reduction along axes."""
+SHORT_AXIS = 31
+"""The host folds rows up to this long side by side, and a fused reduction is unrolled for them."""
 
 _UNROLL = 4
 _MOST_BLOCKS = 1 << 21  # times the largest block, this is within HIP's 2^32 threads
@@ -30,7 +32,6 @@ _MOST_CHUNKS = 1024
 _VECTOR = 64  # items; a chunk of a multiple of this leaves no scalar tail
 _HOST_TILE = 1024  # results; `AXIS_WIDTH` in axis_host.hpp
 _HOST_CHUNK = 1 << 14  # elements; less is not worth handing to another thread
-_SHORT_ROW = 31  # the host folds rows up to this long side by side
 _FEW_RESULTS = 8  # too few to fill a vector
 
 
@@ -134,7 +135,7 @@ class HostChunks:
         return _wanted_chunks(items, reduces=True)
 
     def tile_shape(self, results: int, length: int, across: bool) -> TileShape:
-        across = results >= _FEW_RESULTS and (across or length <= _SHORT_ROW)
+        across = results >= _FEW_RESULTS and (across or length <= SHORT_AXIS)
         rows = max(_HOST_CHUNK // (length or 1), _FEW_RESULTS)
         width = _HOST_TILE if across else min(rows, _HOST_TILE)
         return TileShape(across, width, 64, _HOST_CHUNK // min(width, results or 1))

@@ -37,13 +37,16 @@ AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
   using State = typename Reducer::State;
   if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
   // A team of threads shares each result. Neighbouring threads read neighbouring elements.
-  const u32 width = u32(tiling.width), team = AXIS_BLOCK / width, splits = u32(tiling.splits);
-  const u32 slot = tiling.across ? threadIdx.x & (width - 1) : threadIdx.x * width / AXIS_BLOCK;
-  const u32 member = tiling.across ? threadIdx.x * team / AXIS_BLOCK : threadIdx.x & (team - 1);
-  const int nearest = tiling.across ? width : 1, limit = nearest * team;
+  const u32 width = Work::WIDTH ? Work::WIDTH : u32(tiling.width), team = AXIS_BLOCK / width;
+  const u32 splits = Work::LENGTH ? 1 : u32(tiling.splits);
+  const bool across = !Work::WIDTH && tiling.across;
+  const u32 slot = across ? threadIdx.x & (width - 1) : threadIdx.x * width / AXIS_BLOCK;
+  const u32 member = across ? threadIdx.x * team / AXIS_BLOCK : threadIdx.x & (team - 1);
+  const int nearest = across ? width : 1, limit = nearest * team;
   const Axes<Folded>& folded = tiling.folded;
-  const i64 length = folded.grid.count(), begin = blockIdx.y * tiling.span;
-  const i64 end = lesser(length, begin + tiling.span);
+  const i64 length = Work::LENGTH ? Work::LENGTH : folded.grid.count();
+  const i64 begin = Work::LENGTH ? 0 : blockIdx.y * tiling.span;
+  const i64 end = Work::LENGTH ? length : lesser(length, begin + tiling.span);
 
   for (i64 tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
     const i64 result = tile * width + slot;
@@ -53,7 +56,7 @@ AB_INLINE void launch_axes(const Tiling<Kept, Folded>& tiling, const Work& work,
     if (active) {
       const i64 base = offset_of(index, tiling.kept.strides), step = folded.strides[Folded - 1];
       i64 at = begin + member;
-      if (length == folded.grid.lengths[Folded - 1]) {
+      if (Folded == 1 || length == folded.grid.lengths[Folded - 1]) {
         fold_runs<2 * UNROLL>(work, index, base, step, team, at, end, state);
         fold_runs<UNROLL>(work, index, base, step, team, at, end, state);
       }

@@ -2,6 +2,8 @@
 // the launch folds the splits.
 namespace anabranch {
 
+#define AB_UNROLLED _Pragma("GCC unroll 32")
+
 constexpr i64 AXIS_WIDTH = 1024;
 constexpr i64 ROW_LANES = 32, ROWS = 64;
 constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
@@ -29,6 +31,13 @@ AB_INLINE void for_lines(const Axes<Rank>& axes, i64 begin, i64 end, Line line) 
   }
 }
 
+template <int Depth, class Reducer, class Read> AB_INLINE auto fold_group(Read read, i64 at) {
+  if constexpr (Depth == 1) return read(at);
+  else
+    return Reducer::fold(Reducer::fold(read(at), read(at + 1)),
+                         Reducer::fold(read(at + 2), read(at + 3)));
+}
+
 // Folds 1 or 4 contributions, `pace` apart, into each of `width` results that lie `step` apart.
 template <int Depth, class Work, class L, int Kept>
 AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, const Index<Kept>& index,
@@ -39,12 +48,27 @@ AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, const
     auto read = [&](i64 row) AB_LAMBDA {
       return work.read(offset + k * step + row * pace, at + row, further(index, k));
     };
-    if constexpr (Depth == 1) {
-      tile.set(slot + k, Reducer::fold(tile.get(slot + k), read(0)));
-    } else {
-      auto four = Reducer::fold(Reducer::fold(read(0), read(1)), Reducer::fold(read(2), read(3)));
-      tile.set(slot + k, Reducer::fold(tile.get(slot + k), four));
-    }
+    const auto group = fold_group<Depth, Reducer>(read, 0);
+    tile.set(slot + k, Reducer::fold(tile.get(slot + k), group));
+  }
+}
+
+// As repeated calls of `fold_across`, for a short axis of fixed length. The states stay in
+// registers, and the compiler can load whole rows and transpose them.
+template <int Depth, class Work, class L, int Kept>
+AB_INLINE void fold_short(L& tile, i64 slot, i64 width, const Work& work, const Index<Kept>& index) {
+  using Reducer = typename Work::Reducer;
+  constexpr int GROUPED = Work::LENGTH / Depth * Depth;
+  AB_VECTOR
+  for (i64 k = 0; k < width; ++k) {
+    auto read = [&](i64 at) AB_LAMBDA { return work.read(0, at, further(index, k)); };
+    auto state = Reducer::identity();
+    AB_UNROLLED
+    for (int at = 0; at < GROUPED; at += Depth)
+      state = Reducer::fold(state, fold_group<Depth, Reducer>(read, at));
+    AB_UNROLLED
+    for (int at = GROUPED; at < Work::LENGTH; ++at) state = Reducer::fold(state, read(at));
+    tile.set(slot + k, state);
   }
 }
 
@@ -104,12 +128,17 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
     Lanes<State, AXIS_WIDTH> tile;
     auto across = [&](i64 result, Index<Kept> index, i64 base, i64 width) AB_LAMBDA {
       const i64 slot = result - first;
+      // Four rows at once keep more loads in flight, but two-word states would not vectorise.
+      const bool fours = sizeof(State) <= 8 && kept_step == 1;
+      if constexpr (Work::LENGTH > 0) {
+        if (fours && Work::LENGTH >= 4) return fold_short<4>(tile, slot, width, work, index);
+        return fold_short<1>(tile, slot, width, work, index);
+      }
       for (i64 k = 0; k < width; ++k) tile.set(slot + k, Reducer::identity());
       for_lines(folded, begin, end, [&](i64 at, auto, i64 offset, i64 count) AB_LAMBDA {
         i64 k = 0;
         auto row = [&]() AB_LAMBDA { return base + offset + k * folded_step; };
-        // Four rows at once keep more loads in flight, but two-word states would not vectorise.
-        for (; sizeof(State) <= 8 && kept_step == 1 && k + 4 <= count; k += 4)
+        for (; fours && k + 4 <= count; k += 4)
           fold_across<4>(tile, slot, width, work, index, row(), 1, folded_step, at + k);
         for (; k < count; ++k)
           fold_across<1>(tile, slot, width, work, index, row(), kept_step, 0, at + k);

@@ -24,6 +24,7 @@ from runtime import (
     reducer,
     uniform,
 )
+from runtime.backends.interface import gpu_target
 from runtime.lowlevel import Storage, fuse, steer
 from runtime.model.buffer import as_dtype, as_shape
 
@@ -142,6 +143,15 @@ def spectra(group, points, brief, scale, waves, total):
         total.combine(z.conjugate() / complex(i, 1))
 
 
+def fused_sum(shape, axis, dtype, stored):
+    """A reduction along axes with a kernel inside."""
+    terms, result = buffer(shape, dtype), buffer(np.zeros(shape).sum(axis).shape, dtype)
+    producer = axpy.command(shape, 2.0, buffer(shape[1:], dtype).broadcast_to(shape), terms)
+    producer = fuse([fill(terms, 0), producer])
+    private = set() if stored else {terms.storage}
+    return reduce(terms, Sum(result), axis).fused_after(producer, private, gpu_target(132))
+
+
 def _commands():
     n = 1000
     x, y, hidden = buffer(n), buffer(n), buffer(n)
@@ -178,6 +188,8 @@ def _commands():
         reduce(cube, ArgMax(buffer((5, 7), "i8")), axis=1),
         reduce(buffer((5, 6), "i4"), Gcd(buffer(5, "i4")), axis=1),
         fuse(chain, {hidden.storage}),
+        fused_sum((5, 6, 16), 2, "f4", stored=False),
+        fused_sum((5, 600, 7), (0, 1), "c8", stored=True),
     ]
 
 

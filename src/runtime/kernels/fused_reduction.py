@@ -57,6 +57,7 @@ class FusedReduction(LaunchCommand):
             tuple(kept),
             reduction.axes,
             tuple([_known_strides(buffer) for buffer, _ in self._views]),
+            any(one.overlaps(other) for one in producer.reads for other in producer.writes),
             short,
             bool(short) and _known_strides(source)[axis] == 1,
         )
@@ -67,11 +68,6 @@ class FusedReduction(LaunchCommand):
 
     def cost(self, sizes: Sizes) -> float:
         return (self._producer.cost(sizes) or 0) + self._reduction.cost(sizes)
-
-    def pointwise(self, buffer: Buffer) -> bool:
-        # Along the last axis, neighbouring threads take neighbouring elements, as a kernel's do.
-        along_rows = self._reduction.axes == (len(self._producer.shape) - 1,)
-        return along_rows and self._producer.pointwise(buffer)
 
     def workspace(self, target: Target) -> int:
         return self._reduction.workspace(target)
@@ -110,16 +106,13 @@ def _can_fuse(producer: KernelCommand, reduction: AxisReduction) -> bool:
         values += buffer.shape
     if any(getattr(each, "found", False) for each in values):
         return False
-    written = {buffer.storage for buffer in producer.writes}
     unchecked = all_of(program.cannot_fail, program.unchecked_valid, program.requirements)
     return (
         producer.fusable
         and bool(reduction.axes)
         and source.shape == producer.shape
         and any(source.same_view(each) for each in producer.overwrites)
-        # The host runs some items twice, at the end of a row, and that must change nothing.
         and all(map(producer.pointwise, producer.writes))
-        and not any(buffer.storage in written for buffer in producer.reads)
         and not any(map(result.overlaps, producer.reads + producer.writes))
         and holds(unchecked, tuple(values), producer.shape)
         and program.layout.total_words + len(reduction.program.words) <= MAX_WORDS

@@ -50,19 +50,25 @@ def _share_out(
 ) -> dict[int, LaunchCommand]:
     """The readers that take over the producer's work, by position, each fused with it."""
     written = {buffer.storage for buffer in producer.writes}
-    storeless = {i: each.fused_after(producer, written, target) for i, each in readers.items()}
-    able = {index: command for index, command in storeless.items() if command}
-    sources = {index: readers[index].reads[0].storage for index in able}
+    updated = written.intersection([buffer.storage for buffer in producer.reads])
+    sources = {
+        index: reader.reads[0].storage
+        for index, reader in readers.items()
+        if reader.fused_after(producer, frozenset(), target)
+    }
+    if updated:  # such a producer can run only once
+        sources = dict(list(sources.items())[:1])
     reduced = Counter(sources.values())
     private: set[Storage] = {
-        each for each in written if isinstance(each, Temporary) and users[each] == 1 + reduced[each]
+        storage
+        for storage in written - updated
+        if isinstance(storage, Temporary) and users[storage] == 1 + reduced[storage]
     }
     # A result that is stored anyway is not worth computing twice.
-    taken = [index for index in able if sources[index] in private] or list(able)[:1]
-    if not taken:
-        return {}
-    first = readers[taken[0]].fused_after(producer, private, target)
-    return {index: able[index] for index in taken} | {taken[0]: first} if first else {}
+    taken = [index for index in sources if sources[index] in private] or list(sources)[:1]
+    unstored = {index: private if index == taken[0] else written for index in taken}
+    fused = {i: readers[i].fused_after(producer, unstored[i], target) for i in taken}
+    return cast("dict[int, LaunchCommand]", fused)
 
 
 def _replace(dag: Dag, chosen: Mapping[int, Mapping[int, LaunchCommand]]) -> Dag:

@@ -67,6 +67,7 @@ class AxisProgram:
             f"using Reducer = {reducer};",
             *reader.members,
             f"static constexpr bool FUSED = {str(bool(reader.statements)).lower()};",
+            f"static constexpr bool IN_PLACE = {str(reader.in_place).lower()};",
             f"static constexpr int LENGTH = {reader.length}, WIDTH = {reader.width};",
             *emit.braced(read, [*reader.statements, lifted]),
             "AB_INLINE void write(i64 offset, Reducer::State state) const {",
@@ -86,5 +87,6 @@ class Reader(NamedTuple):
     members: list[str]
     statements: list[str]
     value: str
+    in_place: bool = False
     length: int = 0
     width: int = 0

@@ -28,6 +28,8 @@ class FusedAxisProgram:
     folded: tuple[int, ...]
     strides: tuple[KnownStrides, ...]
     """For each of the producer's buffers that is not private."""
+    in_place: bool
+    """Whether the producer writes to memory that it reads."""
     length: int
     """That of a short axis that is the only one folded and is fixed, or else 0."""
     in_rows: bool
@@ -53,7 +55,16 @@ class FusedAxisProgram:
         # On a GPU, the tiles of short rows are as wide however many results there are.
         model, length = launch_model(target), self.length
         width = model.tile_shape(1, length, False).width * (self.in_rows and not model.runs_strips)
-        reader = Reader(self._words(), definitions, members, self._run_item(), value, length, width)
+        reader = Reader(
+            self._words(),
+            definitions,
+            members,
+            self._run_item(),
+            value,
+            self.in_place,
+            length,
+            width,
+        )
         return self.reduction.source_with(reader, self.entry, target, chained)
 
     def _run_item(self) -> list[str]:

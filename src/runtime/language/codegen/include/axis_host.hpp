@@ -95,7 +95,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, const Index<Kept>& index, 
   // For the tail, load the last full vector and ignore the lanes that were already folded.
   if (const i32 seen = k + ROW_LANES - count; seen < ROW_LANES) {
     AB_VECTOR
-    for (i32 lane = 0; lane < ROW_LANES; ++lane) {
+    for (i32 lane = Work::IN_PLACE ? seen : 0; lane < ROW_LANES; ++lane) {
       auto state = fold(lane, count - ROW_LANES + lane, 1);
       if (lane >= seen) lanes.set(lane, state);
     }

@@ -104,11 +104,10 @@ def _can_fuse(producer: KernelCommand, reduction: AxisReduction) -> bool:
     values = [*producer.shape, *producer.scalars]
     for buffer in producer.buffers:
         values += buffer.shape
-    if any(getattr(each, "found", False) for each in values):
-        return False
     unchecked = all_of(program.cannot_fail, program.unchecked_valid, program.requirements)
     return (
         producer.fusable
+        and not producer.lengths
         and bool(reduction.axes)
         and source.shape == producer.shape
         and any(source.same_view(each) for each in producer.overwrites)

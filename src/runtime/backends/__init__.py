@@ -1,5 +1,6 @@
 """Back ends: the contract (`interface`), `gpu` and `host` that fulfil it, and the compile `cache`.
 
+`matrices` describes a product for the contract's `Blas`.
 Drivers are called nowhere else. This folder imports only `concurrency`, `errors` and `limits`.
 """
 

@@ -17,6 +17,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def compiled(compiler: Compiler, source: str) -> bytes:
     """The binary for `source`, compiled unless an intact copy is on disk. It blocks."""
+    if not source:  # a function that the device has already
+        return b""
     identity = compiler.identity
     key = hashlib.sha256(f"{len(identity)}:{identity}{source}".encode()).digest()
     directory = _directory()

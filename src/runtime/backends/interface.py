@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from runtime.backends.matrices import MatrixProduct
 from runtime.errors import DeviceError
 from runtime.limits import MAX_INLINE_COPY
 
@@ -33,6 +34,8 @@ Advice: TypeAlias = Literal[
     "accessed_by_host",
 ]
 ALIGNMENT = 256
+BLAS_ENTRY = "<blas>"
+"""The entry point of a program with no source, which `Device.load` gives as its `Blas`."""
 
 Function: TypeAlias = Any
 Node: TypeAlias = Any
@@ -280,6 +283,17 @@ class NativeGraph(ABC):
     def close(self) -> None: ...
 
 
+class Blas(ABC):
+    """A device's library for matrix products. Any threads may use it at once.
+
+    Without `Target.driver_streams` it is also a `Function`, whose words are a `MatrixProduct`'s.
+    """
+
+    @abstractmethod
+    def multiply(self, stream: Stream, product: MatrixProduct) -> None:
+        """Put a product on a stream, which may be capturing. On a GPU it may block."""
+
+
 class Device(ABC):
     """One runner's hold on a device. Opening it blocks."""
 
@@ -321,6 +335,10 @@ class Device(ABC):
         """It blocks, and on a GPU blocks other threads' launches too."""
 
     @abstractmethod
+    def blas(self) -> Blas:
+        """The first call blocks as `load` does, and is a `DeviceError` if the library is absent."""
+
+    @abstractmethod
     def allocate(self, nbytes: int, memory: Memory) -> int:
         """It blocks; pinning blocks other threads' launches too.
 
@@ -352,4 +370,4 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Unload its functions. It blocks as `free` does. `free` still works afterwards."""
+        """Unload its functions and BLAS. It blocks as `free` does, which still works afterwards."""

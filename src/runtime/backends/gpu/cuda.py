@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from uuid import UUID
 
 from runtime.backends.cache import compiled
-from runtime.backends.gpu.arguments import GpuFunction
+from runtime.backends.gpu.cuda_blas import Cublas
 from runtime.backends.gpu.cuda_graph import CudaGraph, CudaGraphs
 from runtime.backends.gpu.device import WORD_BLOCK_BYTES, GpuDevice, select_device
 from runtime.backends.gpu.driver import (
@@ -32,6 +32,7 @@ from runtime.backends.interface import (
     Device,
     DeviceInfo,
     Dim3,
+    Function,
     PointerAttribute,
     gpu_target,
 )
@@ -248,10 +249,13 @@ class CudaDevice(GpuDevice):
         source = files(__package__).joinpath("signal.cu").read_text("utf-8")
         self._signal_binary = compiled(self.compiler, source)
 
-    def load(self, binary: bytes, entry: str) -> GpuFunction:
+    def load(self, binary: bytes, entry: str) -> Function:
         # Loading stalls the device, which the caller has allowed for now, but not at opening.
         self._graphs.signal = self._graphs.signal or super().load(self._signal_binary, "signal_end")
         return super().load(binary, entry)
+
+    def open_blas(self) -> Cublas:
+        return Cublas(self)
 
     def graph(self) -> CudaGraph:
         if not self._graphs.spare_counters:

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from runtime.backends.gpu.arguments import GpuFunction
+from runtime.backends.gpu.blas import GpuBlas
 from runtime.backends.gpu.context import GpuContext, Switches
 from runtime.backends.gpu.driver import NOT_FOUND, Driver
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
-from runtime.backends.interface import Advice, Compiler, DeviceInfo, Memory, MemoryInfo, Target
+from runtime.backends.interface import (
+    BLAS_ENTRY,
+    Advice,
+    Compiler,
+    DeviceInfo,
+    Function,
+    Memory,
+    MemoryInfo,
+    Target,
+)
 from runtime.errors import KernelError, OutOfMemory
 
 WORD_BLOCK_BYTES = 64 << 10
@@ -45,6 +56,8 @@ class GpuDevice(GpuContext):
         self.compiler = self.compiler_for(info.architecture)
         self._modules: list[tuple[Any, bytes]] = []
         self._word_blocks: list[tuple[int, Memory]] = []
+        self._blas: GpuBlas | None = None
+        self._opening_blas = threading.Lock()
         least, greatest = self.call("reading stream priorities", driver.priority_range)
         self.priorities = range(greatest, least + 1)
         self._capacity = self.memory_info().total
@@ -56,6 +69,14 @@ class GpuDevice(GpuContext):
     @abstractmethod
     def configure(self, function: Any, binary: bytes, entry: str) -> list[int] | None:
         """Set a loaded function's attributes. Returns its parameters' sizes, if known."""
+
+    @abstractmethod
+    def open_blas(self) -> GpuBlas: ...
+
+    def blas(self) -> GpuBlas:
+        with self._opening_blas:
+            self._blas = self._blas or self.open_blas()
+            return self._blas
 
     def stream(self, priority: int) -> GpuStream:
         if not self.spare_words:  # at opening, and then only with thousands of streams at once
@@ -82,7 +103,9 @@ class GpuDevice(GpuContext):
     def event(self, timer: bool) -> GpuEvent:
         return GpuEvent(self, timer)
 
-    def load(self, binary: bytes, entry: str) -> GpuFunction:
+    def load(self, binary: bytes, entry: str) -> Function:
+        if entry == BLAS_ENTRY:
+            return self.blas()
         action = f"loading kernel {entry}"
         module = self.call(action, self.driver.load_module, binary, error_type=KernelError)
         try:
@@ -126,6 +149,9 @@ class GpuDevice(GpuContext):
             self.call("advising", self.driver.advise, address, nbytes, number + (not on), place)
 
     def close(self) -> None:
+        blas, self._blas = self._blas, None
+        if blas:
+            blas.close()
         while self._modules:
             module, _binary = self._modules.pop()
             self.release(self.driver.unload_module, module)

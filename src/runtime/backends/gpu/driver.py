@@ -159,12 +159,12 @@ class Driver:
 
     def __post_init__(self) -> None:
         for name in _UNSAFE_IN_CAPTURE:
-            setattr(self, name, self._relaxed(getattr(self, name)))
-        self.allocate = {memory: self._relaxed(call) for memory, call in self.allocate.items()}
-        self.free = {memory: self._relaxed(call) for memory, call in self.free.items()}
+            setattr(self, name, self.relaxed(getattr(self, name)))
+        self.allocate = {memory: self.relaxed(call) for memory, call in self.allocate.items()}
+        self.free = {memory: self.relaxed(call) for memory, call in self.free.items()}
         os.register_at_fork(after_in_child=self._disconnect)
 
-    def _relaxed(self, call: Call) -> Call:
+    def relaxed(self, call: Call) -> Call:
         """The call, exempt from the restrictions of any capture that is under way.
 
         While one thread captures in global mode, as `torch.cuda.graph` does, an unsafe call on any

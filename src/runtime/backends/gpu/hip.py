@@ -24,6 +24,7 @@ from runtime.backends.gpu.driver import (
     is_present,
     note_initialised,
 )
+from runtime.backends.gpu.hip_blas import Hipblas
 from runtime.backends.gpu.hip_graph import HipGraph
 from runtime.backends.gpu.rocm import ROCM_ADVICE
 from runtime.backends.gpu.rtc import Hiprtc
@@ -211,6 +212,9 @@ class HipDevice(GpuDevice):
         _roctx()  # The search is too slow for the event loop, where ranges start.
         target = replace(gpu_target(info.processors), max_graph_updates=4096)
         super().__init__(_driver(hip), (self._enter, self._leave), info, target)
+
+    def open_blas(self) -> Hipblas:
+        return Hipblas(self, self._hip)
 
     def graph(self) -> HipGraph:
         return HipGraph(self, self._hip)

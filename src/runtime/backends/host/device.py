@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.backends.host.blas import HostBlas
 from runtime.backends.host.compiler import HostCompiler
 from runtime.backends.host.graph import HostGraph
 from runtime.backends.host.stream import HostEvent, HostFunction, HostStream
 from runtime.backends.interface import (
     ALIGNMENT,
+    BLAS_ENTRY,
     Advice,
     Device,
     DeviceInfo,
@@ -75,13 +77,18 @@ class HostDevice(Device):
     def graph(self) -> HostGraph:
         return HostGraph(self._in_flight)
 
-    def load(self, binary: bytes, entry: str) -> HostFunction:
+    def load(self, binary: bytes, entry: str) -> HostFunction | HostBlas:
+        if entry == BLAS_ENTRY:
+            return self.blas()
         if binary not in _libraries:
             with tempfile.NamedTemporaryFile(prefix=f"{uuid.uuid4().hex}-", suffix=".so") as file:
                 file.write(binary)
                 file.flush()
                 _libraries[binary] = ctypes.CDLL(file.name)
         return HostFunction(_libraries[binary], entry, self._helpers)
+
+    def blas(self) -> HostBlas:
+        return HostBlas()
 
     def allocate(self, nbytes: int, memory: Memory) -> int:
         try:

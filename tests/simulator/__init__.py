@@ -6,9 +6,10 @@ Where `install` has found nothing to simulate, the controls do nothing and the r
 import ctypes
 import os
 import platform
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 
 from runtime.backends.gpu import cuda, hip
 from simulator import build
@@ -41,7 +42,20 @@ def install():
     for policy in policies:
         compiler = build.KernelCompiler(policy, _before_compiling)
         _VENDORS[policy][1].compiler_for = staticmethod(lambda _, compiler=compiler: compiler)
+    if "cuda" in policies:
+        _stand_in_for_cublas()
+    if "hip" in policies:
+        ctypes.CDLL(str(build.alias(path, "libhipblas.so")))
     return policies
+
+
+def _stand_in_for_cublas():
+    """Not by taking its soname, which would break a build of PyTorch that links to the real one."""
+    with suppress(ImportError):
+        loader = import_module("nvmath.bindings._internal.cublas")
+        found = SimpleNamespace(_handle_uint=_library._handle)
+        loader.load_nvidia_dynamic_lib = lambda name: found
+        loader._inspect_function_pointers()  # now, before anything can load the real one
 
 
 def reset(seed=0):
@@ -60,7 +74,7 @@ def calls():
 
 
 def live():
-    """The bytes, allocations, streams, events, graphs and modules that exist, on all devices."""
+    """The bytes, allocations, streams, events, graphs, modules and BLAS handles that exist."""
     return _report("live")
 
 

@@ -52,12 +52,23 @@ def library(soname, name):
     key = hashlib.sha256(repr([command(), LIBRARY, soname, sources]).encode()).hexdigest()[:16]
     directory = HERE / "__pycache__" / key
     directory.mkdir(parents=True, exist_ok=True)
-    path, draft = directory / name, directory / "draft.so"
-    with open(directory / "lock", "w") as lock:
+    return _built(directory / name, soname, [HERE / "simulator.cpp"])
+
+
+def alias(simulator, name):
+    """The path of an empty library with that file name, which leads to the simulator."""
+    return _built(
+        simulator.with_name(name), "libalias.so", ["-Wl,--no-as-needed", simulator, "-xc++", "-"]
+    )
+
+
+def _built(path, soname, inputs):
+    draft = path.with_name("draft.so")
+    with open(path.with_name("lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            files = [f"-Wl,-soname,{soname}", HERE / "simulator.cpp", "-o", draft]
-            subprocess.run([*command(), *LIBRARY, *files], check=True)
+            arguments = [*LIBRARY, f"-Wl,-soname,{soname}", *inputs, "-o", draft]
+            subprocess.run([*command(), *arguments], check=True, input=b"")
             draft.rename(path)
     return path
 

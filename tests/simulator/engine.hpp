@@ -5,6 +5,8 @@
 #include <signal.h>
 #include <sys/prctl.h>
 
+#include <functional>
+
 #include "kernel.hpp"
 
 namespace sim {
@@ -21,6 +23,17 @@ struct Condition : Object {
   bool resets = false, used = false;
 };
 
+struct Range {
+  Word address;
+  size_t size;
+};
+
+// A kernel of a vendor's library, which the simulator computes itself.
+struct LibraryCall {
+  vector<Range> ranges;  // All the memory that it touches.
+  std::function<void()> run;
+};
+
 struct Work {
   Kind kind = EMPTY;
   Launch launch;
@@ -31,6 +44,7 @@ struct Work {
   shared_ptr<Graph> body;
   shared_ptr<Condition> condition;
   bool repeats = false;
+  shared_ptr<const LibraryCall> library;  // For a KERNEL that has no launch.
 };
 
 struct Node : Object {
@@ -212,11 +226,24 @@ inline void run_kernel(const Op& op) {
   else finish(op);
 }
 
-inline void run_transfer(Gpu& gpu, const Work& work) {
-  for (Word address : {work.destination, work.kind == COPY ? work.source : work.destination}) {
-    if (!check_range(gpu, address, work.size)) return set_fault(gpu, ILLEGAL_ADDRESS);
+// Lets the device thread reach some memory, or faults the device.
+inline bool reach(Gpu& gpu, const vector<Range>& ranges) {
+  for (auto [address, size] : ranges) {
+    if (!check_range(gpu, address, size)) return set_fault(gpu, ILLEGAL_ADDRESS), false;
     if (Allocation* allocation = holding(address)) set_open(*allocation, true);
   }
+  return true;
+}
+
+inline void run_library_call(Gpu& gpu, const LibraryCall& call) {
+  if (!reach(gpu, call.ranges)) return;
+  Unlock unlock;
+  call.run();
+}
+
+inline void run_transfer(Gpu& gpu, const Work& work) {
+  Word source = work.kind == COPY ? work.source : work.destination;
+  if (!reach(gpu, {{work.destination, work.size}, {source, work.size}})) return;
   Unlock unlock;
   auto destination = reinterpret_cast<void*>(work.destination);
   if (work.kind == FILL) memset(destination, work.byte, work.size);
@@ -236,7 +263,8 @@ inline void store_word(const Work& work) {
 inline void advance(const Op& op) {
   if (!op->work || op->gpu->fault) return finish(op);
   const Work& work = *op->work;
-  if (work.kind == KERNEL) return run_kernel(op);
+  if (work.library) run_library_call(*op->gpu, *work.library);
+  else if (work.kind == KERNEL) return run_kernel(op);
   if (work.kind == COPY || work.kind == FILL) run_transfer(*op->gpu, work);
   if (work.kind == WORD || work.kind == COUNT) store_word(work);
   bool may_enter = work.body && (!op->entered || work.repeats);

@@ -1,5 +1,6 @@
-// The whole library: both fronts, and the controls that the Python package calls.
+// The whole library: the fronts, and the controls that the Python package calls.
 
+#include "blas_fronts.hpp"
 #include "cuda.hpp"
 #include "hip.hpp"
 
@@ -101,7 +102,8 @@ EXPORT const char* sim_calls() {
 EXPORT const char* sim_live() {
   Lock lock;
   std::map<std::string, long> counts;
-  for (auto name : {"bytes", "allocations", "streams", "events", "graphs", "modules"}) counts[name];
+  for (auto name : {"bytes", "allocations", "streams", "events", "graphs", "modules", "blas"})
+    counts[name];
   for (auto& [end, allocation] : allocations) {
     if (allocation.freed) continue;
     counts["bytes"] += allocation.size;
@@ -113,6 +115,7 @@ EXPORT const char* sim_live() {
     if (dynamic_cast<Event*>(object)) ++counts["events"];
     if (dynamic_cast<Graph*>(object) || dynamic_cast<Executable*>(object)) ++counts["graphs"];
     if (dynamic_cast<Module*>(object)) ++counts["modules"];
+    if (dynamic_cast<Blas*>(object)) ++counts["blas"];
   }
   return report(counts);
 }

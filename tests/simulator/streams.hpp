@@ -109,7 +109,7 @@ inline void launch_graph(Handle handle, Handle stream_handle) {
     for (auto& node : executable->graph->nodes) {
       const Work& work = *node->work;
       if (work.kind == RECORD) set_record(work.event, start);
-      if (work.kind != KERNEL || !work.launch.function->signals) continue;
+      if (!work.launch.function || !work.launch.function->signals) continue;
       auto& words = work.launch.arguments;
       start->work = std::make_shared<Work>(Work{COUNT, {}, words[0], words[1]});
     }

@@ -45,20 +45,34 @@ class OpaqueCommand(RunCommand):
         self.accesses = [each for each in self.args if isinstance(each, Access)]
         self.reads = tuple(each.buffer for each in self.accesses if each.reads)
         self.writes = tuple(each.buffer for each in self.accesses if each.writes)
+        for argument in self.args:
+            _refuse_found_length(name, argument)
         for buffer in self.writes:
-            if buffer.storage.readonly:
+            if buffer.readonly:
                 raise ValueError(
-                    f"{name} may write {buffer!r}, but inputs and constants are read-only; "
-                    "pass it as read(...) if it is only read"
+                    f"{name} may write {buffer!r}, but inputs, constants and broadcast views are "
+                    "read-only; pass it as read(...) if it is only read"
                 )
 
     @property
     def replaces(self) -> tuple[Buffer, ...]:
-        return tuple(each.buffer for each in self.accesses if not each.reads)
+        return tuple(each.buffer for each in self.accesses if not each.reads and each.buffer.exact)
 
     @property
     def variables(self) -> frozenset[Size]:
         return super().variables | variables(self.args)
+
+
+def _refuse_found_length(name: str, argument: object) -> None:
+    given = argument.buffer if isinstance(argument, Access) else argument
+    dims = [*given.shape, *given.variables] if isinstance(given, Buffer) else [given]
+    if any(
+        getattr(dim, "found", False) for dim in [*dims, *variables(dims)] if isinstance(dim, Size)
+    ):
+        raise TypeError(
+            f"{name} was given {given!r}, whose length is found on the device. "
+            "A task or a raw kernel cannot take such a length, but a @kernel can"
+        )
 
 
 def refuse_host_array(name: str, argument: object) -> None:

@@ -1,0 +1,33 @@
+"""What tasks and raw kernels refuse, and what they promise, given views and sizes."""
+
+import pytest
+from support import ignore
+
+from runtime import Size, host_task, read, stream_task, write
+from scheduler import Graph
+
+
+class Found(Size):
+    found = True
+
+
+@pytest.mark.parametrize("task", [host_task, stream_task])
+def test_a_length_that_is_found_on_the_device_is_refused(task):
+    x, count = Graph().zeros(8, "float32"), Found(8)
+    for argument in (count, count + 1, x[:count], read(x[:count]), write(x[:count][0])):
+        with pytest.raises(TypeError, match=r"found on the device.*@kernel can"):
+            task(ignore, argument)
+
+
+def test_a_broadcast_view_can_only_be_read():
+    repeated = Graph().zeros(3, "float32").broadcast_to((2, 3))
+    host_task(ignore, read(repeated))
+    with pytest.raises(ValueError, match="read-only"):
+        host_task(ignore, repeated)
+
+
+def test_part_of_a_reshaped_view_does_not_replace_all_that_it_may_overlap():
+    rows = Graph().zeros(6, "float32").reshape(2, 3)
+    assert host_task(ignore, write(rows)).overwrites == (rows,)
+    part = host_task(ignore, write(rows[0]))
+    assert part.overwrites == part.replaces == ()

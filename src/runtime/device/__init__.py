@@ -4,6 +4,6 @@ From the bottom up: `resources` is all that an open runner owns, and `queue` sub
 `transfer` copies values, with `values` to convert them and `staging` for pinned memory. `interop`
 shares them, through `dlpack`. `tasks` are the commands that call users' code; `host_command` is
 their interface, `recording` captures one, and `libraries` looks after PyTorch and CuPy.
- `array` and `runner` are the public classes over all
-that. It may import every other folder of the runtime.
+`products` are commands of the same kind that call the device's BLAS. `array` and `runner` are the
+public classes over all that. It may import every other folder of the runtime.
 """

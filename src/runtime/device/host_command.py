@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from runtime.backends.interface import Target
+from runtime.backends.interface import Stream, Target
 from runtime.device.resources import Resources
 from runtime.model.buffer import Storage
 from runtime.model.opaque import OpaqueCommand
 from runtime.model.size import MAXIMA, Sizes
-from runtime.streams.host_step import HostStep
+from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
+
+_LAUNCH_SECONDS = 3e-6  # the least that a driver takes
 
 Locate: TypeAlias = Callable[[Storage], tuple[int, object]]
 """Gives a storage's address, and an object that keeps that memory alive."""
@@ -42,3 +45,14 @@ class HostCommand(OpaqueCommand, ABC):
     @abstractmethod
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
         """Do its work, in the step's thread. It changes no buffer unless `may_write` agrees."""
+
+
+def enqueue_on_stream(step: HostStep, call: Callable[[Stream], None]) -> None:
+    """Have another library put its work on a step's stream."""
+    start = time.perf_counter()
+    try:
+        call(step.stream.native)
+    finally:
+        # In a longer call it may have filled the stream, where our next launch would block.
+        if time.perf_counter() - start > HOST_STEP_CALLS * _LAUNCH_SECONDS:
+            step.wait_for_device()

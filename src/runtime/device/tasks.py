@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from runtime.backends.interface import Stream, Target
 from runtime.concurrency.wakeups import run_blocking
 from runtime.device import dlpack
 from runtime.device.array import Array, borrow
-from runtime.device.host_command import HostCommand, Placement
+from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
 from runtime.device.libraries import streams_over
 from runtime.device.recording import Recording
 from runtime.device.resources import extent_of
@@ -28,10 +27,8 @@ from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Program
 from runtime.model.opaque import Access, read
 from runtime.model.size import Size
-from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
+from runtime.streams.host_step import HostStep
 from runtime.streams.pool import host_view
-
-_LAUNCH_SECONDS = 3e-6  # the least that a driver takes
 
 
 class _Task(HostCommand):
@@ -195,13 +192,7 @@ class StreamTask(_Task):
 
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
         if may_write():
-            start = time.perf_counter()
-            try:
-                self.call(step.stream.native, placement)
-            finally:
-                # In a longer call it may have filled the stream, where our next launch would block.
-                if time.perf_counter() - start > HOST_STEP_CALLS * _LAUNCH_SECONDS:
-                    step.wait_for_device()
+            enqueue_on_stream(step, partial(self.call, placement=placement))
 
 
 def _address(value: Any) -> int | None:

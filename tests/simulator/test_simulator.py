@@ -385,7 +385,8 @@ def test_memory_runs_out_and_is_counted(rig):
     simulator.limit_memory(1000)
     rig.allocate(100), rig.stream(), rig.event(), rig.graph(), rig.kernel("trap")
     grown = {kind: count - before[kind] for kind, count in simulator.live().items()}
-    assert grown == dict.fromkeys(before, 1) | {"bytes": 800, "modules": 1 + (rig.policy == "cuda")}
+    assert grown.pop("blas") == 0
+    assert grown == dict.fromkeys(grown, 1) | {"bytes": 800, "modules": 1 + (rig.policy == "cuda")}
     assert rig.device.memory_info().free == 200
     with pytest.raises(OutOfMemory):
         rig.allocate(26)

@@ -9,6 +9,7 @@ import numpy as np
 
 from runtime.model.buffer import Buffer
 from runtime.model.command import RunCommand
+from runtime.model.found import refuse_found
 from runtime.model.size import Size, variables
 
 
@@ -45,8 +46,8 @@ class OpaqueCommand(RunCommand):
         self.accesses = [each for each in self.args if isinstance(each, Access)]
         self.reads = tuple(each.buffer for each in self.accesses if each.reads)
         self.writes = tuple(each.buffer for each in self.accesses if each.writes)
-        for argument in self.args:
-            _refuse_found_length(name, argument)
+        given = [each.buffer if isinstance(each, Access) else each for each in self.args]
+        refuse_found(f"{name}, like any task or raw kernel,", *given)
         for buffer in self.writes:
             if buffer.readonly:
                 raise ValueError(
@@ -61,18 +62,6 @@ class OpaqueCommand(RunCommand):
     @property
     def variables(self) -> frozenset[Size]:
         return super().variables | variables(self.args)
-
-
-def _refuse_found_length(name: str, argument: object) -> None:
-    given = argument.buffer if isinstance(argument, Access) else argument
-    dims = [*given.shape, *given.variables] if isinstance(given, Buffer) else [given]
-    if any(
-        getattr(dim, "found", False) for dim in [*dims, *variables(dims)] if isinstance(dim, Size)
-    ):
-        raise TypeError(
-            f"{name} was given {given!r}, whose length is found on the device. "
-            "A task or a raw kernel cannot take such a length, but a @kernel can"
-        )
 
 
 def refuse_host_array(name: str, argument: object) -> None:

@@ -3,19 +3,18 @@
 import pytest
 from support import ignore
 
-from runtime import Size, host_task, read, stream_task, write
+from runtime import host_task, read, stream_task, write
+from runtime.model.size import FoundSize
 from scheduler import Graph
-
-
-class Found(Size):
-    found = True
 
 
 @pytest.mark.parametrize("task", [host_task, stream_task])
 def test_a_length_that_is_found_on_the_device_is_refused(task):
-    x, count = Graph().zeros(8, "float32"), Found(8)
-    for argument in (count, count + 1, x[:count], read(x[:count]), write(x[:count][0])):
-        with pytest.raises(TypeError, match=r"found on the device.*@kernel can"):
+    g = Graph()
+    count = FoundSize(8, g.zeros((), "int64"), "count")
+    x = g.zeros(count, "float32")
+    for argument in (count, count + 1, x, read(x), write(x)):
+        with pytest.raises(TypeError, match=r"any task.*cannot take.*found on the device.*kernel"):
             task(ignore, argument)
 
 

@@ -10,6 +10,7 @@ from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import KernelCommand, first_element
 from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
+from runtime.language.codegen.axis_program import Traits
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
 from runtime.language.codegen.launch import SHORT_AXIS, launch_model
 from runtime.limits import MAX_WORDS
@@ -24,6 +25,7 @@ _MOST_PARTS = 64
 _MOST_ITEM_COST = 1024  # a reduction has fewer threads, and costlier items gain little by fusing
 _LONGEST_KNOWN_STRIDE = 32  # longer ones make no loop faster, only more programs to compile
 _VECTOR = 8  # results
+_SHARING_LINES = 4
 _EXPANSION = 4  # a result this many times larger than its operands is kept out of memory at a cost
 
 
@@ -41,26 +43,7 @@ class FusedReduction(LaunchCommand):
         self.overwrites = producer.overwrites + reduction.overwrites
         pairs = zip(producer.buffers, producer.program.buffers, strict=True)
         self._views = [(buffer, each.unit_stride) for buffer, each in pairs if not each.private]
-        (source,) = reduction.reads
-        axis, *others = reduction.axes
-        length = source.shape[axis]
-        short = length if isinstance(length, int) and length <= SHORT_AXIS and not others else 0
-        # Results are taken in the order of memory, but the host needs enough to fill a vector.
-        enough = _VECTOR if short and launch_model(target).runs_strips else 2
-        _, lengths, strides = source.layout()
-        kept = [each for each in range(source.ndim) if each not in reduction.axes]
-        kept.sort(key=lambda each: (min(lengths[each], enough), -abs(strides[each])))
-        self.program = FusedAxisProgram(
-            reduction.program,
-            producer.program,
-            next(n for n, each in enumerate(producer.buffers) if each.same_view(source)),
-            tuple(kept),
-            reduction.axes,
-            tuple([_known_strides(buffer) for buffer, _ in self._views]),
-            any(one.overlaps(other) for one in producer.reads for other in producer.writes),
-            short,
-            bool(short) and _known_strides(source)[axis] == 1,
-        )
+        self.program = _program(producer, reduction, [each for each, _ in self._views], target)
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -130,6 +113,34 @@ def _gains(producer: KernelCommand, reduction: AxisReduction, target: Target) ->
     slowed = program.strip or len(reduction.axes) > 1
     operands = sum(each.nbytes() for each in {buffer.storage for buffer in producer.reads})
     return not slowed or resolve(reduction.reads[0].nbytes) > _EXPANSION * operands
+
+
+def _program(
+    producer: KernelCommand, reduction: AxisReduction, views: list[Buffer], target: Target
+) -> FusedAxisProgram:
+    """`views` are the producer's buffers that are in memory."""
+    (source,), (axis, *others), model = reduction.reads, reduction.axes, launch_model(target)
+    length = source.shape[axis]
+    short = length if isinstance(length, int) and length <= SHORT_AXIS and not others else 0
+    # Results are taken in the order of memory, but the host needs enough to fill a vector.
+    enough = _VECTOR if short and model.runs_strips else 2
+    _, lengths, strides = source.layout()
+    kept = [each for each in range(source.ndim) if each not in reduction.axes]
+    kept.sort(key=lambda each: (min(lengths[each], enough), -abs(strides[each])))
+    known = tuple(map(_known_strides, views))
+    in_place = any(one.overlaps(other) for one in producer.reads for other in producer.writes)
+    traits = Traits(True, in_place, short, bool(short) and _known_strides(source)[axis] == 1)
+    if traits.in_rows and not model.runs_strips:
+        traits = traits._replace(width=model.tile_shape(1, short, across=False).width)
+    elif traits.in_rows and len(kept) > 1 and producer.program.small:
+        # Lines gain by sharing an operand that has to be transposed, as `p` in `q[:, None] - p`.
+        whole = [each for each in known if len(each) == source.ndim]
+        if any(each[kept[-2]] == 0 and each[kept[-1]] not in (0, 1) for each in whole):
+            traits = traits._replace(lines=_SHARING_LINES)
+    element = next(n for n, each in enumerate(producer.buffers) if each.same_view(source))
+    return FusedAxisProgram(
+        reduction.program, producer.program, element, tuple(kept), reduction.axes, known, traits
+    )
 
 
 def _known_strides(buffer: Buffer) -> KnownStrides:

@@ -36,6 +36,33 @@ def tiling_words(kept: list[Axis], folded: list[Axis], tiling: Tiling) -> list[i
     return [*axes(kept), *(axis.target_stride for axis in kept), *axes(folded), *tiling]
 
 
+class Traits(NamedTuple):
+    """What the headers know when compiling. Each is a constant of `Work`, in capitals."""
+
+    fused: bool = False
+    in_place: bool = False
+    """Whether the producer changes what it reads, so that no element may be computed twice."""
+    length: int = 0
+    """That of the one folded axis, if it is short and fixed. Without it, the rest are unused."""
+    in_rows: bool = False
+    """Whether that axis is the source's innermost."""
+    width: int = 0
+    """On a GPU, that of every tile, if `in_rows`."""
+    lines: int = 1
+    """On the host, how many neighbouring lines of results to compute together, if `in_rows`."""
+
+
+class Reader(NamedTuple):
+    """The C++ that gets one element of a source. See `Work::read` in reducers.hpp."""
+
+    words: list[Word]
+    definitions: list[str]
+    members: list[str]
+    statements: list[str]
+    value: str
+    traits: Traits = Traits()
+
+
 @dataclass(frozen=True)
 class AxisProgram:
     key: str
@@ -66,9 +93,10 @@ class AxisProgram:
         methods = [
             f"using Reducer = {reducer};",
             *reader.members,
-            f"static constexpr bool FUSED = {str(bool(reader.statements)).lower()};",
-            f"static constexpr bool IN_PLACE = {str(reader.in_place).lower()};",
-            f"static constexpr int LENGTH = {reader.length}, WIDTH = {reader.width};",
+            *(
+                f"static constexpr int {k.upper()} = {v:d};"
+                for k, v in reader.traits._asdict().items()
+            ),
             *emit.braced(read, [*reader.statements, lifted]),
             "AB_INLINE void write(i64 offset, Reducer::State state) const {",
             f"  put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
@@ -77,16 +105,3 @@ class AxisProgram:
         space = f"Tiling<{self.kept}, {self.folded}>"
         entry = EntryPoint(name, "launch_axes", space, self.words + reader.words, AXIS_BLOCK)
         return entry.source(launch_model(target), chained, definition + reader.definitions, methods)
-
-
-class Reader(NamedTuple):
-    """The C++ that gets one element of a source. See `Work::read` in reducers.hpp."""
-
-    words: list[Word]
-    definitions: list[str]
-    members: list[str]
-    statements: list[str]
-    value: str
-    in_place: bool = False
-    length: int = 0
-    width: int = 0

@@ -8,8 +8,7 @@ from itertools import groupby
 from runtime.backends.interface import Target
 from runtime.language.codegen import emit
 from runtime.language.codegen.arguments import Word
-from runtime.language.codegen.axis_program import AxisProgram, Reader
-from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.axis_program import AxisProgram, Reader, Traits
 from runtime.language.codegen.program import KernelProgram, program
 from runtime.language.tree import stem
 
@@ -28,12 +27,7 @@ class FusedAxisProgram:
     folded: tuple[int, ...]
     strides: tuple[KnownStrides, ...]
     """For each of the producer's buffers that is not private."""
-    in_place: bool
-    """Whether the producer writes to memory that it reads."""
-    length: int
-    """That of a short axis that is the only one folded and is fixed, or else 0."""
-    in_rows: bool
-    """Whether that axis is the source's innermost."""
+    traits: Traits
 
     @property
     def entry(self) -> str:
@@ -52,19 +46,7 @@ class FusedAxisProgram:
         members += [f"mutable Register<{emit.value_type(held.type)}> {name}{{}};"] * held.private
         index = ", ".join(f"index.along[{axis}]" for axis in range(producer.rank))
         value = f"load({name}, anabranch::at({name}, {index}))"
-        # On a GPU, the tiles of short rows are as wide however many results there are.
-        model, length = launch_model(target), self.length
-        width = model.tile_shape(1, length, False).width * (self.in_rows and not model.runs_strips)
-        reader = Reader(
-            self._words(),
-            definitions,
-            members,
-            self._run_item(),
-            value,
-            self.in_place,
-            length,
-            width,
-        )
+        reader = Reader(self._words(), definitions, members, self._run_item(), value, self.traits)
         return self.reduction.source_with(reader, self.entry, target, chained)
 
     def _run_item(self) -> list[str]:

@@ -135,7 +135,7 @@ class HostChunks:
         return _wanted_chunks(items, reduces=True)
 
     def tile_shape(self, results: int, length: int, across: bool) -> TileShape:
-        across = results >= _FEW_RESULTS and (across or length <= SHORT_AXIS)
+        across = length <= SHORT_AXIS or (across and results >= _FEW_RESULTS)
         rows = max(_HOST_CHUNK // (length or 1), _FEW_RESULTS)
         width = _HOST_TILE if across else min(rows, _HOST_TILE)
         return TileShape(across, width, 64, _HOST_CHUNK // min(width, results or 1))

@@ -15,8 +15,10 @@ template <class Work> AB_INLINE void prefetch_ahead(const Work& work, i64 offset
   }
 }
 
-template <int Rank> AB_INLINE Index<Rank> further(Index<Rank> index, i64 steps) {
+// The index that is `steps` further along its line, and `lines` lines on.
+template <int Rank> AB_INLINE Index<Rank> further(Index<Rank> index, i64 steps, i64 lines = 0) {
   index.along[Rank - 1] += steps;
+  if constexpr (Rank > 1) index.along[Rank - 2] += lines;
   return index;
 }
 
@@ -29,6 +31,11 @@ AB_INLINE void for_lines(const Axes<Rank>& axes, i64 begin, i64 end, Line line) 
     count = lesser(end - begin, axes.grid.lengths[Rank - 1] - index.along[Rank - 1]);
     line(begin, index, offset_of(index, axes.strides), count);
   }
+}
+
+// Four rows at once keep more loads in flight, but two-word states would not vectorise.
+template <class State> AB_INLINE bool folds_fours(i64 kept_step) {
+  return sizeof(State) <= 8 && kept_step == 1;
 }
 
 template <int Depth, class Reducer, class Read> AB_INLINE auto fold_group(Read read, i64 at) {
@@ -50,25 +57,6 @@ AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, const
     };
     const auto group = fold_group<Depth, Reducer>(read, 0);
     tile.set(slot + k, Reducer::fold(tile.get(slot + k), group));
-  }
-}
-
-// As repeated calls of `fold_across`, for a short axis of fixed length. The states stay in
-// registers, and the compiler can load whole rows and transpose them.
-template <int Depth, class Work, class L, int Kept>
-AB_INLINE void fold_short(L& tile, i64 slot, i64 width, const Work& work, const Index<Kept>& index) {
-  using Reducer = typename Work::Reducer;
-  constexpr int GROUPED = Work::LENGTH / Depth * Depth;
-  AB_VECTOR
-  for (i64 k = 0; k < width; ++k) {
-    auto read = [&](i64 at) AB_LAMBDA { return work.read(0, at, further(index, k)); };
-    auto state = Reducer::identity();
-    AB_UNROLLED
-    for (int at = 0; at < GROUPED; at += Depth)
-      state = Reducer::fold(state, fold_group<Depth, Reducer>(read, at));
-    AB_UNROLLED
-    for (int at = GROUPED; at < Work::LENGTH; ++at) state = Reducer::fold(state, read(at));
-    tile.set(slot + k, state);
   }
 }
 
@@ -110,9 +98,78 @@ AB_INLINE void fold_pairs(const From& from, To& to, i64 slot, i64 count) {
     to.set(slot + k, Reducer::fold(from.get(2 * k), from.get(2 * k + 1)));
 }
 
+// Stores the `width` results from `index` on, whose states start at `slot`.
+template <class Work, int Kept, int Folded, class L>
+AB_INLINE void write_line(const Tiling<Kept, Folded>& tiling, const Work& work,
+                          const Index<Kept>& index, const L& states, i64 slot, i64 width) {
+  const i64 offset = offset_of(index, tiling.target_strides), step = tiling.target_strides[Kept - 1];
+  if (step == 1) {
+    for (i64 k = 0; k < width; ++k) work.write(offset + k, states.get(slot + k));
+    return;
+  }
+  AB_SCALAR
+  for (i64 k = 0; k < width; ++k) work.write(offset + k * step, states.get(slot + k));
+}
+
+// Finishes `width` results in each of `Lines` lines, in the order of repeated `fold_across`.
+template <int Depth, int Lines, class Work, int Kept>
+AB_INLINE void fold_short(const Tiling<Kept, 1>& tiling, const Work& work, const Index<Kept>& first,
+                          i64 width) {
+  using Reducer = typename Work::Reducer;
+  constexpr int GROUPED = Work::LENGTH / Depth * Depth, PIECE = AXIS_WIDTH / Lines;
+  Lanes<typename Reducer::State, AXIS_WIDTH> states;
+  for (i64 done = 0; done < width; done += PIECE) {
+    const i64 count = lesser<i64>(width - done, PIECE);
+    AB_VECTOR
+    for (i64 k = 0; k < count; ++k) {
+      AB_UNROLLED
+      for (int line = 0; line < Lines; ++line) {
+        const Index<Kept> index = further(first, done + k, line);
+        auto read = [&](i64 at) AB_LAMBDA { return work.read(0, at, index); };
+        auto state = Reducer::identity();
+        AB_UNROLLED
+        for (int at = 0; at < GROUPED; at += Depth)
+          state = Reducer::fold(state, fold_group<Depth, Reducer>(read, at));
+        AB_UNROLLED
+        for (int at = GROUPED; at < Work::LENGTH; ++at) state = Reducer::fold(state, read(at));
+        states.set(line * PIECE + k, state);
+      }
+    }
+    for (int line = 0; line < Lines; ++line)
+      write_line(tiling, work, further(first, done, line), states, line * PIECE, count);
+  }
+}
+
+// For an axis of a short, fixed `LENGTH`. The states stay in registers, and the compiler loads
+// whole rows and transposes them. `LINES` neighbouring lines of results share that work: the first
+// does them all, whichever tiles they lie in.
+template <class Work, int Kept>
+AB_INLINE int launch_short(u64* cursor, const Tiling<Kept, 1>& tiling, const Work& work,
+                           const LaunchContext& context) {
+  const Axes<Kept>& kept = tiling.kept;
+  auto line = [&](i64, Index<Kept> index, i64, i64 width) AB_LAMBDA {
+    if constexpr (Work::LINES > 1) {
+      const i64 number = index.along[Kept - 2], place = number % Work::LINES;
+      if (number - place + Work::LINES <= kept.grid.lengths[Kept - 2]) {
+        if (!place) fold_short<1, Work::LINES>(tiling, work, index, width);
+        return;
+      }
+    }
+    if constexpr (!Work::IN_ROWS && Work::LENGTH >= 4) {
+      if (folds_fours<typename Work::Reducer::State>(kept.strides[Kept - 1]))
+        return fold_short<4, 1>(tiling, work, index, width);
+    }
+    fold_short<1, 1>(tiling, work, index, width);
+  };
+  auto chunk = [&](i64 tile) AB_LAMBDA {
+    for_lines(kept, tile * tiling.width, lesser(kept.grid.count(), (tile + 1) * tiling.width), line);
+  };
+  return run_chunks(cursor, tiling.tiles, context, chunk, [] {});
+}
+
 template <class Work, int Kept, int Folded>
-AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const Work& work,
-                          const LaunchContext& context) {
+AB_INLINE int launch_tiles(u64* cursor, const Tiling<Kept, Folded>& tiling, const Work& work,
+                           const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   using State = typename Reducer::State;
   const Axes<Kept>& kept = tiling.kept;
@@ -128,17 +185,11 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
     Lanes<State, AXIS_WIDTH> tile;
     auto across = [&](i64 result, Index<Kept> index, i64 base, i64 width) AB_LAMBDA {
       const i64 slot = result - first;
-      // Four rows at once keep more loads in flight, but two-word states would not vectorise.
-      const bool fours = sizeof(State) <= 8 && kept_step == 1;
-      if constexpr (Work::LENGTH > 0) {
-        if (fours && Work::LENGTH >= 4) return fold_short<4>(tile, slot, width, work, index);
-        return fold_short<1>(tile, slot, width, work, index);
-      }
       for (i64 k = 0; k < width; ++k) tile.set(slot + k, Reducer::identity());
       for_lines(folded, begin, end, [&](i64 at, auto, i64 offset, i64 count) AB_LAMBDA {
         i64 k = 0;
         auto row = [&]() AB_LAMBDA { return base + offset + k * folded_step; };
-        for (; fours && k + 4 <= count; k += 4)
+        for (; folds_fours<State>(kept_step) && k + 4 <= count; k += 4)
           fold_across<4>(tile, slot, width, work, index, row(), 1, folded_step, at + k);
         for (; k < count; ++k)
           fold_across<1>(tile, slot, width, work, index, row(), kept_step, 0, at + k);
@@ -175,14 +226,7 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
         partials[split * results + result] = tile.get(result - first);
     } else {
       for_lines(kept, first, last, [&](i64 result, Index<Kept> index, i64, i64 width) AB_LAMBDA {
-        const i64 offset = offset_of(index, tiling.target_strides), slot = result - first;
-        const i64 step = tiling.target_strides[Kept - 1];
-        if (step == 1) {
-          for (i64 k = 0; k < width; ++k) work.write(offset + k, tile.get(slot + k));
-          return;
-        }
-        AB_SCALAR
-        for (i64 k = 0; k < width; ++k) work.write(offset + k * step, tile.get(slot + k));
+        write_line(tiling, work, index, tile, result - first, width);
       });
     }
   };
@@ -195,6 +239,13 @@ AB_INLINE int launch_axes(u64* cursor, const Tiling<Kept, Folded>& tiling, const
       work.write(offset_of(kept.grid.unravel(result), tiling.target_strides), total);
     }
   });
+}
+
+template <class Work, class T>
+AB_INLINE int launch_axes(u64* cursor, const T& tiling, const Work& work,
+                          const LaunchContext& context) {
+  if constexpr (Work::LENGTH > 0) return launch_short(cursor, tiling, work, context);
+  else return launch_tiles(cursor, tiling, work, context);
 }
 
 }  // namespace anabranch

@@ -97,12 +97,8 @@ template <i64 Value> AB_INLINE i64 known(i64) { return Value; }
 //
 // `Work::read(offset, at, index)` gives contribution number `at` to the result at `index`. A plain
 // reduction loads it from `offset` in its source. One with a fused producer computes it from the
-// other two, and uses the source's strides only to fold in the same order. `Work` also has:
-//
-// - FUSED: whether it has a producer.
-// - IN_PLACE: whether that changes what it reads, so that no element may be computed twice.
-// - LENGTH: the number of contributions to a result, if that is small and fixed. Else 0.
-// - WIDTH: `width`, if LENGTH settles that and `across` is never set. Else 0.
+// other two, and uses the source's strides only to fold in the same order. `Traits` in
+// axis_program.py describes the constants of `Work`.
 template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;
   i64 target_strides[Kept];

@@ -129,7 +129,7 @@ def _program(
     kept.sort(key=lambda each: (min(lengths[each], enough), -abs(strides[each])))
     known = tuple(map(_known_strides, views))
     in_place = any(one.overlaps(other) for one in producer.reads for other in producer.writes)
-    traits = Traits(True, in_place, short, bool(short) and _known_strides(source)[axis] == 1)
+    traits = Traits(in_place, short, bool(short) and _known_strides(source)[axis] == 1)
     if traits.in_rows and not model.runs_strips:
         traits = traits._replace(width=model.tile_shape(1, short, across=False).width)
     elif traits.in_rows and len(kept) > 1 and producer.program.small:
@@ -137,9 +137,23 @@ def _program(
         whole = [each for each in known if len(each) == source.ndim]
         if any(each[kept[-2]] == 0 and each[kept[-1]] not in (0, 1) for each in whole):
             traits = traits._replace(lines=_SHARING_LINES)
+    streams = tuple(
+        number
+        for number in producer.program.read
+        if (each := producer.buffers[number]).shape == source.shape
+        and each.unit_stride
+        and 0 not in _known_strides(each)
+    )
     element = next(n for n, each in enumerate(producer.buffers) if each.same_view(source))
     return FusedAxisProgram(
-        reduction.program, producer.program, element, tuple(kept), reduction.axes, known, traits
+        reduction.program,
+        producer.program,
+        element,
+        tuple(kept),
+        reduction.axes,
+        known,
+        streams,
+        traits,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,7 +40,6 @@ def tiling_words(kept: list[Axis], folded: list[Axis], tiling: Tiling) -> list[i
 class Traits(NamedTuple):
     """What the headers know when compiling. Each is a constant of `Work`, in capitals."""
 
-    fused: bool = False
     in_place: bool = False
     """Whether the producer changes what it reads, so that no element may be computed twice."""
     length: int = 0
@@ -56,10 +56,15 @@ class Reader(NamedTuple):
     """The C++ that gets one element of a source. See `Work::read` in reducers.hpp."""
 
     words: list[Word]
-    definitions: list[str]
-    members: list[str]
-    statements: list[str]
     value: str
+    streams: list[str]
+    """The addresses for `Work::each_stream`."""
+    locate: Sequence[str] = ()
+    """The statements before `value` and before `streams`."""
+    compute: Sequence[str] = ()
+    """Those before `value` alone."""
+    members: Sequence[str] = ()
+    definitions: Sequence[str] = ()
     traits: Traits = Traits()
 
 
@@ -74,7 +79,9 @@ class AxisProgram:
 
     def source(self, target: Target, chained: bool = False) -> str:
         element = f"const {emit.stored_type(self.element)}*"
-        loader = Reader([Word(f"{element} source", element)], [], [], [], "decode(source[offset])")
+        loader = Reader(
+            [Word(f"{element} source", element)], "decode(source[offset])", ["source + offset"]
+        )
         return self.source_with(loader, self.entry, target, chained)
 
     @property
@@ -85,23 +92,25 @@ class AxisProgram:
         return [*[Word("")] * len(tiling), Word(f"{result} target", result)]
 
     def source_with(self, reader: Reader, name: str, target: Target, chained: bool) -> str:
-        fold = self.fold
+        fold, traits = self.fold, reader.traits._asdict()
         reducer, definition = emit.reducer(fold, "Custom")
         value = emit.converted(reader.value, self.element, fold.operand)
-        read = f"AB_INLINE Reducer::State read(i64 offset, i64 at, Index<{self.kept}> result) const"
+        place = f"i64 offset, i64 at, Index<{self.kept}> result"
+        read = f"AB_INLINE Reducer::State read({place}) const"
+        each_stream = f"template <class Use> AB_INLINE void each_stream({place}, Use use) const"
         lifted = f"return Reducer::lift({value}{', at' * fold.gives_index});"
         methods = [
             f"using Reducer = {reducer};",
             *reader.members,
-            *(
-                f"static constexpr int {k.upper()} = {v:d};"
-                for k, v in reader.traits._asdict().items()
-            ),
-            *emit.braced(read, [*reader.statements, lifted]),
+            *(f"static constexpr int {name.upper()} = {each:d};" for name, each in traits.items()),
+            *emit.braced(read, [*reader.locate, *reader.compute, lifted]),
+            *emit.braced(each_stream, [*reader.locate, *(f"use({e});" for e in reader.streams)]),
             "AB_INLINE void write(i64 offset, Reducer::State state) const {",
             f"  put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
             "}",
         ]
         space = f"Tiling<{self.kept}, {self.folded}>"
         entry = EntryPoint(name, "launch_axes", space, self.words + reader.words, AXIS_BLOCK)
-        return entry.source(launch_model(target), chained, definition + reader.definitions, methods)
+        return entry.source(
+            launch_model(target), chained, [*definition, *reader.definitions], methods
+        )

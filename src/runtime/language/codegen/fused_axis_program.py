@@ -27,6 +27,8 @@ class FusedAxisProgram:
     folded: tuple[int, ...]
     strides: tuple[KnownStrides, ...]
     """For each of the producer's buffers that is not private."""
+    streams: tuple[int, ...]
+    """The numbers of the buffers that it reads through in the order of the source's memory."""
     traits: Traits
 
     @property
@@ -34,38 +36,51 @@ class FusedAxisProgram:
         return f"{stem(self.producer.name)}_reduce_axes_kernel"
 
     def source(self, target: Target, chained: bool = False) -> str:
-        producer, name = self.producer, f"buffer{self.element}"
-        # An item's registers end with it, so the one that is reduced is a member of `Work` instead.
-        buffers = list(producer.buffers)
-        held, buffers[self.element] = (
-            buffers[self.element],
-            buffers[self.element]._replace(private=False),
+        along = [f"index.along[{axis}]" for axis in range(self.producer.rank)]
+
+        def place(number: int) -> str:
+            return f"anabranch::at(buffer{number}, {', '.join(along)})"
+
+        flat = along[0]
+        for axis in range(1, len(along)):
+            flat = f"({flat} * space.grid.lengths[{axis}] + {along[axis]})"
+        reader = Reader(
+            self._words(),
+            f"load(buffer{self.element}, {place(self.element)})",
+            [f"buffer{number}.data + i64({place(number)}.offset)" for number in self.streams],
+            self._index(),
+            [
+                "u32 failure = 0;",
+                "Reducer::State unused;",
+                f"item<UNCHECKED>(index, {flat}, failure, unused);",
+            ],
+            *self._item(),
+            self.traits,
         )
-        definitions, methods = program(producer.parts, tuple(buffers)).work(strip=0)
-        members = [line for line in methods if not line.startswith("using Reducer")]
-        members += [f"mutable Register<{emit.value_type(held.type)}> {name}{{}};"] * held.private
-        index = ", ".join(f"index.along[{axis}]" for axis in range(producer.rank))
-        value = f"load({name}, anabranch::at({name}, {index}))"
-        reader = Reader(self._words(), definitions, members, self._run_item(), value, self.traits)
         return self.reduction.source_with(reader, self.entry, target, chained)
 
-    def _run_item(self) -> list[str]:
-        def grid(field: str) -> str:
-            return ", ".join(f"space.grid.{field}[{axis}]" for axis in self.folded)
+    def _item(self) -> tuple[list[str], list[str]]:
+        """The members of `Work` that run one of the producer's items, and the functions they call."""
+        # An item's registers end with it, so the one that is reduced is a member of `Work` instead.
+        buffers, held = list(self.producer.buffers), self.producer.buffers[self.element]
+        buffers[self.element] = held._replace(private=False)
+        definitions, methods = program(self.producer.parts, tuple(buffers)).work(strip=0)
+        members = [line for line in methods if not line.startswith("using Reducer")]
+        register = f"mutable Register<{emit.value_type(held.type)}> buffer{self.element}{{}};"
+        return members + [register] * held.private, definitions
 
+    def _index(self) -> list[str]:
+        """Declares the producer's `index` for contribution `at` to `result`."""
+        fields = [
+            f"space.grid.{field}[{axis}]"
+            for field in ("lengths", "inverses")
+            for axis in self.folded
+        ]
         along = {axis: f"result.along[{number}]" for number, axis in enumerate(self.kept)}
         along |= {axis: f"inner.along[{number}]" for number, axis in enumerate(self.folded)}
-        rank, folded = len(along), f"Grid<{len(self.folded)}>"
-        flat = along[0]
-        for axis in range(1, rank):
-            flat = f"({flat} * space.grid.lengths[{axis}] + {along[axis]})"
         return [
-            f"const {folded} grid = {{{{{grid('lengths')}}}, {{{grid('inverses')}}}}};",
-            "const auto inner = grid.unravel(at);",
-            f"const Index<{rank}> index = {{{', '.join(along[axis] for axis in range(rank))}}};",
-            "u32 failure = 0;",
-            "Reducer::State unused;",
-            f"item<UNCHECKED>(index, {flat}, failure, unused);",
+            f"const auto inner = Grid<{len(self.folded)}>{{{', '.join(fields)}}}.unravel(at);",
+            f"const Index<{len(along)}> index = {{{', '.join(map(along.__getitem__, sorted(along)))}}};",
         ]
 
     def _words(self) -> list[Word]:

@@ -8,11 +8,12 @@ constexpr i64 AXIS_WIDTH = 1024;
 constexpr i64 ROW_LANES = 32, ROWS = 64;
 constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
 
-template <class Work> AB_INLINE void prefetch_ahead(const Work& work, i64 offset, i64 count) {
-  if constexpr (!Work::FUSED) {
-    for (u64 byte = 0; byte < count * sizeof *work.source; byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(work.source + offset) + AHEAD + byte);
-  }
+template <class Work, int Kept>
+AB_INLINE void prefetch_ahead(const Work& work, i64 offset, i64 at, Index<Kept> index, i64 count) {
+  work.each_stream(offset, at, index, [&](auto* first) AB_LAMBDA {
+    for (u64 byte = 0; byte < count * sizeof *first; byte += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(first) + AHEAD + byte);
+  });
 }
 
 // The index that is `steps` further along its line, and `lines` lines on.
@@ -50,7 +51,7 @@ template <int Depth, class Work, class L, int Kept>
 AB_INLINE void fold_across(L& tile, i64 slot, i64 width, const Work& work, const Index<Kept>& index,
                            i64 offset, i64 step, i64 pace, i64 at) {
   using Reducer = typename Work::Reducer;
-  if (pace == width) prefetch_ahead(work, offset, Depth * width);
+  if (pace == width) prefetch_ahead(work, offset, at, index, Depth * width);
   for (i64 k = 0; k < width; ++k) {
     auto read = [&](i64 row) AB_LAMBDA {
       return work.read(offset + k * step + row * pace, at + row, further(index, k));
@@ -76,7 +77,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, const Index<Kept>& index, 
   }
   i64 k = 0;
   for (; k + ROW_LANES <= count; k += ROW_LANES) {
-    prefetch_ahead(work, offset + k, ROW_LANES);
+    prefetch_ahead(work, offset + k, at + k, index, ROW_LANES);
     AB_VECTOR
     for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
   }

@@ -97,7 +97,8 @@ template <i64 Value> AB_INLINE i64 known(i64) { return Value; }
 //
 // `Work::read(offset, at, index)` gives contribution number `at` to the result at `index`. A plain
 // reduction loads it from `offset` in its source. One with a fused producer computes it from the
-// other two, and uses the source's strides only to fold in the same order. `Traits` in
+// other two, and uses the source's strides only to fold in the same order. `Work::each_stream`
+// gives that contribution's address in each buffer that is worth prefetching, and `Traits` in
 // axis_program.py describes the constants of `Work`.
 template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;

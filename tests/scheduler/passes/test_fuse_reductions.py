@@ -90,11 +90,43 @@ def test_a_broadcast_temporary_has_no_memory(target):
     assert layout(g, target).dag[0].members == tuple(g.dag)[:3]
 
 
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def layer_norm(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("target", [GPU, HOST])
+@pytest.mark.parametrize(
+    ("function", "launch"),
+    [
+        (softmax, "subtract+exp+reduce"),
+        (layer_norm, "subtract+multiply+reduce"),
+        (lambda x: x @ x[0], "multiply+reduce"),
+    ],
+)
+def test_numpy_expressions_fuse(function, launch, target):
+    g = Graph()
+    g.output("out", function(g.input("x", (g.size(max=64), g.size(max=999, name="m")), "f4")))
+    assert launch in launches(g, target)
+
+
+def test_a_length_found_on_the_device_is_not_fused():
+    g = Graph()
+    x = g.input("x", (50, 40), "f4")
+    g.output("out", (x[x[:, 0] > 0] * 2).sum(1))
+    assert "reduce" in launches(g)
+
+
 async def test_distances(runner):
     g = Graph()
     q, p = (g.input(name, (g.size(max=300, name=f"n{name}"), 16), "f4") for name in "qp")
     g.output("out", distances(g, q, p))
-    counts = [(5, 300), (1, 1), (0, 4), (3, 0), (9, 1), (2, 3)]
+    counts = [(9, 300), (1, 1), (0, 4), (3, 0), (9, 1), (2, 3)]
     calls = [{"q": normal(a, 16), "p": normal(b, 16) + 1} for a, b in counts]
     for inputs, result in zip(calls, await same_either_way(runner, g, *calls), strict=True):
         wanted = ((inputs["q"][:, None] - inputs["p"]) ** 2).sum(-1)

@@ -60,7 +60,7 @@ class FusedAxisProgram:
         return self.reduction.source_with(reader, self.entry, target, chained)
 
     def _item(self) -> tuple[list[str], list[str]]:
-        """The members of `Work` that run one of the producer's items, and the functions they call."""
+        """The members of `Work` that run one of the producer's items, and what they call."""
         # An item's registers end with it, so the one that is reduced is a member of `Work` instead.
         buffers, held = list(self.producer.buffers), self.producer.buffers[self.element]
         buffers[self.element] = held._replace(private=False)
@@ -78,9 +78,10 @@ class FusedAxisProgram:
         ]
         along = {axis: f"result.along[{number}]" for number, axis in enumerate(self.kept)}
         along |= {axis: f"inner.along[{number}]" for number, axis in enumerate(self.folded)}
+        index = ", ".join(along[axis] for axis in sorted(along))
         return [
             f"const auto inner = Grid<{len(self.folded)}>{{{', '.join(fields)}}}.unravel(at);",
-            f"const Index<{len(along)}> index = {{{', '.join(map(along.__getitem__, sorted(along)))}}};",
+            f"const Index<{len(along)}> index = {{{index}}};",
         ]
 
     def _words(self) -> list[Word]:

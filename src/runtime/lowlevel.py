@@ -33,12 +33,14 @@ from runtime.streams.pool import Block
 from runtime.streams.submission import Submission
 
 __all__ = [
-    "BLAS_DTYPES", "UFUNCS", "FoundSize", "algorithms", "finite_scalar", "matrix_product", "require",
+    "BLAS_DTYPES",
+    "UFUNCS",
     "Block",
     "Caller",
     "Condition",
     "Converter",
     "Event",
+    "FoundSize",
     "FusionProfile",
     "HazardTracker",
     "HostCommand",
@@ -57,12 +59,16 @@ __all__ = [
     "Storage",
     "Submission",
     "Target",
+    "algorithms",
     "array_maker",
     "checkpoint",
     "copy_of",
+    "finite_scalar",
     "found_rows",
     "fuse",
     "install_hint",
+    "matrix_product",
+    "require",
     "resources_of",
     "steer",
 ]

@@ -3,9 +3,9 @@
 import importlib
 from types import ModuleType
 
+from scheduler.arrays.buffer import GraphBuffer
 from scheduler.execution.admission import Statistics
 from scheduler.execution.run import Run
-from scheduler.arrays.buffer import GraphBuffer
 from scheduler.graph import Graph
 from scheduler.ir.control import Loop
 from scheduler.plan import Plan

@@ -139,12 +139,16 @@ class Graph:
             if command is not None:
                 self._builder.check_command(f"node {key!r}", command)
                 self._check_not_yet_reduced(key, command)
-        places = [builder.locate(node.key) if builder.has_node(node.key) else None for node in nodes]
+        places = [
+            builder.locate(node.key) if builder.has_node(node.key) else None for node in nodes
+        ]
         check_conflicts(nodes)
         body, own = builder.open[-1], {n.key for n, p in zip(nodes, places, strict=True) if not p}
         for (key, command, after, _), place in zip(nodes, places, strict=True):
             if place is None:
-                builder.insert(key, command, [places[e] or (body, nodes[e].key) for e in after], own)
+                builder.insert(
+                    key, command, [places[e] or (body, nodes[e].key) for e in after], own
+                )
                 body.dag.nodes[key].update(dag.nodes[key])
 
     def sum(self, buffer: Buffer, axis: Axis = None) -> GraphBuffer:
@@ -175,7 +179,7 @@ class Graph:
         return ordering.top_k(Operation("top_k", self._builder), x, k)
 
     def partition(self, x: Buffer, mask: Buffer) -> tuple[GraphBuffer, GraphBuffer]:
-        """The chosen values and then the others, each in their order, and the count of the chosen."""
+        """The chosen values and then the others, each in their order, and the first's count."""
         return ordering.partition(Operation("partition", self._builder), x, mask)
 
     def matmul(self, a: Buffer, b: Buffer, *, tf32: bool = False) -> GraphBuffer:

@@ -101,6 +101,10 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
             raise ValueError(f"the graph of {self!r} no longer exists")
         return builder
 
+    def now(self) -> Moment | None:
+        builder = self._builder()
+        return builder.now(self) if builder else None
+
     def _view(self, *parts: Any) -> Self:
         view = super()._view(*parts)
         view._builder = self._builder
@@ -110,7 +114,9 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
         """A copy is a plain buffer, so that a command is pickled without its graph."""
         return Buffer, (self.storage, self.spans, self.axes, self.frame)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, /, *inputs: Any, **keywords: Any
+    ) -> Any:
         if not all(isinstance(each, OPERANDS) for each in inputs) and method != "at":
             return NotImplemented
         if ufunc in OPERATIONS and method == "__call__":

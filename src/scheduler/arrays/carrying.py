@@ -30,14 +30,18 @@ def iterate(
         if while_ and flag is not None:
             wanted = call.array(while_(*carried))
             if wanted.ndim:
-                raise ValueError(f"{call.label}: while_ gave {wanted!r}; end it with .any() or .all()")
+                raise ValueError(
+                    f"{call.label}: while_ gave {wanted!r}; end it with .any() or .all()"
+                )
             converted(call, wanted, np.dtype(bool), flag)
 
     test()
     with loop(True if flag is None else flag):
         new = step(*carried)
         if several and not (isinstance(new, tuple | list) and len(new) == len(carried)):
-            raise TypeError(f"{call.label}: the step must return {len(carried)} values, not {new!r}")
+            raise TypeError(
+                f"{call.label}: the step must return {len(carried)} values, not {new!r}"
+            )
         _carry(call, new if several else [new], carried)
         test()
     if hasattr(values, "_make"):

@@ -69,7 +69,9 @@ def _inlined(call: Operation, value: Operand, shape: Shape) -> Operand:
     if not all(map(call.builder.is_unchanged, buffers, formula.moments)):
         return value
     out = call.result(shape, value.dtype)
-    call.add(formula.kernel.command(shape, out, *[_inlined(call, e, shape) for e in formula.operands]))
+    call.add(
+        formula.kernel.command(shape, out, *[_inlined(call, e, shape) for e in formula.operands])
+    )
     return out
 
 
@@ -96,7 +98,9 @@ def apply(
         apply(call, _same, [apply(call, function, operands, dtypes, dtype)], [None], dtype, target)
         return out
     # Copies are the same whatever they are for, so they share their compiled kernels.
-    kernel = _kernel("copy" if function is _same else call.name, function, tuple(dtypes), target.dtype)
+    kernel = _kernel(
+        "copy" if function is _same else call.name, function, tuple(dtypes), target.dtype
+    )
     call.add(kernel.command(shape, target, *operands))
     if out is None and not shape:
         length = 1 + sum(each.formula.length for each in buffers if each.formula)
@@ -159,7 +163,11 @@ def call_ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, dtype: Any = None
         if result.kind == "i" and exponent < 0:  # type: ignore[operator]
             raise ValueError(f"{call.label}: an integer cannot be raised to a negative power")
         if exponent == 2 or (exponent == 0.5 and result.kind == "f"):
-            ufunc, operands, casts = np.square if exponent == 2 else np.sqrt, operands[:1], casts[:1]
+            ufunc, operands, casts = (
+                np.square if exponent == 2 else np.sqrt,
+                operands[:1],
+                casts[:1],
+            )
     for place, each in enumerate(operands):
         if ufunc in _COMPARISONS and kinds[place] is int and dtypes[place].kind in "iu":
             casts[place] = None  # it need not fit the other's dtype
@@ -216,7 +224,13 @@ def where(condition: Any, x: Any, y: Any, /) -> GraphBuffer:
 
 @implements(np.clip)
 def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
 ) -> GraphBuffer:
     call = Operation("clip", a, a_min, a_max, min, max, out)
     result = source = call.array(a)
@@ -244,10 +258,11 @@ def _round(a: Any, decimals: int = 0) -> Any:
 
 def _part(place: int) -> Callable[[Any], Any]:
     def part(val: Any) -> Any:
-        x = Operation("imag" if place else "real", val).array(val)
+        call = Operation("imag" if place else "real", val)
+        x = call.array(val)
         if x.dtype.kind == "c":
             return x[..., None].view(np.finfo(x.dtype).dtype)[..., place]
-        return np.broadcast_to(np.zeros((), x.dtype, like=x), x.shape) if place else x
+        return call.array(x.dtype.type(0)).broadcast_to(x.shape) if place else x
 
     return part
 

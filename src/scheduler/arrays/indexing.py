@@ -15,7 +15,14 @@ from runtime.lowlevel import UFUNCS, FoundSize, algorithms
 from scheduler.arrays import elementwise
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import as_dtype, common_dtype, converted
-from scheduler.arrays.lengths import at_capacity, found_length, new_length, padded, require_equal, with_one_length
+from scheduler.arrays.lengths import (
+    at_capacity,
+    found_length,
+    new_length,
+    padded,
+    require_equal,
+    with_one_length,
+)
 from scheduler.arrays.operands import (
     Operand,
     Operation,
@@ -24,6 +31,7 @@ from scheduler.arrays.operands import (
     broadcast_shapes,
     element,
     named,
+    ndim_of,
     spread,
 )
 from scheduler.arrays.shapes import along, reshape
@@ -51,7 +59,11 @@ def _is_basic(x: GraphBuffer, key: Any) -> bool:
     if not found_length(x.shape):
         return True
     first = next(each for each in _expanded(parts, x.ndim) if each is not None)
-    return isinstance(first, slice) and first.start in (None, 0) and (first.stop, first.step or 1) == (None, 1)
+    return (
+        isinstance(first, slice)
+        and first.start in (None, 0)
+        and (first.stop, first.step or 1) == (None, 1)
+    )
 
 
 def _taken(part: Any) -> int:
@@ -75,7 +87,7 @@ def subscript(x: GraphBuffer, key: Any) -> GraphBuffer:
         view = Buffer.__getitem__(x, key)
         if not view.ndim and not any(each is ... for each in _parts(key)):
             view.is_scalar = True
-            view.indexed_at = x.indexed_at or ((builder := x._builder()) and builder.now(view))
+            view.indexed_at = x.indexed_at or view.now()
         return view
     call = Operation("index", x)
     if (mask := _whole_mask(call, x, key)) is not None:
@@ -95,7 +107,7 @@ def assign(x: GraphBuffer, key: Any, value: Any) -> None:
         target = Buffer.__getitem__(x, key)
         if not (isinstance(source, Buffer) and source.same_view(target)):  # as after x[key] += 1
             converted(call, _without_extra_axes(source, target.ndim), x.dtype, target)
-    elif (mask := _whole_mask(call, x, key)) is not None and not getattr(source, "ndim", 0):
+    elif (mask := _whole_mask(call, x, key)) is not None and not ndim_of(source):
         operands = [mask, as_dtype(call, source, x.dtype), x]
         elementwise.apply(call, np.where, operands, [None, x.dtype, None], x.dtype, x)
     else:
@@ -141,7 +153,8 @@ def flatnonzero(a: Any) -> GraphBuffer:
 
 @implements(np.nonzero)
 def nonzero(a: Any) -> tuple[Any, ...]:
-    rest, indices = flatnonzero(a), []
+    rest: Any = flatnonzero(a)
+    indices = []
     for length in a.shape[:0:-1]:
         rest, index = np.divmod(rest, length)
         indices.append(index)
@@ -216,7 +229,9 @@ def _selection(call: Operation, x: GraphBuffer, key: Any) -> _Selection:
         else:
             is_mask = isinstance(part, GraphBuffer) and part.dtype == bool
             masks += is_mask
-            indices += _mask_indices(call, part, x.shape[axis : axis + count]) if is_mask else [part]
+            indices += (
+                _mask_indices(call, part, x.shape[axis : axis + count]) if is_mask else [part]
+            )
             places += range(len(slices), len(slices) + count)
             slices += [_ALL] * count
         axis += count
@@ -224,11 +239,13 @@ def _selection(call: Operation, x: GraphBuffer, key: Any) -> _Selection:
         raise lacking("this subscript of a length that is found on the device")
     x = Buffer.__getitem__(x, tuple(slices))
     # NumPy puts the indices' axes first if a slice or a `...` stands between two of them.
-    advanced = [k for k, e in enumerate(given) if not (isinstance(e, slice) or e is None or e is ...)]
+    advanced = [
+        k for k, e in enumerate(given) if not (isinstance(e, slice) or e is None or e is ...)
+    ]
     before = places[0] if advanced[-1] - advanced[0] < len(advanced) else 0
     others = [each for each in range(x.ndim) if each not in places]
     x = x.transpose([*others[:before], *places, *others[before:]])
-    ndim = max(getattr(each, "ndim", 0) for each in indices)
+    ndim = max(map(ndim_of, indices))
     indices = with_one_length(call, indices, ndim)
     try:
         shape = broadcast_shapes(*[getattr(each, "shape", ()) for each in indices])
@@ -243,7 +260,7 @@ def _as_index(call: Operation, part: Any) -> Any:
         return part
     index = call.operand(np.zeros(0, np.int64) if isinstance(part, list) and not part else part)
     dtype = common_dtype(index)
-    if dtype.kind not in "iu" and not (dtype.kind == "b" and getattr(index, "ndim", 0)):
+    if dtype.kind not in "iu" and not (dtype.kind == "b" and ndim_of(index)):
         raise IndexError(f"{call.label} takes integers, slices and masks, not {dtype} values")
     return index
 
@@ -328,10 +345,15 @@ def _scatter(call: Operation, chosen: _Selection, value: Operand, ufunc: np.ufun
         converted(call, e, e.dtype) if isinstance(e, GraphBuffer) and e.overlaps(x) else e
         for e in (*chosen.indices, value)
     )
-    given = place, x, tuple(indices), as_dtype(call, value, x.dtype if not ufunc else common_dtype(x, value))
+    given = (
+        place,
+        x,
+        tuple(indices),
+        as_dtype(call, value, x.dtype if not ufunc else common_dtype(x, value)),
+    )
     if ufunc:
         call.add(named(_update, call.name).command(shape, *given, ufunc))
-    elif chosen.is_unique or not getattr(value, "ndim", 0):
+    elif chosen.is_unique or not ndim_of(value):
         call.add(named(_store, call.name).command(shape, *given))
     else:  # the last of the values for an element is kept
         latest = call.result(x.shape, np.int64)
@@ -358,7 +380,9 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> GraphBuffer:
     x = call.array(a) if axis is not None else reshape(call.array(a), -1)
     if common_dtype(index := call.operand(indices)).kind == "b":
         index = converted(call, index, np.dtype(np.int64))
-    return _gathered(call, _selection(call, x, along(normalize_axis_index(axis or 0, x.ndim), index)))
+    return _gathered(
+        call, _selection(call, x, along(normalize_axis_index(axis or 0, x.ndim), index))
+    )
 
 
 @cache

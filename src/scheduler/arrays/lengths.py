@@ -92,4 +92,6 @@ def with_one_length(call: Operation, values: list[Operand], ndim: int) -> list[O
     lengths.remove(common)
     for other in lengths:
         common = require_equal(call, common, other)
-    return [e.resized(common) if isinstance(e, GraphBuffer) and first(e) != 1 else e for e in values]
+    return [
+        e.resized(common) if isinstance(e, GraphBuffer) and first(e) != 1 else e for e in values
+    ]

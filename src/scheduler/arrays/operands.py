@@ -50,7 +50,7 @@ def _users_line() -> str:
 
 
 class Operation:
-    """One call of a NumPy function. Its nodes and results are named after it and the user's line."""
+    """One call of a NumPy function. Its nodes and results are named for it and the user's line."""
 
     def __init__(self, name: str, *arguments: object) -> None:
         """One of the `arguments` is a graph's builder, or is or holds one of its buffers."""
@@ -83,7 +83,8 @@ class Operation:
             return self.operand(stacked)
         values = Converter(None, self.label).as_numpy(value)
         Storage.declare((), values.dtype, self.label)  # it refuses strings and objects
-        return self._constant(values) if values.ndim else values[()]
+        number: Any = values[()]
+        return self._constant(values) if values.ndim else number
 
     def _constant(self, values: np.ndarray[Any, Any]) -> GraphBuffer:
         """An array that is used again with the same values is uploaded only once."""
@@ -146,6 +147,14 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif dim not in (1, result[place]):
                 raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
     return tuple(result)
+
+
+def longest(dim: int | Size) -> int:
+    return dim.max if isinstance(dim, Size) else dim
+
+
+def ndim_of(value: Operand) -> int:
+    return value.ndim if isinstance(value, GraphBuffer) else 0
 
 
 def spread(value: Operand, shape: Shape) -> Operand:

@@ -1,4 +1,4 @@
-"""Scans, sorts and searches. `runtime.algorithms` has their commands, which run along the last axis."""
+"""Scans, sorts and searches. `runtime.algorithms` has their commands, along the last axis."""
 
 from __future__ import annotations
 
@@ -12,8 +12,14 @@ from runtime import Sum
 from runtime.lowlevel import algorithms
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import astype, common_dtype
-from scheduler.arrays.lengths import at_capacity, extreme_value, found_length, padded, require_length
-from scheduler.arrays.operands import Operation, named
+from scheduler.arrays.lengths import (
+    at_capacity,
+    extreme_value,
+    found_length,
+    padded,
+    require_length,
+)
+from scheduler.arrays.operands import Operation, longest, named
 from scheduler.arrays.shapes import moveaxis, reshape
 
 
@@ -65,9 +71,11 @@ def _sorted(name: Literal["sort", "argsort"], a: Any, axis: int | None) -> Graph
     _check_ordered(call, x)
     out = call.result(x.shape, x.dtype if name == "sort" else np.int64)
     if not axis:  # the sort is stable, so what fills the unused room stays last
-        x = padded(call, x, extreme_value(x.dtype, greatest=True) if x.dtype.kind in "biu" else np.nan)
-    results = (_last(out, axis), None) if name == "sort" else (None, _last(out, axis))
-    call.add(*algorithms.sort(_last(x, axis), *results, call.result))
+        x = padded(
+            call, x, extreme_value(x.dtype, greatest=True) if x.dtype.kind in "biu" else np.nan
+        )
+    values, places = (_last(out, axis), None) if name == "sort" else (None, _last(out, axis))
+    call.add(*algorithms.sort(_last(x, axis), values, places, call.result))
     return out
 
 
@@ -84,20 +92,26 @@ def _argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = N
 def top_k(call: Operation, a: Any, k: int) -> tuple[GraphBuffer, GraphBuffer]:
     x, k = call.array(a), operator.index(k)
     _check_ordered(call, x)
-    if not x.ndim or not 0 <= k <= getattr(x.shape[-1], "max", x.shape[-1]):
+    if not x.ndim or not 0 <= k <= longest(x.shape[-1]):
         raise ValueError(f"{call.label} cannot take {k} values along the last axis of {x!r}")
     values, places = (call.result((*x.shape[:-1], k), each) for each in (x.dtype, np.int64))
     if (found := found_length(x.shape)) and x.ndim == 1:
         # The lower index wins a tie, so no filler is taken while there are values enough.
-        x = padded(call, x.resized(require_length(call, found, k)), extreme_value(x.dtype, greatest=False))
-    call.add(*algorithms.top_k(*map(at_capacity, (x, values, places)), call.result))
+        x = padded(
+            call, x.resized(require_length(call, found, k)), extreme_value(x.dtype, greatest=False)
+        )
+    call.add(
+        *algorithms.top_k(at_capacity(x), at_capacity(values), at_capacity(places), call.result)
+    )
     return values, places
 
 
 def partition(call: Operation, a: Any, chosen: Any) -> tuple[GraphBuffer, GraphBuffer]:
     x, mask = call.array(a), call.array(chosen)
     if x.ndim != 1 or mask.shape != x.shape or mask.dtype != bool:
-        raise ValueError(f"{call.label} takes a vector and a mask of its shape, not {x!r}, {mask!r}")
+        raise ValueError(
+            f"{call.label} takes a vector and a mask of its shape, not {x!r}, {mask!r}"
+        )
     out, count = call.result(x.shape, x.dtype), call.result((), np.int64)
     given = padded(call, mask, False), at_capacity(x), at_capacity(out)
     call.add(*algorithms.compact(*given, count, call.result, rest=True))
@@ -129,5 +143,7 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> GraphBuffer:
     for each in table, values:
         _check_ordered(call, each)
     out, common = call.result(values.shape, np.int64), common_dtype(table, values).type
-    call.add(named(_search, call.name).command(out.shape, table, values, common, side == "right", out))
+    call.add(
+        named(_search, call.name).command(out.shape, table, values, common, side == "right", out)
+    )
     return out

@@ -11,7 +11,7 @@ from runtime.lowlevel import BLAS_DTYPES, matrix_product
 from scheduler.arrays.buffer import GraphBuffer, implements
 from scheduler.arrays.elementwise import astype, call_ufunc, converted
 from scheduler.arrays.lengths import at_capacity, found_length, with_one_length
-from scheduler.arrays.operands import Operation, broadcast_shapes, named, spread
+from scheduler.arrays.operands import Operation, broadcast_shapes, longest, named, spread
 from scheduler.arrays.reductions import total
 
 _LEAST_FOR_BLAS = 1 << 21  # multiplications; for fewer, fusing gains more than BLAS does
@@ -44,8 +44,8 @@ def matmul(call: Operation, left: Any, right: Any, *, tf32: bool = False) -> Gra
         return astype(total(products, -1 if second.ndim == 1 else -2, working), dtype, copy=False)
     batch = broadcast_shapes(first.shape[:-2], second.shape[:-2])
     out = call.result((*batch, first.shape[-2], second.shape[-1]), dtype)
-    m, k, n = (getattr(e, "max", e) for e in (first.shape[-2], inner[0], second.shape[-1]))
-    large = math.prod([getattr(e, "max", e) for e in batch]) * m * k * n >= _LEAST_FOR_BLAS
+    m, k, n = map(longest, (first.shape[-2], inner[0], second.shape[-1]))
+    large = math.prod(map(longest, batch)) * m * k * n >= _LEAST_FOR_BLAS
     by_blas = large and min(m, n) >= _THINNEST_FOR_BLAS and dtype in BLAS_DTYPES
     by_blas = by_blas and not found_length((*batch, *second.shape[-2:]))
     if by_blas:

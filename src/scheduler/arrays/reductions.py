@@ -10,7 +10,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from runtime import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reduce
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import astype
-from scheduler.arrays.lengths import at_capacity, extreme_value, found_length, padded, require_length
+from scheduler.arrays.lengths import (
+    at_capacity,
+    extreme_value,
+    found_length,
+    padded,
+    require_length,
+)
 from scheduler.arrays.operands import Operation
 
 
@@ -20,14 +26,16 @@ def _axes(x: GraphBuffer, axis: Any) -> tuple[int, ...]:
     return tuple(normalize_axis_tuple(axis, x.ndim))
 
 
-def fold(call: Operation, reducer: type[Reducer], x: GraphBuffer, axis: Any, out: GraphBuffer) -> None:
+def fold(
+    call: Operation, reducer: type[Reducer], x: GraphBuffer, axis: Any, out: GraphBuffer
+) -> None:
     """Add the nodes that reduce `x` into a buffer of `reduced_shape`."""
     axes, found = _axes(x, axis), found_length(x.shape)
     if found and out.ndim and 0 in axes:
         if reducer not in (Sum, Prod):
             x = x.resized(require_length(call, found, 1))
         most = extreme_value(x.dtype, greatest=reducer in (Min, ArgMin))
-        x = padded(call, x, {Sum: 0, Prod: 1}.get(reducer, most))
+        x = padded(call, x, 0 if reducer is Sum else 1 if reducer is Prod else most)
     elif found and out.ndim:
         x, out = at_capacity(x), at_capacity(out)
     call.add(reduce(x, reducer(out), axis=axes))
@@ -45,7 +53,9 @@ def _reduced(
     x = call.array(a)
     if dtype is not None and not np.can_cast(x.dtype, dtype):
         x = astype(x, dtype)
-    out = call.result(reduced_shape(x, axis), reducer.result_dtype(x.dtype) if dtype is None else dtype)
+    out = call.result(
+        reduced_shape(x, axis), reducer.result_dtype(x.dtype) if dtype is None else dtype
+    )
     fold(call, reducer, x, axis, out)
     axes = _axes(x, axis)
     new = [None if place in axes else slice(None) for place in range(x.ndim)]
@@ -152,6 +162,7 @@ def _std(
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     result, working = _working_dtype(x, None)
     values, count = astype(x, working, copy=False), len(_axes(x, axis))
+    norm: Any
     if ord is None or (ord, count) in ((2, 1), ("fro", 2)):
         norm = np.sqrt(_reduced("norm", Sum, _squared_size(values), axis, keepdims))
     elif count != 1 or isinstance(ord, str):

@@ -14,7 +14,7 @@ from runtime.lowlevel import Storage
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import common_dtype, converted
 from scheduler.arrays.lengths import found_length
-from scheduler.arrays.operands import Operation, Shape, as_tuple, broadcast_shapes, named
+from scheduler.arrays.operands import Operation, Shape, as_tuple, broadcast_shapes, named, ndim_of
 
 
 def _source(call: Operation, a: Any) -> GraphBuffer:
@@ -94,7 +94,10 @@ def _flip(m: Any, axis: Any = None) -> Any:
 
 @implements(np.swapaxes)
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
-    order, first, second = list(range(a.ndim)), *(normalize_axis_index(e, a.ndim) for e in (axis1, axis2))
+    order, first, second = (
+        list(range(a.ndim)),
+        *(normalize_axis_index(e, a.ndim) for e in (axis1, axis2)),
+    )
     order[first], order[second] = second, first
     return a.transpose(order)
 
@@ -110,7 +113,15 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, like: Any) -> GraphBuffer:
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "C",
+    *,
+    device: Any = None,
+    like: Any,
+) -> GraphBuffer:
     call = Operation("full", like, fill_value)
     value = call.operand(fill_value)
     wanted = Storage.declare(shape, common_dtype(value) if dtype is None else dtype, call.label)
@@ -126,7 +137,12 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None)
 
 
 def _register_filled(value: int, new: Any, like_another: Any) -> None:
-    implements(new)(lambda shape, dtype=float, *, like: full(shape, value, dtype, like=like))
+    @implements(new)
+    def make(
+        shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None, like: Any
+    ) -> GraphBuffer:
+        return full(shape, value, float if dtype is None else dtype, like=like)
+
     implements(like_another)(
         lambda a, dtype=None, *, shape=None: _full_like(a, value, dtype, shape=shape)
     )
@@ -197,7 +213,10 @@ def _outer(a: Any, b: Any) -> Any:
 
 @implements(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    axis, subtract = normalize_axis_index(axis, a.ndim), np.not_equal if a.dtype == bool else np.subtract
+    axis, subtract = (
+        normalize_axis_index(axis, a.ndim),
+        np.not_equal if a.dtype == bool else np.subtract,
+    )
     for _ in range(n):
         a = subtract(a[along(axis, slice(1, None))], a[along(axis, slice(-1))])
     return a
@@ -253,7 +272,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> GraphBuffer:
     shifts = shift if isinstance(shift, tuple | list | np.ndarray) else [shift]
     for which, each in np.broadcast(np.arange(len(shifts)), axis):
         distance = call.operand(shifts[which])
-        if common_dtype(distance).kind not in "iu" or getattr(distance, "ndim", 0):
+        if common_dtype(distance).kind not in "iu" or ndim_of(distance):
             raise TypeError(f"{call.label} shifts by an integer, not by {distance!r}")
         distance = int(distance) if isinstance(distance, np.integer) else distance
         x = _moved(call, x, normalize_axis_index(each, x.ndim), _wrapped, distance, x.shape)
@@ -269,7 +288,9 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         raise ValueError(f"{call.label} takes widths that are integers, and not negative")
     if found_length(x.shape) and any(widths[0]):
         raise lacking("np.pad along a length that is found on the device")
-    shape = tuple(dim + sum(pair) if any(pair) else dim for dim, pair in zip(x.shape, widths, strict=True))
+    shape = tuple(
+        dim + sum(pair) if any(pair) else dim for dim, pair in zip(x.shape, widths, strict=True)
+    )
     if mode == "constant":
         values = np.broadcast_to(constant_values, (x.ndim, 2)).tolist()
         out = full(shape, values[0][0], x.dtype, like=x)

@@ -43,9 +43,10 @@ SHAPES = [
     "np.stack([x, y], 1), np.stack([x[0], s, 2.0])",
     "np.pad(m, 1), np.pad(x, (2, 0), constant_values=5), np.pad(m, 1, constant_values=(1, 2))",
     "np.pad(m, ((1, 2), (9, 0)), 'reflect'), np.pad(x, 9, 'symmetric'), np.pad(x, 2, 'edge')",
-    "np.pad(x, 8, 'wrap'), np.roll(x, 9), np.roll(m, (-1, 1), (0, 1)), np.roll(m, 3), np.diff(m, 2)",
-    "np.zeros_like(m), np.ones_like(x, dtype='int8'), np.full_like(k, 2.5), np.empty_like(x).shape[0] + k",
-    "np.arange(x.shape[0], like=x), np.zeros(3, like=x)",
+    "np.pad(x, 8, 'wrap'), np.roll(x, 9), np.roll(m, (-1, 1), (0, 1)), np.roll(m, 3)",
+    "np.diff(m, 2), np.diff(x > 0)",
+    "np.zeros_like(m), np.ones_like(x, dtype='int8'), np.full_like(k, 2.5), ",
+    "x.shape[0] * k, x / x.shape[0], np.arange(x.shape[0], like=x), np.zeros(3, like=x)",
 ]
 ASSIGNMENT = [
     "x[1:] = x[:-1]; m[:, 1] = y; m[0] = 7; m[-1, 2:] = [1, 2]; x, m",
@@ -71,7 +72,8 @@ FOUND = [
     "v = x > 0; x[v] * y[v] + s, x[x > 0] - y[x > 0], x[v][y[v] > 2], m[v][:, 1:] + m[0, 1:]",
     "v = m[y > 1]; v.sum(), v.max(), v.argmin(), v.sum(0), v.min(0), v.argmax(1), v.all(0)",
     "v = y[y > 1]; v[0], v[-1], v[:2], v[::-1], np.diff(v), v[k[1]], v.cumsum(), np.sort(v)",
-    "v = n[k != 1]; np.argsort(v, stable=True), np.searchsorted(np.sort(v), x), v @ v, m[x > 0] @ m.T",
+    "v = n[k != 1]; np.argsort(v, stable=True), np.searchsorted(np.sort(v), x), v @ v",
+    "m[x > 0] @ m.T",
 ]
 REDUCTIONS = [
     "x.sum(), m.sum(0), c.sum((0, 2), keepdims=True), u.sum(), (x > 0).sum(), y.prod(), z.sum()",
@@ -79,8 +81,10 @@ REDUCTIONS = [
     "m.any(1), np.all(m), k.all(), np.count_nonzero(m, 0), np.add.reduce(m), u.sum(dtype='uint8')",
     "m.cumsum(0), m.cumsum(), np.cumprod(y), u.cumsum(), np.maximum.accumulate(n)",
     "np.sort(n), np.argsort(n, stable=True), np.sort(m, 0), np.argsort(m, None, stable=True)",
-    "np.searchsorted(np.sort(n), n), np.searchsorted(np.sort(x), y, 'right'), np.sort(k).searchsorted(1)",
-    "x @ y, m.T @ m, m @ m[0], x @ m, c.mT @ m, np.dot(m[:2, :2], c[:, :2]), k @ k, u[:, None] @ u[None]",
+    "np.searchsorted(np.sort(n), n), np.searchsorted(np.sort(x), y, 'right')",
+    "np.sort(k).searchsorted(1)",
+    "x @ y, m.T @ m, m @ m[0], x @ m, c.mT @ m, np.dot(m.T, c)",
+    "k @ k, u[:, None] @ u[None]",
     "a = m[:4]; a @= a; m, (m > 0) @ (m.T > 0)",
 ]
 ROUNDED = [

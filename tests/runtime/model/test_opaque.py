@@ -26,7 +26,8 @@ def test_a_broadcast_view_can_only_be_read():
 
 
 def test_part_of_a_reshaped_view_does_not_replace_all_that_it_may_overlap():
-    rows = Graph().zeros(6, "float32").reshape(2, 3)
+    g = Graph()
+    rows = g.zeros(6, "float32").reshape(2, 3)
     assert host_task(ignore, write(rows)).overwrites == (rows,)
     part = host_task(ignore, write(rows[0]))
     assert part.overwrites == part.replaces == ()

@@ -7,10 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
-
-if TYPE_CHECKING:
-    from runtime.model.buffer import Buffer
+from typing import Any, TypeAlias
 
 Dim: TypeAlias = "int | Size"
 Sizes: TypeAlias = "Mapping[Size, int]"
@@ -38,8 +35,8 @@ class Size:
 
     found = False
     """Whether it is a `FoundSize`, or is computed from one."""
-    length: Buffer
-    """Where a `FoundSize` has its value. No other size has this."""
+    length: Any
+    """The `Buffer` in which a `FoundSize` has its value. No other size has this."""
 
     def __init__(self, max: int, name: str = "n") -> None:
         self.max = max
@@ -113,7 +110,7 @@ class FoundSize(Size):
 
     found = True
 
-    def __init__(self, bound: Dim, length: Buffer, name: str) -> None:
+    def __init__(self, bound: Dim, length: Any, name: str) -> None:
         self.bound: Dim = bound.bound if isinstance(bound, FoundSize) else as_dim(bound)
         if isinstance(self.bound, Size):
             self.bound.require_known(f"the bound of {name}")

@@ -32,6 +32,8 @@ Buffers: TypeAlias = Mapping[str, Buffer | None]
 
 ITEMS = 8
 """The elements that a GPU's thread holds at a time. See rows_gpu.hpp."""
+SHORT_ROW = 2 * BLOCK * ITEMS
+"""One block gets through this many elements sooner than two that must combine their results."""
 MOST_UNITS = COUNTER_BYTES // 4
 """Rows are split only while that leaves no more units of work than this, a counter for each."""
 _BLOCKS_PER_PROCESSOR = 8
@@ -106,12 +108,12 @@ def cut(target: Target, source: Layout, width: int, step: int, most_splits: int)
 def cut_long_rows(target: Target, source: Layout) -> Tiling:
     """For a launch in which a GPU's block works on one row at a time."""
     width = 1 if target.thread_blocks else host_width(source)
-    return cut(target, source, width, BLOCK * ITEMS, MOST_UNITS)
+    return cut(target, source, width, BLOCK * ITEMS, -(-source.shape[-1] // SHORT_ROW))
 
 
 def most_long_units(source: Buffer) -> int:
     """A bound on the rows times the splits from `cut_long_rows`, for any device and sizes."""
-    rows, splits = elements(source.shape[:-1]), -(-longest(source) // (BLOCK * ITEMS)) or 1
+    rows, splits = elements(source.shape[:-1]), -(-longest(source) // SHORT_ROW) or 1
     return min(rows * splits, max(rows, MOST_UNITS))
 
 

@@ -15,6 +15,7 @@ from runtime.algorithms.program import BLOCK, Tiling
 from runtime.algorithms.rows import (
     ITEMS,
     MOST_UNITS,
+    SHORT_ROW,
     RowCommand,
     Temporary,
     check_buffers,
@@ -33,9 +34,10 @@ from runtime.model.command import LaunchCommand
 from runtime.model.size import elements
 
 _REDUCERS = {"add": "RunningSum", "multiply": "Prod", "minimum": "Min", "maximum": "Max"}
-_SHORT_ROW = 2 * BLOCK * ITEMS  # one block scans this many in the time that a second launch takes
-_SHORT_STRIDED_ROW = 8 * ITEMS  # the same, where each row has only one thread
-_HOST_COLUMNS = 64  # rows that the host scans side by side; `COLUMNS` in scan_host.hpp
+_SHORT_STRIDED_ROW = 8 * ITEMS  # as `SHORT_ROW`, where each row may have only one thread
+# One core scans integers as fast as it can read them, so reading them twice pays only with several.
+_CORES_FOR_INTEGERS = 4
+_HOST_COLUMNS = 512  # rows that the host scans side by side; `COLUMNS` in scan_host.hpp
 
 
 class _ScanCommand(RowCommand):
@@ -55,7 +57,9 @@ class _ScanCommand(RowCommand):
             return cut(target, source, BLOCK // team, team * ITEMS, splits)
         if across:
             return cut(target, source, _HOST_COLUMNS, 1, 1)
-        return cut(target, source, host_width(source), _HOST_COLUMNS, splits)
+        if self.source.dtype.kind in "iu" and target.processors < _CORES_FOR_INTEGERS:
+            splits = 1
+        return cut(target, source, host_width(source), 1, splits)
 
 
 class _FoldSpans(_ScanCommand):
@@ -85,7 +89,7 @@ def scan(name: str, source: Buffer, target: Buffer, temporary: Temporary) -> lis
     if wanted.kind == "c" and name in ("minimum", "maximum"):
         raise TypeError(f"{label} needs values that have an order, not {target.dtype}")
     members = [*_arithmetic(name, given, wanted), "using Output = Accumulated;"]
-    if longest(source) <= (_SHORT_ROW if source.unit_stride else _SHORT_STRIDED_ROW):
+    if longest(source) <= (SHORT_ROW if source.unit_stride else _SHORT_STRIDED_ROW):
         reads = {"source": source, "totals": None}
         return [_ScanWholeRows(label, reads, {"target": target}, members)]
     totals = _totals(source, temporary)

@@ -14,7 +14,7 @@ from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, LaunchCommand
 
 _MOST_KEPT = 128  # `MOST_KEPT` in keys.hpp
-_SHORT_ROW = 64  # too few to keep a block busy, whereas a sort gives it several rows
+_SHORT_ROW = 128  # too few to keep a block busy, whereas a sort gives it several rows
 
 
 class _Select(OrderCommand):

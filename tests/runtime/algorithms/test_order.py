@@ -23,7 +23,7 @@ async def check(runner, given, k=None, view=lambda each: each, wanted=("values",
 
 
 async def test_sorts_of_any_number_of_rows_of_any_length(runner):
-    shapes = [(0,), (1,), (2,), (128,), (129,), (4096,), (4097,), (70_001,), (0, 5), (5, 0)]
+    shapes = [(0,), (1,), (2,), (128,), (129,), (4096,), (4097,), (140_001,), (0, 5), (5, 0)]
     for shape in [*shapes, (0, 5000), (700, 3), (37, 100), (3, 513), (3, 9000)]:
         await check(runner, random_values(shape, "float32"))
 
@@ -47,10 +47,10 @@ async def test_views_are_ordered_along_their_own_last_axis(runner):
 
 async def test_top_k_of_any_number_of_rows_of_any_length(runner):
     for shape, k in [
-        *[((length,), 10) for length in (10, 65, 2049, 140_001)],
+        *[((length,), 10) for length in (10, 129, 2049, 300_001)],
         *[((5000,), k) for k in (0, 1, 128, 129, 5000)],
-        ((128,), 128),
-        ((2050,), 100),
+        ((129,), 128),
+        ((4100,), 100),
         ((300, 9), 2),
         ((20, 1000), 5),
         ((3, 70_000), 30),

@@ -25,7 +25,7 @@ async def test_sums_of_any_number_of_rows_of_any_length(runner):
 
 async def test_views_are_scanned_along_their_own_last_axis(runner):
     for shape, view in [
-        ((60, 2, 300), lambda x: x.transpose(1, 2, 0)),
+        ((60, 2, 700), lambda x: x.transpose(1, 2, 0)),
         ((700, 2, 70), lambda x: x.transpose(1, 2, 0)),
         ((9000, 3, 1), lambda x: x.transpose(2, 1, 0)),
         ((3, 4, 9001), lambda x: x[::-1, 1:, ::-2]),

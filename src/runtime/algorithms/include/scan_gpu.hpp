@@ -96,6 +96,18 @@ AB_INLINE void scan_spans(const RowTiling<Rank>& tiling, const Work& work,
     const Team<Rank> team(tiling, tile);
     const auto source = row_of(work.source, team.index);
     const auto target = row_of(work.target, team.index);
+    typename decltype(source)::Element elements[ITEMS], next_elements[ITEMS];
+    decltype(Output::fetch(work, 0)) fetched[ITEMS], next_fetched[ITEMS];
+    // Loads run one step ahead, so that memory is busy while the team waits at its barriers.
+    auto load_next = [&](i64 at) {
+      if (at >= end) return;
+#pragma unroll
+      for (int k = 0; k < ITEMS; ++k) {
+        const i64 place = at + lesser(team.offset(k), team.held(at, end) - 1);
+        next_elements[k] = source.get(place), next_fetched[k] = Output::fetch(work, place);
+      }
+    };
+    load_next(blockIdx.y * tiling.span);
     const State* totals = totals_of(tiling, work, team.row);
     State carry = team.template fold<Reducer>(totals, blockIdx.y), total = carry;
     if constexpr (Output::NEEDS_TOTAL) {
@@ -103,22 +115,19 @@ AB_INLINE void scan_spans(const RowTiling<Rank>& tiling, const Work& work,
       if (blockIdx.y == 0 && threadIdx.x == 0) *work.count.data = total;
     }
     for (i64 at = blockIdx.y * tiling.span; at < end; at += team.size * ITEMS) {
-      const u32 held = team.held(at, end);
-      typename decltype(source)::Element elements[ITEMS];
-      decltype(Output::fetch(work, 0)) fetched[ITEMS];
       State states[ITEMS];
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k) {
-        const i64 place = at + lesser(team.offset(k), held - 1);
-        elements[k] = source.get(place), fetched[k] = Output::fetch(work, place);
+        elements[k] = next_elements[k], fetched[k] = next_fetched[k];
+        states[k] = Work::lift(elements[k]);
       }
-#pragma unroll
-      for (int k = 0; k < ITEMS; ++k) states[k] = Work::lift(elements[k]);
+      load_next(at + team.size * ITEMS);
       // The repeats come after the row's last element, so they reach nothing that is stored.
       carry = scan_held<Reducer>(team, states, carry);
+      const u32 stored = team.active ? team.held(at, end) : 0;
 #pragma unroll
       for (int k = 0; k < ITEMS; ++k)
-        if (team.active && team.offset(k) < held)
+        if (team.offset(k) < stored)
           Output::template store<Work>(target, at + team.offset(k), elements[k], fetched[k],
                                        states[k], total);
     }

@@ -3,7 +3,7 @@
 constexpr i64 FOLD_LANES = 64;
 // Rows whose elements interleave in memory are scanned in turns, so that each cache line is fetched
 // once: up to COLUMNS rows, TURN elements at a time.
-constexpr i64 COLUMNS = 64, TURN = 8;
+constexpr i64 COLUMNS = 512, TURN = 4;
 
 template <class Work, int Rank>
 AB_INLINE int fold_spans(u64* cursor, const RowTiling<Rank>& tiling, const Work& work,
@@ -44,6 +44,7 @@ AB_INLINE int scan_spans(u64* cursor, const RowTiling<Rank>& tiling, const Work&
   auto scan = [&](const Index<Rank>& index, i64 at, i64 end, State state, State total) AB_LAMBDA {
     const auto source = row_of(work.source, index);
     const auto target = row_of(work.target, index);
+#pragma GCC unroll 4
     for (; at < end; ++at) {
       const auto element = source.get(at);
       state = Reducer::fold(state, Work::lift(element));

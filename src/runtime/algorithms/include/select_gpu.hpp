@@ -6,20 +6,24 @@
 //
 // The threads hold TILE entries at a time. In each round, a thread whose best remaining entry beats
 // the kth so far adds it to the list, and the list is ranked by counting. After the first tile few
-// entries do, so most tiles cost one round or none.
+// entries do, so most tiles cost one round or none. Ranking is quadratic, so in the opening round,
+// when every entry would qualify, only enough threads offer to set a first bar.
 template <class E, class Read> AB_INLINE void keep_best(E* list, u32 k, i64 count, Read entry) {
-  constexpr int SHARE = (MOST_KEPT + BLOCK + BLOCK - 1) / BLOCK;  // of the list, for each thread
+  constexpr int SHARE = 2;  // slots of the list for each thread
+  static_assert(MOST_KEPT <= BLOCK);
   __shared__ u32 listed;
   __syncthreads();
   if (threadIdx.x < k) list[threadIdx.x] = E::none();
   if (threadIdx.x == 0) listed = k;
   E kth = E::none();
+  bool held_back = threadIdx.x >= greater<u32>(2 * k, 2 * WARP);
   __syncthreads();
   for (i64 first = 0; first < count; first += TILE) {
     const u32 held = u32(lesser<i64>(count - first, TILE));
     E own[ITEMS];
 #pragma unroll
-    for (int j = 0; j < ITEMS; ++j) own[j] = entry(first + lesser(threadIdx.x + j * BLOCK, held - 1));
+    for (int j = 0; j < ITEMS; ++j)
+      own[j] = entry(first + lesser(threadIdx.x + j * BLOCK, held - 1));
 #pragma unroll
     for (int j = 0; j < ITEMS; ++j)
       if (threadIdx.x + j * BLOCK >= held) own[j] = E::none();
@@ -28,7 +32,8 @@ template <class E, class Read> AB_INLINE void keep_best(E* list, u32 k, i64 coun
 #pragma unroll
       for (int j = 0; j < ITEMS; ++j)
         if (own[j].precedes(best)) best = own[j];
-      const bool offers = best.precedes(kth);
+      const bool offers = best.precedes(kth) && !held_back;
+      held_back = false;
       if (offers) {
         list[atomicAdd(&listed, 1u)] = best;
 #pragma unroll

@@ -62,7 +62,8 @@ AB_INLINE int select_best(u64* cursor, const RowTiling<Rank>& tiling, const Work
         if (keys[j] <= best.heap[0].key) best.offer({keys[j], typename Work::Place(at + j)});
     }
     if (splits == 1) return write(index, best);
-    for (i64 slot = 0; slot < k; ++slot) partials[(row * splits + split) * k + slot] = best.heap[slot];
+    for (i64 slot = 0; slot < k; ++slot)
+      partials[(row * splits + split) * k + slot] = best.heap[slot];
   };
   return for_spans(cursor, tiling, context, span, [&]() AB_LAMBDA {
     for (i64 row = 0; splits > 1 && row < tiling.rows.count(); ++row) {

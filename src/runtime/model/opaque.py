@@ -9,6 +9,7 @@ import numpy as np
 
 from runtime.model.buffer import Buffer
 from runtime.model.command import RunCommand
+from runtime.model.found import refuse_found
 from runtime.model.size import Size, variables
 
 
@@ -45,16 +46,18 @@ class OpaqueCommand(RunCommand):
         self.accesses = [each for each in self.args if isinstance(each, Access)]
         self.reads = tuple(each.buffer for each in self.accesses if each.reads)
         self.writes = tuple(each.buffer for each in self.accesses if each.writes)
+        given = [each.buffer if isinstance(each, Access) else each for each in self.args]
+        refuse_found(f"{name}, like any task or raw kernel,", *given)
         for buffer in self.writes:
-            if buffer.storage.readonly:
+            if buffer.readonly:
                 raise ValueError(
-                    f"{name} may write {buffer!r}, but inputs and constants are read-only; "
-                    "pass it as read(...) if it is only read"
+                    f"{name} may write {buffer!r}, but inputs, constants and broadcast views are "
+                    "read-only; pass it as read(...) if it is only read"
                 )
 
     @property
     def replaces(self) -> tuple[Buffer, ...]:
-        return tuple(each.buffer for each in self.accesses if not each.reads)
+        return tuple(each.buffer for each in self.accesses if not each.reads and each.buffer.exact)
 
     @property
     def variables(self) -> frozenset[Size]:

@@ -21,6 +21,7 @@ from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
 from scheduler.execution.ports import Copy
 
+_Step = Callable[[Any], None]  # it takes the run, so that a run's list of them makes no cycle
 _CANCELLED = "the run was cancelled before all of it had run"
 
 
@@ -42,10 +43,11 @@ class RunState(Submission):
     _incomplete = False  # whether some of its work really was left undone
     _committed = False  # whether it has begun to change Arrays
     _held: Sequence[object] = ()
-    _first_copies: Sequence[Copy] = ()
-    _last_copies: Sequence[Copy] = ()
+    _first_steps: Sequence[_Step] = ()
+    _last_steps: Sequence[_Step] = ()
+    _stand_in_failed = False
     _host_steps: Any = ()
-    _late: Sequence[tuple[str, Array]] = ()
+    _late: Sequence[tuple[str, Array | None]] = ()
     ready_at: dict[str, tuple[OrderedStream, int]] = {}  # noqa: RUF012
     """For each marked output, the position of the step that records its event."""
     downloads: Mapping[str, Awaitable[None]] = {}
@@ -81,7 +83,28 @@ class RunState(Submission):
         self._held = [*self._held, thing]
 
     def copy_first(self, copy: Copy) -> None:
-        self._first_copies, self.stepwise = [*self._first_copies, copy], True
+        step = partial(
+            RunState.attempt, issue=partial(self.stream.native.copy, *copy), commits=False
+        )
+        self._first_steps, self.stepwise = [*self._first_steps, step], True
+
+    def surround(self, before: Callable[[], object], after: Callable[[], object] | None) -> None:
+        """Issue one call before its work and one after, however that work ends.
+
+        They copy an Array to a stand-in and back, so that what the run wrote stays written.
+        """
+        self.stepwise = True
+        self._first_steps = [*self._first_steps, partial(RunState._insist, issue=before)]
+        if after:
+            self._last_steps = [*self._last_steps, partial(RunState._insist, issue=after)]
+
+    def _insist(self, issue: Callable[[], object]) -> None:
+        try:
+            if not self._stand_in_failed:  # or else one may hold junk
+                issue()
+        except Exception as error:
+            self._stand_in_failed = True
+            self.fail(error)
 
     async def download(self, name: str, array: Array, room: int) -> None:
         """Have a large result, which kernels write to `array`, reach `room` bytes on the host."""
@@ -91,10 +114,19 @@ class RunState(Submission):
         # A copy at the end of the run is cheapest, but a marked result may be ready long before.
         if self.variant != "marked" and (block := await staging.result(room)):
             self.hold(block)
-            self._last_copies = [*self._last_copies, (array.address, block.address, nbytes)]
+            copy = partial(self.stream.native.copy, array.address, block.address, nbytes)
+            self._last_steps = [
+                *self._last_steps,
+                partial(RunState.attempt, issue=copy, commits=False),
+            ]
             self.values[name] = block.view(array.shape, array.dtype)
         else:
             self._late = [*self._late, (name, array)]
+
+    def download_afterwards(self, name: str) -> None:
+        """Have a result that is an Array when the run ends reach the host."""
+        self.stepwise = self.slow_finish = True
+        self._late = [*self._late, (name, None)]
 
     # Its steps, unless one replay is all that it needs
 
@@ -109,21 +141,25 @@ class RunState(Submission):
             # Effects cannot be undone, so if an input comes from a run that could still fail, wait
             # for that run first. The step does nothing but look for a failure.
             self.host_step(stream, None, True, lambda step: None)
-        for copy in (*executable.copies, *self._first_copies):
+        for copy in executable.copies:
             stream.enqueue(partial(self.attempt, partial(stream.native.copy, *copy), False))
+        for step in self._first_steps:
+            stream.enqueue(partial(step, self))
         executable.enqueue(self)
-        for copy in self._last_copies:
-            stream.enqueue(partial(self.attempt, partial(stream.native.copy, *copy), False))
+        for step in self._last_steps:
+            stream.enqueue(partial(step, self))
         if self._late:
             self.downloads = {name: self._fetch_later(name, array) for name, array in self._late}
 
-    def _fetch_later(self, name: str, array: Array) -> Awaitable[None]:
-        stream, wait = array.storage.resources.tracked_stream(), self.ready_point(name).block
+    def _fetch_later(self, name: str, array: Array | None) -> Awaitable[None]:
+        stream = self.instance.memory.resources.tracked_stream()
+        wait = self.block if array is None else self.ready_point(name).block
 
         def fetch(step: HostStep) -> None:
             wait()
             if not self.failure:
-                self.values[name] = step.complete(array.numpy())
+                source = self.values[name] if array is None else array
+                self.values[name] = step.complete(source.numpy())
 
         stream.submit_host(fetch, {})
         return stream

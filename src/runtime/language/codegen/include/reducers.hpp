@@ -88,9 +88,21 @@ template <int Rank> AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 
   return offset;
 }
 
+// Stands in for an argument whose value is known when compiling, so that loops can rely on it.
+template <i64 Value> AB_INLINE i64 known(i64) { return Value; }
+
 // A reduction along axes, cut into tiles of `width` results. Each tile is split into `splits` runs
 // of `span` contributions. `across` is set if the source's innermost axis is one that is kept, so
 // that threads or vector lanes should go across results rather than along one.
+//
+// `Work::read(offset, at, index)` gives contribution number `at` to the result at `index`. A plain
+// reduction loads it from `offset` in its source. One with a fused producer computes it from the
+// other two, and uses the source's strides only to fold in the same order. `Work` also has:
+//
+// - FUSED: whether it has a producer.
+// - IN_PLACE: whether that changes what it reads, so that no element may be computed twice.
+// - LENGTH: the number of contributions to a result, if that is small and fixed. Else 0.
+// - WIDTH: `width`, if LENGTH settles that and `across` is never set. Else 0.
 template <int Kept, int Folded> struct Tiling {
   Axes<Kept> kept;
   i64 target_strides[Kept];

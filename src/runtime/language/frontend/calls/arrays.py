@@ -121,11 +121,19 @@ def _length(builder: TreeBuilder, value: Value, /) -> Value:
     return constant(len(value))
 
 
+def _ndim(builder: TreeBuilder, a: Value) -> Value:
+    if isinstance(a, tuple):
+        return constant(copies.elements(builder, a).ndim if a else 1)
+    return constant(len(views.shape(builder, a)) if isinstance(a, Array) else 0)
+
+
 def _line(builder: TreeBuilder, value: Value, name: str) -> Array:
     if not isinstance(value, Array) or not is_array(value):
         raise Refusal(f"{name} takes a tuple or an array, not {describe(value)}")
     if len(views.shape(builder, value)) > 1:
-        raise Refusal(f"Python's {name} takes an array of one axis: use np.{name} for all elements")
+        raise Refusal(
+            f"Python's {name} takes one axis: loop over rows, or use np.{name} for all elements"
+        )
     return value
 
 
@@ -273,7 +281,6 @@ LIST_METHODS: dict[str, Callable[..., Value]] = {"copy": _copy, "sort": _sort_in
 METHODS: dict[str, Callable[..., Value]] = {
     **_REDUCTIONS,
     **LIST_METHODS,
-    "astype": _array,
     "dot": _dot,
     "fill": _fill,
     "flatten": _flatten,
@@ -289,6 +296,7 @@ HANDLERS: dict[object, Callable[..., Value]] = {
     any: partial(_python_logic, "any"),
     all: partial(_python_logic, "all"),
     **{getattr(np, name): handler for name, handler in _REDUCTIONS.items()},
+    np.ndim: _ndim,
     np.full: _full,
     np.zeros: partial(_filled, 0.0),
     np.empty: partial(_filled, 0.0),

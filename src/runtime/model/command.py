@@ -124,6 +124,10 @@ class RunCommand:
         """
         return None
 
+    def for_target(self, target: Target) -> RunCommand:
+        """The form of it that a plan should run. It touches no buffer that this one does not."""
+        return self
+
     def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> RunCommand:
         """The command, with `private(buffer, untrusted)` in place of some that it only reads: those
         that its code is `untrusted` to leave alone, and those that need a fixed address."""

@@ -7,7 +7,7 @@ executables ask them to. This folder may import only `ir`.
 from __future__ import annotations
 
 from runtime.lowlevel import Target
-from scheduler.ir.dag import Dag, simplify
+from scheduler.ir.dag import Dag, map_bodies, simplify
 from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.budget import Budget
 from scheduler.passes.fill import fill_zeros, postpone_fills
@@ -18,7 +18,15 @@ from scheduler.passes.outputs import deliver_outputs
 from scheduler.passes.prune import prune
 
 
+def _for_target(dag: Dag, target: Target) -> Dag:
+    return [
+        node._replace(command=node.command and node.command.for_target(target))
+        for node in map_bodies(dag, lambda body: _for_target(body, target))
+    ]
+
+
 def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
+    snapshot = snapshot._replace(dag=_for_target(snapshot.dag, target))
     dag = isolate_tasks(deliver_outputs(snapshot, target))
     if optimize:
         budget = Budget(target)

@@ -76,6 +76,7 @@ def source(layout: PlanLayout, programs: Sequence[tuple[Program, bool]], node: H
     chosen = [p for p in dict.fromkeys(programs) if node is None or node in users.get(p[0], ())]
     if node is not None and not chosen:
         raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
+    chosen = [each for each in chosen if each[0].source(layout.target)]  # a library has none
     texts = [program.source(layout.target, chained) for program, chained in chosen]
     # Generated kernels start with the same headers, which dwarf them, so those are given once.
     shared = os.path.commonprefix(texts)  # noqa: RUF071

@@ -13,7 +13,6 @@ from runtime import DeviceError, KernelError, Runner, copy
 from runtime.backends.gpu import blas, rocm
 from runtime.backends.host import blas as host_blas
 from runtime.device.products import BLAS_DTYPES, matrix_product
-from runtime.lowlevel import resources_of
 from scheduler import Graph
 
 
@@ -203,7 +202,7 @@ async def test_weights_are_not_copied_and_an_input_is_copied_at_most_once(runner
     names = [str(each.key) for each in await plan.profile(x=values)]
     assert sum(name.startswith("product") for name in names) == 3
     copied = [name.split()[1] for name in names if name.startswith("copy")]
-    assert copied in ([], ["input", "output"])
+    assert copied == ([] if runner.policy == "thread" else ["input", "output"])
 
 
 async def test_in_place_and_in_a_loop(runner, mode):
@@ -280,19 +279,11 @@ async def test_overflow_gives_infinity_in_silence(runner, dtype):
     assert np.isposinf((await g.run(runner))["y"]).all()
 
 
-def for_the_host(runner, g, a, b):
-    """As `multiply`, in the form that the host's replays call as they would a kernel."""
-    out = g.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
-    for command in matrix_product(a, b, out, g.zeros):
-        g.add(command.for_target(resources_of(runner).target))
-    return out
-
-
 async def test_the_host_multiplies_inputs_where_they_lie(mode):
     async with Runner("thread") as runner:
         g, weights = Graph(), numbers((200, 30))
         x = g.input("x", (g.size(max=400), 200), "float32")
-        g.output("y", for_the_host(runner, g, x, g.constant(weights)))
+        g.output("y", multiply(g, x, g.constant(weights))[0])
         plan = await g.compile(runner, mode=mode)
         assert plan.memory.temporaries == 0
         for rows in (400, 1, 0, 300, 400):
@@ -306,7 +297,7 @@ async def test_the_host_multiplies_off_the_event_loop(monkeypatch):
     async with Runner("thread") as runner:
         g = Graph()
         x = g.input("x", (1024, 1024), "float32")
-        g.output("y", for_the_host(runner, g, x, x))
+        g.output("y", multiply(g, x, x)[0])
         await g.run(runner, x=np.zeros((1024, 1024), "float32"))
     assert len(threads) == 1 and threading.get_ident() not in threads
 

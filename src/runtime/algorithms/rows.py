@@ -25,6 +25,7 @@ from runtime.kernels.kernel_command import first_element
 from runtime.language.codegen.launch import launch_model
 from runtime.model.buffer import Buffer, Layout, Shape, Storage
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
+from runtime.model.found import refuse_found
 from runtime.model.size import Sizes, elements, resolve
 
 Temporary: TypeAlias = Callable[[Shape, np.dtype[Any]], Buffer]
@@ -65,7 +66,8 @@ class RowCommand(LaunchCommand):
         """The buffers, the C++ `declarations` and the `numbers` are the members of its `Work`."""
         self.name = name
         self.reads = tuple(each for each in reads.values() if each is not None)
-        self.writes = self.overwrites = tuple(each for each in writes.values() if each is not None)
+        self.writes = tuple(each for each in writes.values() if each is not None)
+        self.overwrites = tuple(each for each in self.writes if each.exact)
         self.source, self._numbers = self.reads[0], tuple(numbers.values())
         buffers = {**reads, **writes}
         parameters = tuple(Parameter.of(key, each, key in writes) for key, each in buffers.items())
@@ -141,6 +143,7 @@ def check_buffers(
 ) -> None:
     """The first source must have rows, and the results this shape and memory of their own."""
     read, written = ([each for each in side if each is not None] for side in (sources, results))
+    refuse_found(name, *read, *written)
     if not read[0].ndim:
         raise ValueError(f"{name} works along an axis, and {read[0]!r} has none")
     for result in written:

@@ -7,6 +7,7 @@ from samples import buffer
 from support import same
 
 from runtime.algorithms import compact, scan
+from runtime.model.size import FoundSize
 
 
 async def scanned(runner, name, values, dtype=None, view=lambda each: each):
@@ -103,12 +104,14 @@ async def test_compaction(runner, dtype, rest):
 def test_bad_arguments_are_refused_when_built():
     x, z = buffer(8), buffer(8, "complex64")
     mask, count = buffer(8, "bool"), buffer((), "int64")
+    found = FoundSize(8, count, "found")
     for error, message, algorithm, *arguments in [
         (ValueError, "one of add", scan, "subtract", x, buffer(8)),
         (ValueError, "has shape", scan, "add", x, buffer(9)),
         (ValueError, "has none", scan, "add", buffer(()), buffer(())),
         (ValueError, "overlap", scan, "add", x, x[::-1]),
         (ValueError, "read-only", scan, "add", x, buffer(8, readonly=True)),
+        (TypeError, "found on the device", scan, "add", buffer(found), buffer(found)),
         (TypeError, "cannot convert", scan, "add", z, x),
         (TypeError, "have an order", scan, "maximum", x, z),
         (TypeError, "boolean mask", compact, x, x, buffer(8), count),

@@ -16,7 +16,9 @@ AB_INLINE u8 ascending_key(b8 element) { return decode(element); }
 AB_INLINE u16 ascending_key(f16 element) { return float_key<u16>(u16(element), 0x7c00); }
 AB_INLINE u16 ascending_key(bf16 element) { return float_key<u16>(u16(element), 0x7f80); }
 AB_INLINE u32 ascending_key(f32 element) { return float_key(bits_as<u32>(element), 0xffu << 23); }
-AB_INLINE u64 ascending_key(f64 element) { return float_key(bits_as<u64>(element), 0x7ffull << 52); }
+AB_INLINE u64 ascending_key(f64 element) {
+  return float_key(bits_as<u64>(element), 0x7ffull << 52);
+}
 template <class T> AB_INLINE Bits<T> ascending_key(T element) { return element ^ lowest<T>(); }
 
 template <class Work, class T> AB_INLINE Bits<T> key_of(T element) {

@@ -6,7 +6,7 @@ template <class T> struct RunningSum : Sum<T> {
   static AB_INLINE T identity() { return np_negative(T{}); }
 };
 
-// A product of floats, as a value times a power of 2^512. Otherwise the product of one part of a row
+// A product of floats, as a value times a power of 2^512. Otherwise the product of part of a row
 // could overflow where no running product does, and then turn a 0 before it into NaN.
 struct ScaledProduct {
   using State = Pair<f64, i64>;
@@ -63,6 +63,7 @@ template <bool Rest> struct Compacted {
     target.set(other ^ ((other ^ (running - 1)) & all), Rest ? value : kept(value, chosen));
   }
 
+  // The value if it is chosen, and otherwise zero.
   template <class T> static AB_INLINE T kept(T value, bool chosen) {
     return bits_as<T>(Bits<T>(bits_as<Bits<T>>(value) & -Bits<T>(chosen)));
   }

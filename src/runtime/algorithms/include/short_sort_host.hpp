@@ -5,10 +5,9 @@ constexpr u32 FEW_KEYS = 128;
 
 // Each key's rank is the number of those that precede it.
 template <class Key> AB_INLINE void order_by_counting(const Key* keys, u32 length, u16* order) {
-  // As wide as the keys, so that both fill vectors alike.
   constexpr u32 LANES = 16;
   for (u32 first = 0; first < length; first += LANES) {
-    Key ranks[LANES] = {};
+    Key ranks[LANES] = {};  // as wide as the keys, so that both fill vectors alike
     const Key* own = keys + first;
     const u32 last = lesser(first + LANES, length);
     for (u32 other = 0; other < first; ++other) {

@@ -16,7 +16,7 @@ import anyio
 import numpy as np
 
 from benchmarks import ROOT
-from benchmarks.peers import LIBRARIES, NAMES, suits, usual
+from benchmarks.peers import LIBRARIES, NAMES, ours, suits, usual
 from runtime import Array, Runner
 from scheduler import Graph
 
@@ -133,12 +133,27 @@ class Row:
         await self.time(f"{name}, inline", function, "inline")
         await self.time(f"{name}, to_thread", partial(asyncio.to_thread, function), "awaited")
 
-    async def compare(self, build, work, stages=False, only=NAMES, clients=None):
-        """Time the graph that `build(g, *buffers)` makes of the work's arrays, then the peers."""
-        g, inputs = Graph(), {f"input{k}": values for k, values in enumerate(work.uploaded)}
-        buffers = [g.input(name, values.shape, values.dtype) for name, values in inputs.items()]
-        build(g, *buffers, *[await self.bench.runner.array(values) for values in work.resident])
-        await self.plan(g, inputs, clients=clients)
+    async def compare(self, work, by_hand=None, stages=False, only=NAMES, clients=None):
+        """Time the work's own function as a graph, and then in the peers.
+
+        `by_hand(g, *buffers)` builds the same of kernels, which the function should keep up with.
+        """
+        inputs = {f"input{k}": values for k, values in enumerate(work.uploaded)}
+        arrays = [await self.bench.runner.array(values) for values in work.resident]
+
+        def graph(build):
+            g = Graph()
+            buffers = [g.input(name, values.shape, values.dtype) for name, values in inputs.items()]
+            build(g, *buffers, *map(g.buffer, arrays))
+            return g
+
+        def from_function(g, *buffers):
+            g.output("result", work.function(ours(g), *buffers), "host" if work.fetch else "device")
+
+        await self.plan(g := graph(from_function), inputs, clients=clients)
+        if by_hand:
+            await self.plan(graph(by_hand), inputs, f"{OURS}, kernels by hand", clients)
+            self.target(0.9, "the same as kernels by hand", "by hand")
         if stages:
             await self.stages(g, inputs)
         await self.peers(work, only, clients)

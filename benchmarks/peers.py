@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 NAMES = ("numpy", "numba", "dask", "cupy", "torch", "torch.compile", "jax.jit", "driver")
-_SHARED = "stack", "tanh", "exp", "sqrt", "clip", "zeros_like"
+_SHARED = "stack", "tanh", "exp", "sqrt", "clip", "zeros_like", "amax"
 
 
 class Work(NamedTuple):
@@ -116,6 +116,19 @@ def _like_numpy(module, ndimage):
         bincount=lambda a: module.bincount(a, minlength=256),
         normal=lambda seed, stream, n: generator.standard_normal(n),
         to_bytes=lambda a: a.astype("uint8"),
+        top_k=lambda a, k: (top := module.argpartition(a, -k)[-k:])[module.argsort(-a[top])],
+        argsort=lambda a: module.argsort(a, kind="stable"),
+    )
+
+
+def ours(g):
+    """The namespace for a graph's buffers. It is NumPy itself, with the graph's loops."""
+    return _namespace(
+        np,
+        pad=lambda a: np.pad(a, 1),
+        iterate=lambda step, state, limit: g.iterate(step, state, lambda *s: s[-1] > 0, limit),
+        top_k=lambda a, k: g.top_k(a, k)[1],
+        argsort=np.argsort,
     )
 
 
@@ -187,6 +200,8 @@ def _torch(work, gpu, compiled=False, graph=False):
         bincount=lambda a: torch.bincount(a, minlength=256),
         normal=lambda seed, stream, n: torch.randn(n, dtype=torch.float64, device=device),
         to_bytes=lambda a: a.to(torch.uint8),
+        top_k=lambda a, k: torch.topk(a, k).indices,
+        argsort=lambda a: torch.sort(a, stable=True).indices,
     )
     resident = [torch.from_numpy(a).to(device) for a in work.resident]
     if compiled:
@@ -300,6 +315,8 @@ def _jax(work, gpu):
         normal=lambda seed, stream, n: jax.random.normal(jax.random.key(seed[0] + stream), (n,)),
         to_bytes=lambda a: a.astype("uint8"),
         iterate=iterate,
+        top_k=lambda a, k: jax.lax.top_k(a, k)[1],
+        argsort=jnp.argsort,
     )
     function = jax.jit(partial(work.function, xp))
     resident = [jax.device_put(a, device) for a in work.resident]

@@ -1,4 +1,4 @@
-"""Array work: each as a graph of kernels, and as a function of a namespace for the peers."""
+"""Array work. Each is one function of a namespace, for us and the peers alike."""
 
 import itertools
 from functools import partial
@@ -94,12 +94,12 @@ async def service(bench):
     for size, n in bench.sizes(999, small=[1000, 16_384], medium=1_000_003):
         work = Work(features, uploaded=[bench.random(n)], loops="features")
         row = bench.row(f"Request: {n:,} host values, 8 maps and sums", size)
-        await row.compare(build_features, work, stages=True)
+        await row.compare(work, build_features, stages=True)
         if n != 16_384 and not bench.quick:
             continue
         requests = 32 * (1 if bench.quick else 10)
         crowded = bench.row(f"Request: {n:,} host values, from 32 clients", size, per=requests)
-        await crowded.compare(build_features, work, clients=32)
+        await crowded.compare(work, build_features, clients=32)
         if bench.gpu:
             row.target(2, "the fastest awaited peer", role="awaited")
             crowded.target(1.3, "the fastest polling peer", "polled")
@@ -128,7 +128,7 @@ async def images(bench):
         heights = [side * (24 + k) // 32 for k in range(number)]
         work = Work(function, [bench.random((height, side)) for height in heights], loops="images")
         row = bench.row(f"{number} images {side} wide, 8 stencils and a sum each", size)
-        await row.compare(build, work, stages=True)
+        await row.compare(work, build, stages=True)
         if bench.gpu and side == 256:
             row.target(3, "torch.compile with a CUDA graph, and jax.jit", *COMPILERS)
             row.target(4.5, "the fastest awaited peer", role="awaited")
@@ -150,7 +150,7 @@ async def chain(bench):
 
     for size, n in bench.sizes(99, small=1024, medium=100_003, large=1 << 22):
         row = bench.row(f"128 element-wise steps and a sum, {count(n)}", size)
-        await row.compare(build, Work(function, [bench.random(n)], loops="chain"), stages=True)
+        await row.compare(Work(function, [bench.random(n)], loops="chain"), build, stages=True)
         if bench.gpu and size == "small":
             row.target(1, "torch.compile with a CUDA graph", "torch.compile graph")
             row.target(8, "the chain unfused", f"{OURS}, replay")
@@ -169,8 +169,8 @@ async def maps(bench):
 
     for size, n in bench.sizes(999, small=5000, medium=1 << 20, large=1 << 24):
         arrays = [bench.random(n), bench.random(n) / 2]
-        row = bench.row(f"sum(x*x - y*y) as three kernels, {count(n)}", size)
-        await row.compare(build, Work(function, arrays, loops="squares"), stages=True)
+        row = bench.row(f"sum(x*x - y*y) as three steps, {count(n)}", size)
+        await row.compare(Work(function, arrays, loops="squares"), build, stages=True)
         if bench.wants("dask"):
             with row.attempt("dask"):
                 from dask.array import from_array
@@ -192,31 +192,25 @@ async def axpy(bench):
         arrays = [bench.random(n), bench.random(n), np.empty(n, "float32")]
         work = Work(lambda xp, x, y, out: xp.axpy(2, x, y, out), arrays, loops="axpy", fetch=False)
         row = bench.row(f"axpy, {count(n)}", size)
-        await row.compare(build, work)
+        await row.compare(work, build)
         if bench.gpu and size == "large":
             row.target(0.95, "PyTorch", "torch eager")
 
 
 @case
 async def reductions(bench):
-    def build(names, g, x):
-        for name in names:
-            g.output(name, getattr(g, name)(x))
-
     def statistics(xp, x):
         return xp.stack([x.sum(), x.min(), x.max()])
 
     for size, n in lengths(bench):
         x = bench.random(n)
         alone = bench.row(f"Sum, {count(n)}", size)
-        await alone.compare(
-            partial(build, ["sum"]), Work(lambda xp, x: x.sum(), [x], loops="total")
-        )
+        await alone.compare(Work(lambda xp, x: x.sum(), [x], loops="total"))
         row, work = (
             bench.row(f"Sum, min and max, {count(n)}", size),
             Work(statistics, [x], loops="statistics"),
         )
-        await row.compare(partial(build, ["sum", "min", "max"]), work, stages=True)
+        await row.compare(work, stages=True)
         if bench.gpu:
             row.target(1.05 if size == "large" else 2.5, "the fastest awaited peer", role="awaited")
         if bench.gpu and size == "large":
@@ -225,9 +219,6 @@ async def reductions(bench):
 
 @case
 async def axes(bench):
-    def build(name, axis, g, x):
-        g.output(name, getattr(g, name)(x, axis), on="device")
-
     def function(name, axis, xp, x):
         return getattr(x, name)(axis)
 
@@ -241,9 +232,7 @@ async def axes(bench):
             )
             work = Work(partial(function, name, axis), [x], fetch=False)
             # Each is one library call, which leaves torch.compile nothing to fuse.
-            await row.compare(
-                partial(build, name, axis), work, only=["numpy", "cupy", "torch", "jax.jit"]
-            )
+            await row.compare(work, only=["numpy", "cupy", "torch", "jax.jit"])
             if bench.gpu:
                 row.target(0.9, "PyTorch", "torch eager")
 

@@ -8,7 +8,6 @@ import conjugate_gradient
 import histogram as histogram_example
 import image_pipeline
 import monte_carlo
-import nearest_neighbours
 import numpy as np
 import particles
 import streaming
@@ -17,7 +16,7 @@ from PIL import Image
 from benchmarks.cases import case
 from benchmarks.cases.arrays import COMPILERS, count, neighbours, shifted_neighbours
 from benchmarks.harness import OURS
-from benchmarks.peers import Work
+from benchmarks.peers import Work, ours
 from runtime import kernel
 from scheduler import Graph
 
@@ -122,7 +121,9 @@ async def solver(bench):
         )
         await row.plan(g, inputs)
         await row.stages(g, inputs)
-        function, arrays = partial(solution, iterations), [b, np.array([iterations])]
+        function, arrays, g = partial(solution, iterations), [b, np.array([iterations])], Graph()
+        g.output("sum", function(ours(g), g.buffer(inputs["b"]), None))
+        await row.plan(g, name=f"{OURS}, as NumPy")
         await row.peers(Work(function, arrays, loops="conjugate_gradient", iterates=True))
         if bench.gpu and size != "small":
             compilers, all_peers = (0.9, 1) if size == "large" else (1.6, 2)
@@ -193,8 +194,7 @@ async def search(bench):
         points = bench.rng.standard_normal((n, 16), "float32")
         queries = points[:batch] + bench.random((batch, 16)) / 10  # so that there is no near tie
         row = bench.row(f"Nearest of {n:,} points, batch of {batch}", size, rtol=0)
-        await row.plan(nearest_neighbours.build(points), {"queries": queries})
-        await row.peers(Work(nearest, [points.T.copy(), (points**2).sum(1) / 2], [queries]))
+        await row.compare(Work(nearest, [points.T.copy(), (points**2).sum(1) / 2], [queries]))
 
 
 @case

@@ -5,7 +5,7 @@ from support import add, bump, gather, same, shift
 
 from runtime import RawKernel, Sum, copy, fill, kernel
 from scheduler import Graph
-from scheduler import graph as graph_module
+from scheduler.ir import builder
 
 MODES = ["streams", "replay"]
 
@@ -88,7 +88,7 @@ async def test_no_run_sees_what_an_earlier_one_left(runner, mode):
     g.add(copy(x[:32], half[:32]))
     for name, buffer in {"kept": kept, "counts": counts, "half": half}.items():
         g.output(name, buffer)
-    g.output("untouched", g.zeros(3, "int64"))
+    g.output("untouched", half[-3:])
     plan, rng = await g.compile(runner, mode=mode, instances=1), np.random.default_rng(0)
     for _ in range(20):
         values = rng.integers(-9, 9, 64)
@@ -208,7 +208,7 @@ def test_mistakes_in_building_are_named(monkeypatch):
     with pytest.raises(ValueError, match="rank limit of 8"):
         g.zeros((1,) * 9, "int8")
     assert not g.dag
-    monkeypatch.setattr(graph_module, "MAX_NODES", 1)
+    monkeypatch.setattr(builder, "MAX_NODES", 1)
     g.add(bump.command(4, t))
     with pytest.raises(ValueError, match="limit of 1 nodes"):
         g.add(bump.command(4, t))

@@ -212,12 +212,20 @@ class KernelCommand(LaunchCommand):
 
     def pointwise(self, buffer: Buffer) -> bool:
         numbers = [number for number, each in enumerate(self.buffers) if each.same_view(buffer)]
-        if not buffer.ndim or not numbers or self.program.scattered.intersection(numbers):
+        if buffer.ndim != len(self.shape) or not numbers:
+            return False
+        if self.program.scattered.intersection(numbers):
             return False
         return buffer.shape == self.shape or all(
             least(0, [(have, 1), (need, -1)], self.shape) >= 0
             for have, need in zip(buffer.shape, self.shape, strict=True)
         )
+
+    def with_result(self, old: Buffer, new: Buffer) -> KernelCommand:
+        """The command, with one reducer's result stored elsewhere."""
+        results = [new if each.same_view(old) else each for each in self.results]
+        given = self.program, self.shape, self.buffers, self.scalars
+        return KernelCommand(*given, results, self.if_empty)
 
     def _resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
         """The extent, the scalars and the layouts at these sizes, and the program's `values`."""

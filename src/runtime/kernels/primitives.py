@@ -68,7 +68,9 @@ def copy(source: Buffer, target: Buffer) -> KernelCommand:
         raise ValueError(f"copy needs equal shapes, not {source!r} and {target!r}")
     _check_cast("copy", source, target)
     _check_apart("copy", source, target)
-    return _Kernels.copy.command(target.shape, source, target)
+    command = _Kernels.copy.command(target.shape, source, target)
+    command.is_plain_copy = (source.shape, source.dtype) == (target.shape, target.dtype)
+    return command
 
 
 def fill(target: Buffer, value: Any) -> KernelCommand:

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
@@ -36,7 +36,17 @@ ShapeLike: TypeAlias = "Dim | np.integer[Any] | Iterable[Dim]"
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    dims = tuple(map(as_dim, shape)) if isinstance(shape, Iterable) else (as_dim(shape),)
+    if type(shape) is tuple and set(map(type, shape)) <= {int}:
+        return _fixed_shape(shape)
+    return _checked(tuple(map(as_dim, shape)) if isinstance(shape, Iterable) else (as_dim(shape),))
+
+
+@lru_cache(maxsize=256)  # a graph tends to repeat a few shapes
+def _fixed_shape(shape: Shape) -> Shape:
+    return _checked(tuple(map(as_dim, shape)))
+
+
+def _checked(dims: Shape) -> Shape:
     if len(dims) > MAX_RANK:
         raise ValueError(f"{len(dims)} dimensions exceed the rank limit of {MAX_RANK}")
     if math.prod(max(resolve(dim), 1) for dim in dims) > MAX_ELEMENTS:
@@ -294,6 +304,10 @@ class Buffer:
         last = self.axes[-1] if self.axes else None
         if last is None:
             return True
+        if not (self.frame or self.storage.strides) and last == len(self.spans) - 1:
+            span = self.spans[-1]
+            if isinstance(span, range):
+                return span.step == 1
         return self.layout().strides[-1] == 1 and (self.fixed or last == len(self.spans) - 1)
 
     @cached_property

@@ -52,6 +52,8 @@ class RunCommand:
     """Whether it can share a launch with other kernels of its extent."""
     takes_producer: bool = False
     """Whether the kernel that writes its one source may join it. See `fused_after`."""
+    is_plain_copy: bool = False
+    """Whether it only copies one buffer to another of the same shape and dtype."""
     guardable: bool = False
     """Whether it does nothing when its guard flag is set. See `CONTEXT`."""
     awaited: bool = False

@@ -60,11 +60,15 @@ class Size:
             )
 
     def __add__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         if not isinstance(other, Size) and operator.index(other) < 0:
             return self - (-other)
         return _dim(_combined([(self, 1), (as_dim(other), 1)]))
 
     def __sub__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         difference = _combined([(self, 1), (other, -1)])
         constant = difference.pop(_ONE, 0)
         if any(weight < 0 for weight in difference.values()):
@@ -79,6 +83,8 @@ class Size:
         return _Operation("-", rest, -constant)
 
     def __mul__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         product: Counter[_Product] = Counter()
         for first, weight in _terms(self).items():
             for second, other_weight in _terms(as_dim(other)).items():
@@ -87,6 +93,8 @@ class Size:
         return _dim(product)
 
     def __floordiv__(self, other: int) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         if isinstance(other, Size) or operator.index(other) < 1:
             raise ValueError(f"a size can only be divided by a positive integer, not {other}")
         terms = _terms(self)
@@ -168,6 +176,11 @@ class _Operation(Size):
     @property
     def variables(self) -> frozenset[Size]:
         return variables([self.left, self.right])
+
+
+def _is_array(value: object) -> bool:
+    """Whether it is a buffer that does its own arithmetic with a size, as a graph's does."""
+    return hasattr(value, "storage") and hasattr(value, "__array_ufunc__")
 
 
 def _value(product: _Product, sizes: Sizes) -> int:

@@ -6,7 +6,7 @@ import operator
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
-from runtime.model.size import MAXIMA, Dim, Size, Sizes, minimum, resolve, variables
+from runtime.model.size import MAXIMA, Dim, Size, Sizes, minimum, resolve
 
 _Key: TypeAlias = "int | tuple[Dim | None, Dim | None, int]"
 
@@ -58,7 +58,7 @@ def narrowed(span: Span, key: int | slice) -> Span:
     if isinstance(span, range):
         if isinstance(key, int):
             return _pick(span, key)
-        if not variables([key.start, key.stop]):
+        if not (isinstance(key.start, Size) or isinstance(key.stop, Size)):
             return span[key]
         span = _SizedRange(span, (), len(span))
     if isinstance(key, int):

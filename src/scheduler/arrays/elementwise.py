@@ -26,6 +26,7 @@ from scheduler.ir.builder import Moment
 
 _DType = np.dtype[Any]
 _COMPARISONS = np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal
+_FITS_ANY_FLOAT = 65000
 _LONGEST_FORMULA = 6  # operations
 
 
@@ -101,7 +102,10 @@ def apply(
     kernel = _kernel(
         "copy" if function is _same else call.name, function, tuple(dtypes), target.dtype
     )
-    call.add(kernel.command(shape, target, *operands))
+    command, first = kernel.command(shape, target, *operands), operands[0]
+    if function is _same and isinstance(first, GraphBuffer):
+        command.is_plain_copy = (first.shape, first.dtype) == (shape, target.dtype)
+    call.add(command)
     if out is None and not shape:
         length = 1 + sum(each.formula.length for each in buffers if each.formula)
         moments = list(map(call.builder.now, (target, *buffers)))
@@ -134,9 +138,8 @@ def as_dtype(call: Operation, value: Operand, dtype: _DType) -> Operand:
     if isinstance(value, Size):
         as_dtype(call, value.max, dtype)
         return value
-    number: Operand = (
-        dtype.type(value) if dtype.kind in "biu" else finite_scalar(call.label, value, dtype)
-    )
+    plain = dtype.kind in "biu" or (type(value) is not complex and abs(value) < _FITS_ANY_FLOAT)
+    number: Operand = dtype.type(value) if plain else finite_scalar(call.label, value, dtype)
     return number
 
 

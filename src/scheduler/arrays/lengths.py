@@ -81,6 +81,8 @@ def require_equal(call: Operation, first: int | Size, second: int | Size) -> Fou
 
 def with_one_length(call: Operation, values: list[Operand], ndim: int) -> list[Operand]:
     """If one's first axis is found on the device, a run checks that the others' are as long."""
+    if all(each.fixed for each in values if isinstance(each, GraphBuffer)):
+        return values
 
     def first(value: Operand) -> int | Size:
         return value.shape[0] if isinstance(value, GraphBuffer) and value.ndim == ndim > 0 else 1

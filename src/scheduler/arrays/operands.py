@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType, FunctionType
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ from scheduler.ir.storage import Constant, Temporary
 Shape: TypeAlias = tuple[int | Size, ...]
 Number: TypeAlias = "int | float | complex | np.generic | Size"
 Operand: TypeAlias = "GraphBuffer | Number"
+_NUMBERS = int, float, complex, np.generic, Size
 
 
 def constant(builder: Builder, values: object, dtype: DTypeLike | None = None) -> GraphBuffer:
@@ -42,11 +43,16 @@ def _builder_in(values: Iterable[object]) -> Builder | None:
     return None
 
 
-def _users_line() -> str:
+@lru_cache(maxsize=1024)
+def _label(name: str, file: str, line: int) -> str:
+    return f"{name} at {os.path.basename(file)}:{line}"
+
+
+def _users_line() -> tuple[str, int]:
     frame: FrameType = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("scheduler.", "numpy.")):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 class Operation:
@@ -59,7 +65,7 @@ class Operation:
         if builder is None:
             raise TypeError(f"{name} needs one of a graph's buffers: use g.buffer or g.constant")
         self.builder, self.name = builder, name
-        self.label = f"{name} at {_users_line()}"
+        self.label = _label(name, *_users_line())
 
     def operand(self, value: Any) -> Operand:
         """A number stays one. An element is the value that it had when it was indexed."""
@@ -74,7 +80,7 @@ class Operation:
                 kept = builder.as_it_was(value, then, f"element for {self.label}")
                 value.earlier_value = GraphBuffer.of(builder, kept)
             return value.earlier_value
-        if isinstance(value, int | float | complex | np.generic | Size):
+        if isinstance(value, _NUMBERS):
             return value
         if isinstance(value, Buffer):
             return GraphBuffer.of(builder, value)
@@ -139,6 +145,8 @@ def named(function: Callable[..., None], name: str) -> Kernel:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """By NumPy's rule. Two lengths that vary must be written as the same size."""
+    if len(distinct := set(shapes) - {()}) == 1:
+        return distinct.pop()
     result: list[int | Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for place, dim in enumerate(shape, len(result) - len(shape)):

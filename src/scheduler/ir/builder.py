@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -39,6 +38,14 @@ class Moment(NamedTuple):
     """How many writes to the storage had been added."""
 
 
+def _made_inside(body: Body, subject: str) -> ValueError:
+    return ValueError(
+        f"{subject} is the result of an expression inside {body.key!r}, and has no value outside "
+        "it. Store it in a buffer that was made before, with x[...] = result, or carry it with "
+        "g.iterate"
+    )
+
+
 class Builder:
     def __init__(self) -> None:
         self.open = [Body()]
@@ -65,16 +72,8 @@ class Builder:
         for buffer in command.reads + command.writes:
             if buffer.storage not in self.storages and not buffer.storage.resident:
                 raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
-            if body := self.storages.get(buffer.storage):
-                self._check_open(body, f"{what} uses {buffer!r}, which")
-
-    def _check_open(self, body: Body, subject: str) -> None:
-        if body not in self.open:
-            raise ValueError(
-                f"{subject} is the result of an expression inside {body.key!r}, and has no value "
-                "outside it. Store it in a buffer that was made before, with x[...] = result, or "
-                "carry it with g.iterate"
-            )
+            if (body := self.storages.get(buffer.storage)) and body not in self.open:
+                raise _made_inside(body, f"{what} uses {buffer!r}, which")
 
     def check_node_limit(self, count: int) -> None:
         if len(self.parents) + count > MAX_NODES:
@@ -85,11 +84,12 @@ class Builder:
 
     def new_key(self, name: str | None, otherwise: str) -> str:
         """The name if it is free, and otherwise a numbered one."""
-        stem = self.prefix + (name or otherwise)
+        stem, number = self.prefix + (name or otherwise), len(self.parents)
         if name and not self.has_node(stem):
             return stem
-        keys = (f"{stem}#{number}" for number in itertools.count(len(self.parents)))
-        return next(key for key in keys if not self.has_node(key))
+        while self.has_node(key := f"{stem}#{number}"):
+            number += 1
+        return key
 
     def locate(self, key: Hashable) -> tuple[Body, Hashable]:
         """The open body that holds a node, and its key there: its own, or an enclosing loop's."""
@@ -177,7 +177,8 @@ class Builder:
     def as_it_was(self, buffer: Buffer, then: Moment, name: str) -> Storage:
         """A copy, made by a node that goes between the writes before then and those after."""
         body, writes = then.body, self.writes.get(buffer.storage, [])
-        self._check_open(body, f"the element {buffer!r}")
+        if body not in self.open:
+            raise _made_inside(body, f"the element {buffer!r}")
         kept = Temporary(buffer.shape, buffer.dtype, name)
         self.storages[kept] = body
         key, command = self.new_key(name, name), copy(buffer, Buffer(kept))

@@ -11,6 +11,7 @@ from scheduler.ir.dag import Dag, map_bodies, simplify
 from scheduler.ir.snapshot import Snapshot
 from scheduler.passes.budget import Budget
 from scheduler.passes.fill import fill_zeros, postpone_fills
+from scheduler.passes.forward import forward_results
 from scheduler.passes.fuse import fuse_kernels
 from scheduler.passes.fuse_reductions import fuse_reductions
 from scheduler.passes.isolate import isolate_tasks
@@ -30,6 +31,6 @@ def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
     dag = isolate_tasks(deliver_outputs(snapshot, target))
     if optimize:
         budget = Budget(target)
-        dag = fuse_kernels(fill_zeros(prune(dag)), target, budget)
+        dag = fuse_kernels(fill_zeros(forward_results(prune(dag))), target, budget)
         return postpone_fills(fuse_reductions(dag, target, budget))
     return fill_zeros(simplify(dag))

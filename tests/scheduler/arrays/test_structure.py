@@ -132,6 +132,18 @@ async def test_expressions_fuse_as_hand_written_kernels_would(runner):
     assert launches(plan) == 1 and not plan.memory.temporaries
 
 
+async def test_scalars_need_no_launches_of_their_own(runner):
+    g = Graph()
+    x = g.input("x", 5000, "float64")
+    sums = np.stack([(x * k).sum() for k in range(1, 4)])
+    g.output("sums", sums)
+    g.output("ratio", np.sqrt(sums[0] / sums[1] + 1) > 1, on="device")
+    plan = await g.compile(runner, instances=1)
+    assert len([step for step in plan.schedule.steps if "output" not in str(step.node)]) == 2
+    result = await plan(x=np.ones(5000))
+    assert result["sums"].tolist() == [5000, 10000, 15000] and await result["ratio"].numpy()
+
+
 def test_nodes_are_named_by_scope_operation_and_line():
     g = Graph()
     x = g.input("x", 3, "float32")

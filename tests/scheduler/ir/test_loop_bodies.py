@@ -43,7 +43,7 @@ class Program:
         self.made, self.statements = self.block(0)
         for number, buffer in enumerate(self.buffers):
             if self.rng.random() < 0.5 or not number:
-                self.graph.output(str(number), buffer)
+                self.graph.output(str(number), buffer.copy())  # it may never be written
 
     def block(self, depth):
         first = len(self.buffers)

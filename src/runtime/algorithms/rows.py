@@ -25,6 +25,7 @@ from runtime.kernels.kernel_command import first_element
 from runtime.language.codegen.launch import launch_model
 from runtime.model.buffer import Buffer, Layout, Shape, Storage
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
+from runtime.model.found import refuse_found
 from runtime.model.size import Sizes, elements, resolve
 
 Temporary: TypeAlias = Callable[[Shape, np.dtype[Any]], Buffer]
@@ -32,6 +33,8 @@ Buffers: TypeAlias = Mapping[str, Buffer | None]
 
 ITEMS = 8
 """The elements that a GPU's thread holds at a time. See rows_gpu.hpp."""
+SHORT_ROW = 2 * BLOCK * ITEMS
+"""One block gets through this many elements sooner than two that must combine their results."""
 MOST_UNITS = COUNTER_BYTES // 4
 """Rows are split only while that leaves no more units of work than this, a counter for each."""
 _BLOCKS_PER_PROCESSOR = 8
@@ -63,7 +66,8 @@ class RowCommand(LaunchCommand):
         """The buffers, the C++ `declarations` and the `numbers` are the members of its `Work`."""
         self.name = name
         self.reads = tuple(each for each in reads.values() if each is not None)
-        self.writes = self.overwrites = tuple(each for each in writes.values() if each is not None)
+        self.writes = tuple(each for each in writes.values() if each is not None)
+        self.overwrites = tuple(each for each in self.writes if each.exact)
         self.source, self._numbers = self.reads[0], tuple(numbers.values())
         buffers = {**reads, **writes}
         parameters = tuple(Parameter.of(key, each, key in writes) for key, each in buffers.items())
@@ -106,12 +110,12 @@ def cut(target: Target, source: Layout, width: int, step: int, most_splits: int)
 def cut_long_rows(target: Target, source: Layout) -> Tiling:
     """For a launch in which a GPU's block works on one row at a time."""
     width = 1 if target.thread_blocks else host_width(source)
-    return cut(target, source, width, BLOCK * ITEMS, MOST_UNITS)
+    return cut(target, source, width, BLOCK * ITEMS, -(-source.shape[-1] // SHORT_ROW))
 
 
 def most_long_units(source: Buffer) -> int:
     """A bound on the rows times the splits from `cut_long_rows`, for any device and sizes."""
-    rows, splits = elements(source.shape[:-1]), -(-longest(source) // (BLOCK * ITEMS)) or 1
+    rows, splits = elements(source.shape[:-1]), -(-longest(source) // SHORT_ROW) or 1
     return min(rows * splits, max(rows, MOST_UNITS))
 
 
@@ -139,6 +143,7 @@ def check_buffers(
 ) -> None:
     """The first source must have rows, and the results this shape and memory of their own."""
     read, written = ([each for each in side if each is not None] for side in (sources, results))
+    refuse_found(name, *read, *written)
     if not read[0].ndim:
         raise ValueError(f"{name} works along an axis, and {read[0]!r} has none")
     for result in written:

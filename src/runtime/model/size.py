@@ -7,10 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
-
-if TYPE_CHECKING:
-    from runtime.model.buffer import Buffer
+from typing import Any, TypeAlias
 
 Dim: TypeAlias = "int | Size"
 Sizes: TypeAlias = "Mapping[Size, int]"
@@ -38,8 +35,8 @@ class Size:
 
     found = False
     """Whether it is a `FoundSize`, or is computed from one."""
-    length: Buffer
-    """Where a `FoundSize` has its value. No other size has this."""
+    length: Any
+    """The `Buffer` in which a `FoundSize` has its value. No other size has this."""
 
     def __init__(self, max: int, name: str = "n") -> None:
         self.max = max
@@ -63,11 +60,15 @@ class Size:
             )
 
     def __add__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         if not isinstance(other, Size) and operator.index(other) < 0:
             return self - (-other)
         return _dim(_combined([(self, 1), (as_dim(other), 1)]))
 
     def __sub__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         difference = _combined([(self, 1), (other, -1)])
         constant = difference.pop(_ONE, 0)
         if any(weight < 0 for weight in difference.values()):
@@ -82,6 +83,8 @@ class Size:
         return _Operation("-", rest, -constant)
 
     def __mul__(self, other: Dim) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         product: Counter[_Product] = Counter()
         for first, weight in _terms(self).items():
             for second, other_weight in _terms(as_dim(other)).items():
@@ -90,6 +93,8 @@ class Size:
         return _dim(product)
 
     def __floordiv__(self, other: int) -> Dim:
+        if _is_array(other):
+            return NotImplemented
         if isinstance(other, Size) or operator.index(other) < 1:
             raise ValueError(f"a size can only be divided by a positive integer, not {other}")
         terms = _terms(self)
@@ -113,7 +118,7 @@ class FoundSize(Size):
 
     found = True
 
-    def __init__(self, bound: Dim, length: Buffer, name: str) -> None:
+    def __init__(self, bound: Dim, length: Any, name: str) -> None:
         self.bound: Dim = bound.bound if isinstance(bound, FoundSize) else as_dim(bound)
         if isinstance(self.bound, Size):
             self.bound.require_known(f"the bound of {name}")
@@ -171,6 +176,11 @@ class _Operation(Size):
     @property
     def variables(self) -> frozenset[Size]:
         return variables([self.left, self.right])
+
+
+def _is_array(value: object) -> bool:
+    """Whether it is a buffer that does its own arithmetic with a size, as a graph's does."""
+    return hasattr(value, "storage") and hasattr(value, "__array_ufunc__")
 
 
 def _value(product: _Product, sizes: Sizes) -> int:

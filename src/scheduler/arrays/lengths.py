@@ -81,6 +81,8 @@ def require_equal(call: Operation, first: int | Size, second: int | Size) -> Fou
 
 def with_one_length(call: Operation, values: list[Operand], ndim: int) -> list[Operand]:
     """If one's first axis is found on the device, a run checks that the others' are as long."""
+    if all(each.fixed for each in values if isinstance(each, GraphBuffer)):
+        return values
 
     def first(value: Operand) -> int | Size:
         return value.shape[0] if isinstance(value, GraphBuffer) and value.ndim == ndim > 0 else 1
@@ -92,4 +94,6 @@ def with_one_length(call: Operation, values: list[Operand], ndim: int) -> list[O
     lengths.remove(common)
     for other in lengths:
         common = require_equal(call, common, other)
-    return [e.resized(common) if isinstance(e, GraphBuffer) and first(e) != 1 else e for e in values]
+    return [
+        e.resized(common) if isinstance(e, GraphBuffer) and first(e) != 1 else e for e in values
+    ]

@@ -7,6 +7,7 @@ from samples import buffer
 from support import same
 
 from runtime.algorithms import compact, scan
+from runtime.model.size import FoundSize
 
 
 async def scanned(runner, name, values, dtype=None, view=lambda each: each):
@@ -25,7 +26,7 @@ async def test_sums_of_any_number_of_rows_of_any_length(runner):
 
 async def test_views_are_scanned_along_their_own_last_axis(runner):
     for shape, view in [
-        ((60, 2, 300), lambda x: x.transpose(1, 2, 0)),
+        ((60, 2, 700), lambda x: x.transpose(1, 2, 0)),
         ((700, 2, 70), lambda x: x.transpose(1, 2, 0)),
         ((9000, 3, 1), lambda x: x.transpose(2, 1, 0)),
         ((3, 4, 9001), lambda x: x[::-1, 1:, ::-2]),
@@ -103,12 +104,14 @@ async def test_compaction(runner, dtype, rest):
 def test_bad_arguments_are_refused_when_built():
     x, z = buffer(8), buffer(8, "complex64")
     mask, count = buffer(8, "bool"), buffer((), "int64")
+    found = FoundSize(8, count, "found")
     for error, message, algorithm, *arguments in [
         (ValueError, "one of add", scan, "subtract", x, buffer(8)),
         (ValueError, "has shape", scan, "add", x, buffer(9)),
         (ValueError, "has none", scan, "add", buffer(()), buffer(())),
         (ValueError, "overlap", scan, "add", x, x[::-1]),
         (ValueError, "read-only", scan, "add", x, buffer(8, readonly=True)),
+        (TypeError, "found on the device", scan, "add", buffer(found), buffer(found)),
         (TypeError, "cannot convert", scan, "add", z, x),
         (TypeError, "have an order", scan, "maximum", x, z),
         (TypeError, "boolean mask", compact, x, x, buffer(8), count),

@@ -178,6 +178,9 @@ AB_INLINE int launch_tiles(u64* cursor, const Tiling<Kept, Folded>& tiling, cons
   const i64 results = kept.grid.count(), splits = tiling.splits;
   const i64 kept_step = kept.strides[Kept - 1], folded_step = folded.strides[Folded - 1];
   State* partials = context.partials<State>();
+  auto write = [&](i64 result, State state) AB_LAMBDA {
+    work.write(offset_of(kept.grid.unravel(result), tiling.target_strides), state);
+  };
 
   auto chunk = [&](i64 number) AB_LAMBDA {
     const i64 split = number % splits, first = number / splits * tiling.width;
@@ -226,9 +229,8 @@ AB_INLINE int launch_tiles(u64* cursor, const Tiling<Kept, Folded>& tiling, cons
       for (i64 result = first; result < last; ++result)
         partials[split * results + result] = tile.get(result - first);
     } else {
-      for_lines(kept, first, last, [&](i64 result, Index<Kept> index, i64, i64 width) AB_LAMBDA {
-        write_line(tiling, work, index, tile, result - first, width);
-      });
+      AB_SCALAR
+      for (i64 result = first; result < last; ++result) write(result, tile.get(result - first));
     }
   };
 
@@ -237,7 +239,7 @@ AB_INLINE int launch_tiles(u64* cursor, const Tiling<Kept, Folded>& tiling, cons
       State total = partials[result];
       for (i64 split = 1; split < splits; ++split)
         total = Reducer::fold(total, partials[split * results + result]);
-      work.write(offset_of(kept.grid.unravel(result), tiling.target_strides), total);
+      write(result, total);
     }
   });
 }

@@ -11,7 +11,7 @@ import scipy.io
 import scipy.sparse
 from numpy.typing import NDArray
 
-from runtime import Runner, Sum, copy, kernel
+from runtime import Runner, Sum, kernel
 from scheduler import Graph
 
 Floats = NDArray[np.float64]
@@ -30,48 +30,25 @@ def multiply(
     pq.combine(p[i] * total)
 
 
-@kernel
-def begin(i: int, b: Floats, r: Floats, p: Floats, bb: Sum) -> None:
-    r[i] = p[i] = b[i]
-    bb.combine(b[i] * b[i])
-
-
-@kernel
-def advance(
-    i: int, rr: float, pq: float, p: Floats, q: Floats, x: Floats, r: Floats, next_rr: Sum
-) -> None:
-    step = rr / pq
-    x[i] += step * p[i]
-    r[i] -= step * q[i]
-    next_rr.combine(r[i] * r[i])
-
-
-@kernel
-def turn(i: int, next_rr: float, rr: float, r: Floats, p: Floats) -> None:
-    p[i] = r[i] + next_rr / rr * p[i]
-
-
-@kernel
-def judge(_: int, rr: float, bb: float, tolerance: float, unsettled: NDArray[np.bool]) -> None:
-    unsettled[()] = rr > tolerance * tolerance * bb  # false for NaN, which ends the loop too
-
-
 def build(g, shape, operator):
     """`operator(p, q, pq)` gives the command that sets q = A p and sums p q into `pq`."""
     b, tolerance = g.input("b", shape, "float64"), g.input("tolerance", (), "float64")
-    x, r, p, q = (g.zeros(shape, "float64") for _ in range(4))
-    bb, rr, next_rr, pq = (g.zeros((), "float64") for _ in range(4))
-    unsettled = g.zeros((), "bool")
-    g.add(begin.command(shape, b, r, p, Sum(bb)))
-    g.add(copy(bb, next_rr))
-    g.add(judge.command(1, bb, bb, tolerance, unsettled))
-    with g.loop(while_=unsettled, max_iterations=g.input("limit", (), "int64")) as loop:
-        g.add(copy(next_rr, rr))  # beside the product
+    bb = (b * b).sum()
+    enough = tolerance * tolerance * bb
+
+    def step(x, r, p, rr, iterations):
+        q, pq = g.zeros(shape, "float64"), g.zeros((), "float64")
         g.add(operator(p, q, Sum(pq)))
-        g.add(advance.command(shape, rr, pq, p, q, x, r, Sum(next_rr)))
-        g.add(turn.command(shape, next_rr, rr, r, p))
-        g.add(judge.command(1, next_rr, bb, tolerance, unsettled))  # beside the turn
-    g.output("iterations", loop.iterations)
+        x, r = x + rr / pq * p, r - rr / pq * q
+        next_rr = (r * r).sum()
+        return x, r, r + next_rr / rr * p, next_rr, iterations + 1
+
+    def unsettled(x, r, p, rr, iterations):
+        return rr > enough  # false for NaN, which ends the loop too
+
+    start, limit = (np.zeros_like(b), b, b, bb, 0), g.input("limit", (), "int64")
+    x, *_, iterations = g.iterate(step, start, unsettled, limit)
+    g.output("iterations", iterations)
     return x
 
 

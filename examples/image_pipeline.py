@@ -55,19 +55,6 @@ def gradient(index: Index, image: Floats, out: Floats) -> None:
     out[i, j] = math.sqrt(across * across + down * down)
 
 
-@kernel
-def normalise(index: Index, image: Floats, low: float, high: float) -> None:
-    image[index] = (image[index] - low) / (high - low) if high > low else 0
-
-
-@kernel
-def combine(
-    index: Index, fine: Floats, coarse: Floats, shade: Floats, picture: NDArray[np.uint8]
-) -> None:
-    ink = min(1.2 * fine[index] + 0.5 * coarse[index], 1)
-    picture[index] = np.uint8(255 * (0.6 + 0.4 * shade[index]) * (1 - ink) + 0.5)
-
-
 def pixel(image: Floats, i: int, j: int) -> np.float32:
     """Beyond the border, the nearest pixel. Kernels may call plain functions such as this one."""
     height, width = image.shape
@@ -80,22 +67,28 @@ def gaussian(sigma):
     return np.float32(weights / weights.sum())
 
 
+def normalised(image):
+    low, high = image.min(), image.max()
+    return np.where(high > low, (image - low) / (high - low), 0)
+
+
 def build(g, shape):
     """Add the pipeline to `g`. No edge is written down: they follow from the buffers."""
-    photo, branches = g.input("photo", shape, "float32"), []
-    for name, sigma in {"fine": FINE, "coarse": COARSE, "shade": SHADE}.items():
-        weights = g.constant(gaussian(sigma))
-        rows, image = g.zeros(shape, "float32"), g.zeros(shape, "float32")
-        g.add(blur_across.command(shape, photo, weights, rows), name=f"{name}.across")
-        g.add(blur_down.command(shape, rows, weights, image), name=f"{name}.down")
-        if name != "shade":
-            blurred, image = image, g.zeros(shape, "float32")
-            g.add(gradient.command(shape, blurred, image), name=f"{name}.gradient")
-        g.add(normalise.command(shape, image, g.min(image), g.max(image)), name=f"{name}.normalise")
-        branches.append(image)
-    picture = g.zeros(shape, "uint8")
-    g.add(combine.command(shape, *branches, picture), name="combine")
-    g.output("picture", picture)
+
+    def filtered(function, *arguments):
+        g.add(function.command(shape, *arguments, out := g.zeros(shape, "float32")))
+        return out
+
+    def branch(name, sigma, edges):
+        with g.scope(name):
+            weights = g.constant(gaussian(sigma))
+            image = filtered(blur_down, filtered(blur_across, photo, weights), weights)
+            return normalised(filtered(gradient, image) if edges else image)
+
+    photo = g.input("photo", shape, "float32")
+    ink = np.minimum(1.2 * branch("fine", FINE, True) + 0.5 * branch("coarse", COARSE, True), 1)
+    paper = 0.6 + 0.4 * branch("shade", SHADE, False)
+    g.output("picture", (255 * paper * (1 - ink) + 0.5).astype("uint8"))
     return g
 
 

@@ -49,23 +49,17 @@ def price(
     mean_square.combine(value * value / paths)
 
 
-@kernel
-def standard_error(book: int, values: Floats, squares: Floats, paths: int, errors: Floats) -> None:
-    errors[book] = math.sqrt(max(squares[book] - values[book] ** 2, 0.0) / paths)
-
-
 def build(paths):
     g = Graph()
     seed, strikes = g.input("seed", (), "int64"), g.constant(STRIKES)
-    values, squares, errors = (g.zeros(len(BOOKS), "float64") for _ in range(3))
+    values, squares = (g.zeros(len(BOOKS), "float64") for _ in range(2))
     for k, book in enumerate(BOOKS):
         # Each book writes its own elements, so no edge joins one to another.
         sums = Sum(values[k]), Sum(squares[k])
         g.add(price.command(paths, seed, k, book, strikes, paths, *sums), name=f"book {k}")
-    g.add(standard_error.command(len(BOOKS), values, squares, paths, errors))
     g.output("values", values)
-    g.output("errors", errors)
-    g.output("total", g.sum(values))
+    g.output("errors", np.sqrt(np.maximum(squares - values**2, 0) / paths))
+    g.output("total", values.sum())
     return g
 
 

@@ -1,36 +1,19 @@
-"""Put a matrix product (cuBLAS on an NVIDIA GPU) and a PyTorch model between two kernels.
+"""Put a matrix product (cuBLAS on an NVIDIA GPU) and a PyTorch model between NumPy expressions.
 
 PyTorch works on the graph's own buffers and streams: nothing is handed through the host.
 Install it yourself, in the build that suits your machine.
 """
 
-import math
 from contextlib import nullcontext
 
 import cli
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from runtime import Runner, kernel, read, stream_task, write
+from runtime import Runner, read, stream_task, write
 from scheduler import Graph
 
-Floats = NDArray[np.float32]
 FEATURES, HIDDEN, CLASSES = 64, 128, 10
-
-
-@kernel
-def compress(index: tuple[int, int], x: Floats, out: Floats) -> None:
-    out[index] = math.copysign(math.log1p(abs(x[index])), x[index])
-
-
-@kernel
-def softmax(row: int, logits: Floats, peaks: Floats, out: Floats) -> None:
-    total = np.float32(0)
-    for k in range(CLASSES):
-        total += math.exp(logits[row, k] - peaks[row])
-    for k in range(CLASSES):
-        out[row, k] = math.exp(logits[row, k] - peaks[row]) / total
 
 
 def on(stream):
@@ -38,11 +21,6 @@ def on(stream):
     if not stream.handle:
         return nullcontext()
     return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle))
-
-
-def product(stream, a, b, out):
-    with on(stream):
-        torch.mm(torch.from_dlpack(a), torch.from_dlpack(b), out=torch.from_dlpack(out))
 
 
 def infer(stream, model, x, out):
@@ -53,14 +31,12 @@ def infer(stream, model, x, out):
 def build(batch, projection, model):
     g = Graph()
     x = g.input("x", (batch, FEATURES), "float32")
-    compressed, hidden = g.zeros(x.shape, "float32"), g.zeros((batch, HIDDEN), "float32")
-    logits, chances = g.zeros((batch, CLASSES), "float32"), g.zeros((batch, CLASSES), "float32")
-    g.add(compress.command(x.shape, x, compressed))
+    hidden = np.copysign(np.log1p(abs(x)), x) @ projection
+    logits = g.zeros((batch, CLASSES), "float32")
     # The graph cannot see into a task, so `read` and `write` tell it which edges to draw.
-    g.add(stream_task(product, read(compressed), read(g.constant(projection)), write(hidden)))
     g.add(stream_task(infer, model, read(hidden), write(logits)))
-    g.add(softmax.command(batch, logits, g.max(logits, axis=1), chances))
-    g.output("chances", chances)
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    g.output("chances", powers / powers.sum(axis=1, keepdims=True))
     return g
 
 

@@ -123,7 +123,7 @@ async def solver(bench):
         await row.stages(g, inputs)
         function, arrays, g = partial(solution, iterations), [b, np.array([iterations])], Graph()
         g.output("sum", function(ours(g), g.buffer(inputs["b"]), None))
-        await row.plan(g, name=f"{OURS}, as NumPy")
+        await row.plan(g, name=f"{OURS}, with no kernel by hand")
         await row.peers(Work(function, arrays, loops="conjugate_gradient", iterates=True))
         if bench.gpu and size != "small":
             compilers, all_peers = (0.9, 1) if size == "large" else (1.6, 2)

@@ -29,7 +29,7 @@ from runtime.model.size import (
     resolve,
     variables,
 )
-from runtime.model.spans import Span, all_of, narrowed
+from runtime.model.spans import Span, all_of, narrowed, start_of
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 ShapeLike: TypeAlias = "Dim | np.integer[Any] | Iterable[Dim]"
@@ -281,6 +281,13 @@ class Buffer:
     def whole(self) -> bool:
         """Whether this is all of its storage, in the storage's own order."""
         return not self.frame and self._is_all_of(self.storage.shape)
+
+    @property
+    def origin(self) -> tuple[int, ...] | None:
+        """If it is a block of its storage, with the same axes, the index at which that starts."""
+        starts = tuple(start for start in map(start_of, self.spans) if start is not None)
+        is_block = not self.frame and self.axes == tuple(range(len(self.spans)))
+        return starts if is_block and len(starts) == self.ndim else None
 
     def _is_all_of(self, shape: Shape) -> bool:
         spans = tuple(map(all_of, shape))

@@ -44,6 +44,19 @@ class _SizedRange:
 Span: TypeAlias = "range | _SizedRange"
 
 
+def start_of(span: Span) -> int | None:
+    """Its first index, if that is the same at every size and the rest follow it one by one."""
+    if isinstance(span, range):
+        return span.start if span.step == 1 else None
+    start = start_of(span.base) if isinstance(span.base, range) else 0
+    for key in span.keys:
+        skipped = (key[0] or 0) if isinstance(key, tuple) and key[2] == 1 else -1
+        if start is None or not isinstance(skipped, int) or skipped < 0:
+            return None
+        start += skipped
+    return start
+
+
 def all_of(dim: Dim) -> Span:
     return range(dim) if isinstance(dim, int) else _SizedRange(dim, (), dim)
 

@@ -63,8 +63,16 @@ class _Formula(NamedTuple):
 
 
 def _inlined(call: Operation, value: Operand, shape: Shape) -> Operand:
-    """A scalar such as `a / b`, computed again by every item. That fuses, and saves a launch."""
-    if not isinstance(value, GraphBuffer) or not (formula := value.formula) or not shape:
+    """A scalar such as `a / b`, or a window of a padded array, computed again by every item.
+
+    That fuses with the operation, and saves a launch.
+    """
+    if not isinstance(value, GraphBuffer) or not shape:
+        return value
+    if value.shape == shape and (window := call.builder.remembered.get(value.storage)):
+        result: GraphBuffer = window(call, value)
+        return result
+    if not (formula := value.formula):
         return value
     buffers = [each for each in (value, *formula.operands) if isinstance(each, GraphBuffer)]
     if not all(map(call.builder.is_unchanged, buffers, formula.moments)):

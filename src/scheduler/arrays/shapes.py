@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from runtime import Kernel, Size
+from runtime import Size
 from runtime.lowlevel import Storage
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import common_dtype, converted
 from scheduler.arrays.lengths import found_length
-from scheduler.arrays.operands import Operation, Shape, as_tuple, broadcast_shapes, named, ndim_of
+from scheduler.arrays.operands import Operation, broadcast_shapes, named
 
 
 def _source(call: Operation, a: Any) -> GraphBuffer:
@@ -220,90 +219,3 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     for _ in range(n):
         a = subtract(a[along(axis, slice(1, None))], a[along(axis, slice(-1))])
     return a
-
-
-# Moving elements along an axis
-
-
-def _wrapped(k: Any, length: Any) -> Any:
-    return k % length
-
-
-def _clamped(k: Any, length: Any) -> Any:
-    return min(max(k, 0), length - 1)
-
-
-def _reflected(k: Any, length: Any) -> Any:
-    place = k % max(2 * length - 2, 1)
-    return min(place, 2 * length - 2 - place)
-
-
-def _mirrored(k: Any, length: Any) -> Any:
-    place = k % (2 * length)
-    return min(place, 2 * length - 1 - place)
-
-
-_PADDINGS = {"wrap": _wrapped, "edge": _clamped, "reflect": _reflected, "symmetric": _mirrored}
-
-
-@cache
-def _mover(name: str, axis: int, source: Callable[[Any, Any], Any]) -> Kernel:
-    def move(index: Any, x: Any, shift: Any, out: Any) -> None:
-        at = as_tuple(index)
-        out[index] = x[(*at[:axis], source(at[axis] - shift, x.shape[axis]), *at[axis + 1 :])]
-
-    return named(move, name)
-
-
-def _moved(
-    call: Operation, x: GraphBuffer, axis: int, source: Any, shift: Any, shape: Shape
-) -> GraphBuffer:
-    out = call.result(shape, x.dtype)
-    call.add(_mover(call.name, axis, source).command(shape, x, shift, out))
-    return out
-
-
-@implements(np.roll)
-def _roll(a: Any, shift: Any, axis: Any = None) -> GraphBuffer:
-    call = Operation("roll", a, shift)
-    x = call.array(a)
-    if axis is None:
-        return reshape(_roll(reshape(x, -1), shift, 0), x.shape)
-    shifts = shift if isinstance(shift, tuple | list | np.ndarray) else [shift]
-    for which, each in np.broadcast(np.arange(len(shifts)), axis):
-        distance = call.operand(shifts[which])
-        if common_dtype(distance).kind not in "iu" or ndim_of(distance):
-            raise TypeError(f"{call.label} shifts by an integer, not by {distance!r}")
-        distance = int(distance) if isinstance(distance, np.integer) else distance
-        x = _moved(call, x, normalize_axis_index(each, x.ndim), _wrapped, distance, x.shape)
-    return x
-
-
-@implements(np.pad)
-def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    call = Operation("pad", array)
-    x = call.array(array)
-    widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
-    if any(type(each) is not int or each < 0 for pair in widths for each in pair):
-        raise ValueError(f"{call.label} takes widths that are integers, and not negative")
-    if found_length(x.shape) and any(widths[0]):
-        raise lacking("np.pad along a length that is found on the device")
-    shape = tuple(
-        dim + sum(pair) if any(pair) else dim for dim, pair in zip(x.shape, widths, strict=True)
-    )
-    if mode == "constant":
-        values = np.broadcast_to(constant_values, (x.ndim, 2)).tolist()
-        out = full(shape, values[0][0], x.dtype, like=x)
-        inner = [slice(e, -rest or None) if e or rest else slice(None) for e, rest in widths]
-        converted(call, x, x.dtype, out[tuple(inner)])
-        for axis, key in enumerate(inner) if np.ndim(constant_values) else ():
-            out[along(axis, slice(key.start or 0))] = values[axis][0]
-            if key.stop:
-                out[along(axis, slice(key.stop, None))] = values[axis][1]
-        return out
-    if mode not in _PADDINGS:
-        raise lacking(f"np.pad with the mode {mode!r}")
-    for axis in [place for place, pair in enumerate(widths) if any(pair)] or [0]:
-        wider = (*shape[: axis + 1], *x.shape[axis + 1 :])
-        x = _moved(call, x, axis, _PADDINGS[mode], widths[axis][0], wider)
-    return x

@@ -130,6 +130,11 @@ async def test_expressions_fuse_as_hand_written_kernels_would(runner):
     g.output("next", middle + a / b * (u[2:, 1:-1] + u[:-2, 1:-1] - 2 * middle), on="device")
     plan = await g.compile(runner, instances=1)
     assert launches(plan) == 1 and not plan.memory.temporaries
+    g = Graph()
+    padded = np.pad(g.input("u", (g.size(max=50), 60), "float32"), 1)
+    g.output("next", padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:], on="device")
+    plan = await g.compile(runner, instances=1)
+    assert launches(plan) == 1 and not plan.memory.temporaries
 
 
 async def test_scalars_need_no_launches_of_their_own(runner):

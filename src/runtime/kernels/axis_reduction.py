@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 
 from runtime.backends.interface import Target
-from runtime.kernels.fused_reduction import fuse_into
+from runtime.kernels.fused_reduction import FusableReduction
 from runtime.kernels.kernel_command import first_element
 from runtime.language.analysis.summary import Summary
 from runtime.language.codegen.axis_program import Axis, AxisProgram, Tiling, tiling_words
 from runtime.language.codegen.launch import AXIS_BLOCK, STATE_BYTES, TileShape, launch_model
 from runtime.language.types import type_of
 from runtime.model.buffer import Buffer, Storage
-from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RunCommand
+from runtime.model.command import COUNTER_BYTES, Bound
 from runtime.model.size import Sizes, resolve
 
 _MOST_PARTIALS = 1 << 17
@@ -46,12 +46,11 @@ def _tile(shape: TileShape, results: int, length: int) -> Tiling:
     return Tiling(across, width, tiles, -(-length // span) or 1, span)
 
 
-class AxisReduction(LaunchCommand):
+class AxisReduction(FusableReduction):
     """Made by `reduce`. Its reducer comes from `whole`, the kernel that reduces over all axes."""
 
     name = "reduce"
-    opaque, guardable, takes_producer = False, True, True
-    program: AxisProgram
+    opaque, guardable = False, True
 
     def __init__(
         self,
@@ -65,11 +64,6 @@ class AxisReduction(LaunchCommand):
         self.axes, self._if_empty = axes, if_empty
         element, (fold,) = type_of(source.dtype), whole.kernel.reductions
         self.program = AxisProgram(whole.key, target.ndim, max(len(axes), 1), element, fold)
-
-    def fused_after(
-        self, producer: RunCommand, private: Set[Storage], target: Target
-    ) -> LaunchCommand | None:
-        return fuse_into(self, producer, private, target)
 
     def cost(self, sizes: Sizes) -> float:
         return 2.0 * (resolve(self.reads[0].size, sizes) + resolve(self.writes[0].size, sizes))
@@ -94,8 +88,6 @@ class AxisReduction(LaunchCommand):
         address: Callable[[Storage], int],
         sizes: Sizes,
     ) -> Bound:
-        """With a `Reader`'s words. Given an `order` of the source's kept axes, it takes the results
-        in that order and merges none of those axes, which changes no result."""
         source, result = (buffer.layout(sizes) for buffer in (*self.reads, *self.writes))
         axes = list(map(Axis, source.shape, source.strides))
         numbers = [number for number in range(len(axes)) if number not in self.axes]

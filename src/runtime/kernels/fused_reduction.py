@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
-from typing import TYPE_CHECKING
+from abc import abstractmethod
+from collections.abc import Callable, Sequence, Set
 
 from runtime.backends.interface import Target
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import KernelCommand, first_element
 from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
-from runtime.language.codegen.axis_program import Traits
+from runtime.language.codegen.axis_program import AxisProgram, Traits
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
 from runtime.language.codegen.launch import SHORT_AXIS, launch_model
 from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Buffer, Storage
 from runtime.model.command import Bound, LaunchCommand, RunCommand
 from runtime.model.size import Size, Sizes, resolve
-
-if TYPE_CHECKING:
-    from runtime.kernels.axis_reduction import AxisReduction
 
 _MOST_PARTS = 64
 _MOST_ITEM_COST = 1024  # a reduction has fewer threads, and costlier items gain little by fusing
@@ -29,13 +26,46 @@ _SHARING_LINES = 4
 _EXPANSION = 4  # a result this many times larger than its operands is kept out of memory at a cost
 
 
+class FusableReduction(LaunchCommand):
+    """A reduction of one source along `axes`, which can get its elements from a producer."""
+
+    takes_producer = True
+    program: AxisProgram
+    axes: tuple[int, ...]
+
+    def fused_after(
+        self, producer: RunCommand, private: Set[Storage], target: Target
+    ) -> FusedReduction | None:
+        if not (
+            isinstance(producer, KernelCommand)
+            and _can_fuse(producer, self)
+            and _gains(producer, self, target)
+        ):
+            return None
+        return FusedReduction(fuse([producer], private), self, target)
+
+    @abstractmethod
+    def bind_with(
+        self,
+        reader: bytes,
+        order: Sequence[int] | None,
+        target: Target,
+        address: Callable[[Storage], int],
+        sizes: Sizes,
+    ) -> Bound:
+        """With a `Reader`'s words. Given an `order` of the source's kept axes, it takes the results
+        in that order and merges none of those axes, which changes no result."""
+
+
 class FusedReduction(LaunchCommand):
-    """Made by `fuse_into`. It folds in the same order as the reduction does alone."""
+    """Made by `fused_after`. It folds in the same order as the reduction does alone."""
 
     opaque, guardable = False, True
     program: FusedAxisProgram
 
-    def __init__(self, producer: KernelCommand, reduction: AxisReduction, target: Target) -> None:
+    def __init__(
+        self, producer: KernelCommand, reduction: FusableReduction, target: Target
+    ) -> None:
         self._producer, self._reduction = producer, reduction
         self.names = (*producer.names, reduction.name)
         self.name = f"{producer.name}+{reduction.name}"
@@ -69,20 +99,7 @@ class FusedReduction(LaunchCommand):
         return self._reduction.bind_with(words, self.program.kept, target, address, sizes)
 
 
-def fuse_into(
-    reduction: AxisReduction, producer: RunCommand, private: Set[Storage], target: Target
-) -> FusedReduction | None:
-    """See `RunCommand.fused_after`."""
-    if not (
-        isinstance(producer, KernelCommand)
-        and _can_fuse(producer, reduction)
-        and _gains(producer, reduction, target)
-    ):
-        return None
-    return FusedReduction(fuse([producer], private), reduction, target)
-
-
-def _can_fuse(producer: KernelCommand, reduction: AxisReduction) -> bool:
+def _can_fuse(producer: KernelCommand, reduction: FusableReduction) -> bool:
     (source,), (result,), program = reduction.reads, reduction.writes, producer.program
     values = [*producer.shape, *producer.scalars]
     for buffer in producer.buffers:
@@ -101,7 +118,7 @@ def _can_fuse(producer: KernelCommand, reduction: AxisReduction) -> bool:
     )
 
 
-def _gains(producer: KernelCommand, reduction: AxisReduction, target: Target) -> bool:
+def _gains(producer: KernelCommand, reduction: FusableReduction, target: Target) -> bool:
     program, cost = producer.program, producer.cost()
     if cost is None or cost > _MOST_ITEM_COST * producer.items or len(program.parts) > _MOST_PARTS:
         return False
@@ -116,7 +133,7 @@ def _gains(producer: KernelCommand, reduction: AxisReduction, target: Target) ->
 
 
 def _program(
-    producer: KernelCommand, reduction: AxisReduction, views: list[Buffer], target: Target
+    producer: KernelCommand, reduction: FusableReduction, views: list[Buffer], target: Target
 ) -> FusedAxisProgram:
     """`views` are the producer's buffers that are in memory."""
     (source,), (axis, *others), model = reduction.reads, reduction.axes, launch_model(target)

@@ -80,7 +80,7 @@ class FusedReduction(LaunchCommand):
         return self._producer.variables | self._reduction.variables
 
     def cost(self, sizes: Sizes) -> float:
-        return (self._producer.cost(sizes) or 0) + self._reduction.cost(sizes)
+        return (self._producer.cost(sizes) or 0) + (self._reduction.cost(sizes) or 0)
 
     def workspace(self, target: Target) -> int:
         return self._reduction.workspace(target)

@@ -82,7 +82,9 @@ def _replace(dag: Dag, chosen: Mapping[int, Mapping[int, LaunchCommand]]) -> Dag
         fused, first = chosen.get(index, {}), len(result)
         for reader, command in fused.items():
             key = dag[reader].key
-            result.append(Node(key, command, after, (*(node.members or [node.key]), key)))
+            # A report shows each key once, so the producer's are members of the first alone.
+            members = (*(node.members or [node.key]), key) if len(result) == first else ()
+            result.append(Node(key, command, after, members))
         if not fused:
             result.append(node._replace(after=after))
         moved |= dict.fromkeys([index, *fused], tuple(range(first, len(result))))

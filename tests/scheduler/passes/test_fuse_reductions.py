@@ -209,6 +209,8 @@ def test_siblings_keep_both_of_their_temporaries_out_of_memory():
     for name in "bc":
         g.output(f"a{name}", product(g, a, g.input(name, (8, 8), "f4")))
     assert layout(g).temporary_bytes == 0
+    nodes = [node for node in layout(g).dag if node.command.kind == "kernel"]
+    assert sorted(key for node in nodes for key in node.members or [node.key]) == sorted(g.dag)
 
 
 @kernel

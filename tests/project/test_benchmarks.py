@@ -44,9 +44,8 @@ async def test_a_failing_peer_is_a_line_in_the_report_and_a_wrong_one_spoils_the
         raise ImportError("no such library")
 
     async def sums(bench):
-        for peer in (lambda xp, x: x.sum()), (lambda xp, x: x.sum() + 1):
-            work = Work(peer, [np.ones(9, "float32")])
-            await bench.row("Sum", "small").compare(lambda g, x: g.output("sum", g.sum(x)), work)
+        for function in (lambda xp, x: x.sum()), (lambda xp, x: x.sum() + (type(x) is np.ndarray)):
+            await bench.row("Sum", "small").compare(Work(function, [np.ones(9, "float32")]))
 
     monkeypatch.setitem(LIBRARIES, "jax.jit", missing)
     right, wrong = await run_case("sums", sums, "thread", ["numpy", "jax.jit"], quick=True)

@@ -39,8 +39,9 @@ class Program:
         self.buffers["state"] = state
         self.writable = list(self.buffers)
         self.buffers["x"] = g.input("x", WIDTH, "int64")
+        self.written = ["state"]
         self.statements = [self.step() for _ in range(steps)]
-        self.outputs = rng.sample(self.writable, 3)
+        self.outputs = sorted(set(rng.choices(self.written, k=3)))
         for name in self.outputs:
             g.output(name, self.buffers[name])
 
@@ -68,6 +69,7 @@ class Program:
                 return self.nest(depth)
         command, meaning = kinds[rng.choice(list(kinds))]
         g.add(command)
+        self.written.append(target)
 
         def statement(values):
             views = [values[name][key] for name, key in zip(names, keys, strict=True)]

@@ -5,13 +5,14 @@ These names may change in any release.
 
 from runtime import algorithms
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
-from runtime.concurrency.caller import Caller
-from runtime.concurrency.wakeups import Condition, checkpoint
+from runtime.concurrency.caller import Caller, start_detached
+from runtime.concurrency.wakeups import Condition, Waker, checkpoint, running_event_loop
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.products import BLAS_DTYPES, matrix_product
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
+from runtime.device.stacking import stack
 from runtime.device.transfer import copy_of
 from runtime.device.values import Converter
 from runtime.errors import install_hint
@@ -59,6 +60,7 @@ __all__ = [
     "Storage",
     "Submission",
     "Target",
+    "Waker",
     "algorithms",
     "array_maker",
     "checkpoint",
@@ -70,5 +72,8 @@ __all__ = [
     "matrix_product",
     "require",
     "resources_of",
+    "running_event_loop",
+    "stack",
+    "start_detached",
     "steer",
 ]

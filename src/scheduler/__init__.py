@@ -13,8 +13,11 @@ from scheduler.planning.schedule import Schedule, Step
 from scheduler.reports.inspection import MemoryUse
 from scheduler.reports.timings import Timing
 from scheduler.reports.tracing import Trace
+from scheduler.serving.batcher import Batcher, BatchStatistics
 
 __all__ = [
+    "BatchStatistics",
+    "Batcher",
     "Graph",
     "GraphBuffer",
     "Loop",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
-from runtime import Runner
+from runtime import Runner, Size
 from runtime.lowlevel import checkpoint
 from scheduler.execution.admission import Admission, Statistics
 from scheduler.execution.factory import ExecutableFactory, Mode
@@ -23,6 +23,10 @@ from scheduler.reports.drawing import draw, show_drawing
 from scheduler.reports.inspection import MemoryUse, memory_use, source
 from scheduler.reports.stream_map import place
 from scheduler.reports.tracing import Trace
+from scheduler.serving.batcher import Batcher
+from scheduler.serving.mapping import Results, Source
+from scheduler.serving.rows import Rows
+from scheduler.serving.separation import row_inputs
 
 if TYPE_CHECKING:
     from graphviz import Digraph
@@ -64,6 +68,24 @@ class Plan:
         if run.poll():  # the host has run it already, and a loop of these must not hog the thread
             await checkpoint()
         return Run(run)
+
+    def batched(self, size: Size, /, max_delay: float = 0.0, **shared: object) -> Batcher:
+        """A callable for one row along `size`, whose concurrent callers share runs.
+
+        `shared` gives the inputs that do not lead with `size`. A batch that is not full is held
+        open for `max_delay` seconds, and for as long as the device is busy with another.
+        """
+        resources, signature = self._factory.resources, self._signature
+        names = row_inputs(signature.snapshot, size, resources.target)
+        rows = Rows(resources, signature, self, names, shared)
+        return Batcher(rows, self._admission, size.max, max_delay)
+
+    def map(self, source: Source, depth: int = 2) -> Results:
+        """Run each dict of inputs from an iterable, sync or async, with `depth` runs in flight.
+
+        `async with plan.map(source) as results` gives an async iterator of outputs, in order.
+        """
+        return Results(partial(self._start, kind=SubmittedRun), self._signature, source, depth)
 
     async def profile(self, /, **inputs: object) -> Trace:
         """Run once through streams, with timer events around each node."""

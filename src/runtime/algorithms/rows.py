@@ -24,9 +24,9 @@ from runtime.kernels.kernel import check_writable
 from runtime.kernels.kernel_command import first_element
 from runtime.language.codegen.launch import launch_model
 from runtime.model.buffer import Buffer, Layout, Shape, Storage
-from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
+from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RowAxis
 from runtime.model.found import refuse_found
-from runtime.model.size import Sizes, elements, resolve
+from runtime.model.size import Size, Sizes, elements, resolve
 
 Temporary: TypeAlias = Callable[[Shape, np.dtype[Any]], Buffer]
 Buffers: TypeAlias = Mapping[str, Buffer | None]
@@ -82,6 +82,9 @@ class RowCommand(LaunchCommand):
 
     def cost(self, sizes: Sizes) -> float:
         return self.operations * elements(self.source.shape, sizes)
+
+    def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        return axis_of(self.source) != self.source.ndim - 1
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
         source = self.source.layout(sizes)

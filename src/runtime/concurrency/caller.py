@@ -7,7 +7,7 @@ import contextvars
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import anyio
@@ -28,6 +28,33 @@ class Caller:
     @property
     def is_stopped(self) -> bool:
         return is_stopped(self.event_loop)
+
+
+def start_detached(
+    function: Callable[[], Coroutine[Any, Any, None]],
+    context: contextvars.Context,
+    ended: Callable[[], object],
+) -> None:
+    """Start a task on this thread's event loop that belongs to no cancel scope. It must not raise.
+
+    `ended` is called after it, or in its place if the event loop never lets it run.
+    """
+    if isinstance(event_loop := running_event_loop(), asyncio.AbstractEventLoop):
+        _tasks.add(task := event_loop.create_task(function(), context=context))
+        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(lambda _: ended())
+        return
+
+    async def on_trio() -> None:
+        try:
+            await function()
+        finally:
+            ended()
+
+    try:
+        sys.modules["trio"].lowlevel.spawn_system_task(on_trio, context=context)
+    except RuntimeError:  # trio is shutting down
+        ended()
 
 
 class AsyncCall:
@@ -82,19 +109,9 @@ class AsyncCall:
             call_soon(event_loop, scope.cancel)
 
     def _spawn(self) -> None:
-        """Start a task that belongs to no cancel scope."""
-        event_loop, context = self._caller.event_loop, self._caller.context.copy()
-        if isinstance(event_loop, asyncio.AbstractEventLoop):
-            _tasks.add(task := event_loop.create_task(self._call(), context=context))
-            task.add_done_callback(self._forget)
-        else:
-            try:
-                sys.modules["trio"].lowlevel.spawn_system_task(self._call, context=context)
-            except RuntimeError:  # trio is shutting down
-                self._refused = True
+        start_detached(self._call, self._caller.context.copy(), self._note_end)
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        _tasks.discard(task)
+    def _note_end(self) -> None:
         self._refused = True  # it may have been cancelled before its first step
 
     async def _call(self) -> None:

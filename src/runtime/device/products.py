@@ -20,9 +20,9 @@ from runtime.device.host_command import HostCommand, Placement, enqueue_on_strea
 from runtime.device.recording import Recording
 from runtime.kernels.primitives import copy, fill
 from runtime.model.buffer import Buffer, Shape, Storage
-from runtime.model.command import Bound, LaunchCommand, Program, RunCommand
+from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand
 from runtime.model.opaque import read, write
-from runtime.model.size import MAXIMA, Sizes, elements, resolve, variables
+from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.streams.host_step import HostStep
 
 __all__ = ["BLAS_DTYPES", "matrix_product"]
@@ -184,6 +184,10 @@ class Product(HostCommand):
 
     def cost(self, sizes: Sizes) -> float:
         return self._operands.cost(sizes)
+
+    def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        a, b, _, _ = self._operands
+        return axis_of(a) != a.ndim - 1 and axis_of(b) != b.ndim - 2
 
     def needs_results(self, target: Target) -> bool:
         return False

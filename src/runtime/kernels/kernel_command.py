@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from runtime.backends.interface import Target
 from runtime.language.analysis.linear import holds
+from runtime.language.analysis.rows import keeps_to_one_row
 from runtime.language.codegen.arguments import (
     ALL_UNCHECKED,
     EMPTY_EXTENT,
@@ -25,7 +26,7 @@ from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
 from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
-from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand
+from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RowAxis
 from runtime.model.found import found_rows, leading_length
 from runtime.model.size import MAXIMA, Dim, FoundSize, Size, Sizes, elements, least, variables
 
@@ -220,6 +221,18 @@ class KernelCommand(LaunchCommand):
             least(0, [(have, 1), (need, -1)], self.shape) >= 0
             for have, need in zip(buffer.shape, self.shape, strict=True)
         )
+
+    def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        for summary, numbers in self.program.parts:
+            axes = {}
+            for use, number in zip(summary.uses, numbers, strict=True):
+                axis = axis_of(buffer := self.buffers[number])
+                # Where rows are flattened into a longer axis, its indices do not show the row.
+                if axis is not None and buffer.shape[axis] == size:
+                    axes[use.memory.position] = axis
+            if not keeps_to_one_row(summary.kernel, axes):
+                return False
+        return super().keeps_rows_apart(size, axis_of)
 
     def with_result(self, old: Buffer, new: Buffer) -> KernelCommand:
         """The command, with one reducer's result stored elsewhere."""

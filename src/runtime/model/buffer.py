@@ -85,6 +85,13 @@ def quotient(whole: Dim, part: Dim) -> Dim | None:
     return None
 
 
+def _only_axis_of(size: Size, shape: Shape) -> int | None:
+    """The axis whose length is a multiple of `size`, if nothing else in the shape depends on it."""
+    axes = [axis for axis, dim in enumerate(shape) if size in variables([dim])]
+    each = quotient(shape[axes[0]], size) if len(axes) == 1 else None
+    return None if each is None or size in variables([each]) else axes[0]
+
+
 class Storage:
     """The memory behind some buffers; the unit of identity for hazards and placement.
 
@@ -321,6 +328,20 @@ class Buffer:
     def first_byte(self) -> int:
         """Where its first element is in its storage, with every size at its maximum."""
         return self.layout().offset * self.dtype.itemsize
+
+    def keeps_order_along(self, size: Size) -> bool:
+        """Whether it divides into `size` equal parts along one axis, each from the same part of its
+        storage, at every value of `size`."""
+        grid = self.frame or self.storage
+        if (axis := _only_axis_of(size, grid.shape)) is None or axis not in self.axes:
+            return False
+        if self.spans[axis] != all_of(grid.shape[axis]):
+            return False
+        if not (frame := self.frame):
+            return True
+        before = frame.base.shape[: _only_axis_of(size, frame.base.shape)]
+        regrouped = frame.kind == "reshape" and size_of(before) != size_of(grid.shape[:axis])
+        return not regrouped and frame.base.keeps_order_along(size)
 
     def same_view(self, other: Buffer) -> bool:
         return self is other or (self.storage is other.storage and self.key == other.key)

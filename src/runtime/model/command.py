@@ -6,7 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from runtime.backends.interface import Dim3, Target
 from runtime.model.buffer import Buffer, Storage
@@ -25,6 +25,9 @@ CONTEXT = struct.Struct("<3Q")
 """
 
 COUNTER_BYTES = 4096
+
+RowAxis: TypeAlias = Callable[[Buffer], int | None]
+"""Gives the axis along which a buffer holds the rows of a batch, or None if it holds none."""
 
 
 class RunCommand:
@@ -100,6 +103,11 @@ class RunCommand:
     def pointwise(self, buffer: Buffer) -> bool:
         """Whether each item touches only its own element of `buffer`, and has one."""
         return False
+
+    def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        """False if it is seen to let one row of a batch of `size` affect another. Code that cannot
+        be read is trusted, provided that it has a row for each result."""
+        return all(axis_of(buffer) is not None for buffer in self.writes)
 
     def workspace(self, target: Target) -> int:
         """The scratch bytes that it needs at any size up to the maxima, counters included."""

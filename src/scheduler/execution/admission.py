@@ -56,11 +56,9 @@ class Admission:
         max_waiting: int,
         keep_order: bool,
     ) -> None:
-        self._engine, self._max_waiting, self._keep_order = (
-            resources.engine,
-            max_waiting,
-            keep_order,
-        )
+        self._engine, self.max_waiting, self._keep_order = resources.engine, max_waiting, keep_order
+        self.closing = Condition()
+        """It is notified when callers begin to be refused."""
         self.capacity = self._owned = len(instances)
         self.free = list(instances)
         self.ready = self.free
@@ -90,7 +88,7 @@ class Admission:
             if self._is_full():
                 raise Busy(
                     f"all {self.capacity} instances of the plan are in use, and the callers "
-                    f"in line are at the limit of max_waiting={self._max_waiting}"
+                    f"in line are at the limit of max_waiting={self.max_waiting}"
                 )
         poller, began = self._engine.poller, time.monotonic()
         while True:
@@ -159,7 +157,7 @@ class Admission:
             self._returned.notify()
 
     def _is_full(self) -> bool:
-        return len(self._line) - len(self.free) >= self._max_waiting
+        return len(self._line) - len(self.free) >= self.max_waiting
 
     def _serve(self) -> None:
         line, turns = self._line, self.turns
@@ -186,6 +184,7 @@ class Admission:
         if not self._engine.forked:
             with self.lock:
                 self._serve()
+            self.closing.notify()
 
     def disconnect(self) -> None:
         """Drop the instances. Their pinned memory goes once no other thread is using it."""

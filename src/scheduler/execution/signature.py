@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,13 +12,14 @@ from runtime import Array, Buffer, Size
 from runtime.lowlevel import Converter, Resources, Sizes
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
+from scheduler.ir.storage import State
 from scheduler.planning.layout import PlanLayout
 
 
 class Signature:
     def __init__(self, resources: Resources, snapshot: Snapshot, layout: PlanLayout) -> None:
         self._resources, self._inputs = resources, snapshot.inputs
-        self.names = self._inputs.keys()
+        self.snapshot, self.names = snapshot, self._inputs.keys()
         self.converters = {name: Converter(s.dtype, s.name) for name, s in self._inputs.items()}
         self.sized_inputs = [name for name, storage in self._inputs.items() if not storage.fixed]
         self._sized_axes = [
@@ -39,15 +40,18 @@ class Signature:
         pruned = [node.command for node in users if node.key not in layout.covered]
         self._pruned = [launch for each in pruned if each and (launch := each.as_launch())]
 
-    def mismatch(self, inputs: Mapping[str, object]) -> TypeError:
+    def mismatch(
+        self, given: Collection[str], wanted: Sequence[str] | None = None, taker: str = "this plan"
+    ) -> TypeError:
+        wanted = list(self._inputs) if wanted is None else wanted
         wrong = {
-            "missing": [name for name in self._inputs if name not in inputs],
-            "unknown": [name for name in inputs if name not in self._inputs],
+            "missing": [name for name in wanted if name not in given],
+            "unknown": [name for name in given if name not in wanted],
         }
         faults = [f"{kind} input {name!r}" for kind, names in wrong.items() for name in names]
-        return TypeError(f"{', '.join(faults)}; this plan takes {list(self._inputs)}")
+        return TypeError(f"{', '.join(faults)}; {taker} takes {wanted}")
 
-    def normalised(self, name: str, value: Any) -> NDArray[Any] | Array:
+    def normalised(self, name: str, value: Any, is_row: bool = False) -> NDArray[Any] | Array:
         """An input as NumPy or an Array, if it has the right kind and its shape can be right."""
         storage = self._inputs[name]
         if type(value) is not np.ndarray or value.dtype != storage.dtype:
@@ -55,8 +59,10 @@ class Signature:
                 value = self._resources.runner.from_dlpack(value)
             else:
                 value = self.converters[name].as_numpy(value)
-        if value.shape != storage.shape and not _may_fit(value.shape, storage.shape):
-            raise ValueError(f"{storage.name} must have shape {storage.shape}, not {value.shape}")
+        shape = storage.shape[is_row:]
+        if value.shape != shape and not _may_fit(value.shape, shape):
+            what = "a row of " * is_row + storage.name
+            raise ValueError(f"{what} must have shape {shape}, not {value.shape}")
         return cast("NDArray[Any] | Array", value)
 
     def normalise(self, inputs: dict[str, Any]) -> None:
@@ -65,6 +71,14 @@ class Signature:
             raise self.mismatch(inputs)
         for name, value in inputs.items():
             inputs[name] = self.normalised(name, value)
+
+    def is_read_in_place(self, name: str, value: object) -> bool:
+        """Whether a run reads this input from memory that its owner can change at any moment."""
+        if isinstance(self._inputs.get(name), State):
+            return False
+        if isinstance(value, Array):
+            return value.memory != "device" or value.storage in self._resources.shared
+        return Converter.on_device(value)
 
     def sizes(self, inputs: Mapping[str, Any]) -> Sizes:
         """The sizes that normalised inputs give, if they agree."""

@@ -1,31 +1,17 @@
 """Put a matrix product (cuBLAS on an NVIDIA GPU) and a PyTorch model between NumPy expressions.
 
-PyTorch works on the graph's own buffers and streams: nothing is handed through the host.
-Install it yourself, in the build that suits your machine.
+On a GPU the model is recorded into the plan's one native graph, so a run calls no Python.
+Install PyTorch yourself, in the build that suits your machine.
 """
-
-from contextlib import nullcontext
 
 import cli
 import numpy as np
 import torch
 
-from runtime import Runner, read, stream_task, write
+from runtime import Runner, torch_task
 from scheduler import Graph
 
 FEATURES, HIDDEN, CLASSES = 64, 128, 10
-
-
-def on(stream):
-    """Have PyTorch enqueue on a task's stream. The host has none: it computes at once."""
-    if not stream.handle:
-        return nullcontext()
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle))
-
-
-def infer(stream, model, x, out):
-    with on(stream), torch.inference_mode():
-        torch.from_dlpack(out).copy_(model(torch.from_dlpack(x)))
 
 
 def build(batch, projection, model):
@@ -33,8 +19,7 @@ def build(batch, projection, model):
     x = g.input("x", (batch, FEATURES), "float32")
     hidden = np.copysign(np.log1p(abs(x)), x) @ projection
     logits = g.zeros((batch, CLASSES), "float32")
-    # The graph cannot see into a task, so `read` and `write` tell it which edges to draw.
-    g.add(stream_task(infer, model, read(hidden), write(logits)))
+    g.add(torch_task(model, hidden, out=logits))
     powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     g.output("chances", powers / powers.sum(axis=1, keepdims=True))
     return g

@@ -3,6 +3,7 @@
 from runtime.backends import Policy, devices
 from runtime.backends.interface import DeviceInfo, MemoryInfo, PointerAttribute
 from runtime.device.array import Array
+from runtime.device.library_tasks import cupy_task, torch_task
 from runtime.device.queue import RunQueue, RunQueueEvent
 from runtime.device.runner import Runner
 from runtime.device.tasks import TaskStream, host_task, prefetch, stream_task
@@ -57,6 +58,7 @@ __all__ = [
     "atomic_max",
     "atomic_min",
     "copy",
+    "cupy_task",
     "devices",
     "fill",
     "host_task",
@@ -67,6 +69,7 @@ __all__ = [
     "reduce",
     "reducer",
     "stream_task",
+    "torch_task",
     "uniform",
     "write",
 ]

@@ -24,6 +24,7 @@ from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
+from runtime.model.opaque import is_reversed
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
 from runtime.streams.host_step import HostStep
@@ -67,6 +68,7 @@ __all__ = [
     "found_rows",
     "fuse",
     "install_hint",
+    "is_reversed",
     "matrix_product",
     "require",
     "resources_of",

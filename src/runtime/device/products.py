@@ -21,7 +21,7 @@ from runtime.device.recording import Recording
 from runtime.kernels.primitives import copy, fill
 from runtime.model.buffer import Buffer, Shape, Storage
 from runtime.model.command import Bound, LaunchCommand, Program, RunCommand
-from runtime.model.opaque import read, write
+from runtime.model.opaque import is_reversed, read, write
 from runtime.model.size import MAXIMA, Sizes, elements, resolve, variables
 from runtime.streams.host_step import HostStep
 
@@ -92,8 +92,7 @@ def _suits_blas(view: Buffer) -> bool:
     """What holds with the sizes at their maxima holds at all others, since no stride falls as a
     size grows, and the lines of a matrix never come to overlap."""
     _, shape, strides = view.layout()
-    forwards = all(stride >= 0 for length, stride in zip(shape, strides, strict=True) if length > 1)
-    return forwards and storing(shape, strides) is not None
+    return not is_reversed(view) and storing(shape, strides) is not None
 
 
 def _restacked(view: Buffer, change: Callable[[Buffer], Buffer]) -> Buffer:

@@ -31,11 +31,15 @@ from runtime.streams.host_step import HostStep
 from runtime.streams.pool import host_view
 
 
+def name_of(function: object) -> str:
+    if not callable(function):
+        raise TypeError(f"a task takes a function first, not {function!r}")
+    return getattr(function, "__name__", type(function).__name__)
+
+
 class _Task(HostCommand):
     def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
-        if not callable(function):
-            raise TypeError(f"a task takes a function first, not {function!r}")
-        super().__init__(getattr(function, "__name__", type(function).__name__), args)
+        super().__init__(name_of(function), args)
         self.function = function
 
     def _arguments(self, placement: Placement) -> list[Any]:
@@ -158,14 +162,18 @@ class StreamTask(_Task):
         self.captured, self._waits = capture, waits
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"{self.name} is async, and a stream_task runs in a worker thread")
-        if capture and self.variables:
-            raise ValueError(f"{self.name} cannot be captured: a recording has one size for good")
 
     def needs_results(self, target: Target) -> bool:
         return self._waits or not target.driver_streams
 
     def skippable(self) -> StreamTask:
-        return StreamTask(self.function, self.args, capture=False, waits=True)
+        return type(self)(self.function, self.args, capture=False, waits=True)
+
+    def for_target(self, target: Target) -> StreamTask:
+        """The host records nothing, so it has no need of the copies that fix addresses."""
+        if target.driver_streams or not self.captured:
+            return self
+        return type(self)(self.function, self.args, capture=False, waits=self._waits)
 
     def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> StreamTask:
         def swapped(each: object) -> object:
@@ -173,7 +181,7 @@ class StreamTask(_Task):
                 return each
             return replace(each, buffer=private(each.buffer, not each.trusted))
 
-        return StreamTask(self.function, list(map(swapped, self.args)), self.captured, self._waits)
+        return type(self)(self.function, list(map(swapped, self.args)), self.captured, self._waits)
 
     def recording(self, placement: Placement) -> Recording:
         return Recording(self.call, self.writes, placement)

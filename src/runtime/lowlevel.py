@@ -6,10 +6,12 @@ These names may change in any release.
 from runtime import algorithms
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
 from runtime.concurrency.caller import Caller
+from runtime.concurrency.jobs import Activity
 from runtime.concurrency.wakeups import Condition, checkpoint
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.products import BLAS_DTYPES, matrix_product
+from runtime.device.recording import Recorder
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.transfer import copy_of
@@ -36,6 +38,7 @@ from runtime.streams.submission import Submission
 __all__ = [
     "BLAS_DTYPES",
     "UFUNCS",
+    "Activity",
     "Block",
     "Caller",
     "Condition",
@@ -54,6 +57,7 @@ __all__ = [
     "Placement",
     "Point",
     "Program",
+    "Recorder",
     "Regions",
     "Resources",
     "Sizes",

@@ -35,7 +35,7 @@ def _check_count(name: str, value: object, least: int, most: int) -> None:
 
 def _default_instances(factory: ExecutableFactory) -> int:
     layout, nodes = factory.layout, len(factory.layout.commands)
-    each = layout.device_bytes + sum(layout.pooled)
+    each = layout.device_bytes + layout.library_bytes + sum(layout.pooled)
     affordable = min(
         layout.target.concurrent_runs if factory.mode == "replay" else 4,
         factory.resources.pool.capacity // _SHARE_OF_MEMORY // each,
@@ -43,6 +43,19 @@ def _default_instances(factory: ExecutableFactory) -> int:
         max(_NODES // (nodes + 1), 2 if nodes < 8 * _NODES else 1),
     )
     return max(affordable, 1)
+
+
+async def _share_out(
+    resources: Resources, layout: PlanLayout, count: int
+) -> list[tuple[Share, Share]]:
+    """Device memory and pinned memory for each of some instances."""
+    device = await resources.pool.allocate(count * layout.device_bytes)
+    pinned = await resources.pool.allocate(count * layout.pinned_bytes, "pinned")
+    pinned.share()  # callers copy through it with no lock, even while the runner closes
+    return [
+        (Share(device, number * layout.device_bytes), Share(pinned, number * layout.pinned_bytes))
+        for number in range(count)
+    ]
 
 
 async def _stock_pool(resources: Resources, layout: PlanLayout) -> None:
@@ -92,11 +105,13 @@ async def compile_plan(
         return ExecutableFactory(resources, layout, mode, streams, dict(costs)), signature
 
     factory, signature = await engine.offload(design).result()
-    layout, count = factory.layout, instances or _default_instances(factory)
+    layout = factory.layout
     await resources.reserve(layout.array_reads + layout.array_writes, layout.array_writes)
-    device = await resources.pool.allocate(count * layout.device_bytes)
-    pinned = await resources.pool.allocate(count * layout.pinned_bytes, "pinned")
-    pinned.share()  # callers copy through it with no lock, even while the runner closes
+    # What recordings take is known only once one instance has been built.
+    measure_first = instances is None and factory.records
+    shares = await _share_out(
+        resources, layout, 1 if measure_first else instances or _default_instances(factory)
+    )
     await resources.loader.load(await engine.offload(factory.programs).result())
     constants: dict[Storage, Array] = {}
     for storage in layout.constants:
@@ -107,16 +122,16 @@ async def compile_plan(
         await arrival
     await _stock_pool(resources, layout)
 
+    def build(shares: list[tuple[Share, Share]]) -> list[Instance]:
+        memories = [InstanceMemory(resources, layout, constants, *each) for each in shares]
+        return [factory.instance(memory, signature) for memory in memories]
+
+    built = await engine.offload(lambda: build(shares)).result()
+    if measure_first and (more := _default_instances(factory) - 1):
+        others = await _share_out(resources, layout, more)
+        built += await engine.offload(lambda: build(others)).result()
+
     def build_plan() -> Plan:
-        built = []
-        for number in range(count):
-            shares = (
-                Share(device, number * layout.device_bytes),
-                Share(pinned, number * layout.pinned_bytes),
-            )
-            memory = InstanceMemory(resources, layout, constants, *shares)
-            built.append(instance := Instance(memory, signature))
-            instance.executables["plain"] = factory.build_now(memory, "plain")
         admission = Admission(resources, built, max_waiting, layout.has_effects)
         if layout.states:
             check = StateCheck(resources, snapshot, signature)

@@ -1,6 +1,7 @@
 """Back ends: the contract (`interface`), `gpu` and `host` that fulfil it, and the compile `cache`.
 
-`matrices` describes a product for the contract's `Blas`.
+`matrices` describes a product for the contract's `Blas`, and `torch_pool` holds PyTorch's memory
+for its captures.
 Drivers are called nowhere else. This folder imports only `concurrency`, `errors` and `limits`.
 """
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from runtime.backends.matrices import MatrixProduct
+from runtime.backends.torch_pool import TorchPool
 from runtime.errors import DeviceError
 from runtime.limits import MAX_INLINE_COPY
 
@@ -252,8 +253,17 @@ class NativeGraph(ABC):
         """The event is pending from each launch until this node is reached."""
 
     @abstractmethod
-    def add_captured(self, stream: Stream, work: Callable[[], None], after: Sequence[Node]) -> Node:
-        """Record what `work` puts on `stream`; `KernelError` if a replay is unsafe. It blocks."""
+    def add_captured(
+        self,
+        stream: Stream,
+        work: Callable[[], None],
+        after: Sequence[Node],
+        pool: TorchPool | None = None,
+    ) -> Node:
+        """Record what `work` puts on `stream`; `KernelError` if a replay is unsafe. It blocks.
+
+        Work that may use PyTorch needs a `pool`, which must live as long as the graph.
+        """
 
     @abstractmethod
     def condition(self, word: int) -> int:

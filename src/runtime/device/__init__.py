@@ -2,8 +2,9 @@
 
 From the bottom up: `resources` is all that an open runner owns, and `queue` submits commands.
 `transfer` copies values, with `values` to convert them and `staging` for pinned memory. `interop`
-shares them, through `dlpack`. `tasks` are the commands that call users' code; `host_command` is
-their interface, `recording` captures one, and `libraries` looks after PyTorch and CuPy.
+shares them, through `dlpack`. `tasks` and `library_tasks` are the commands that call users' code;
+`host_command` is their interface, `recording` captures one, `libraries` looks after PyTorch and
+CuPy, and `weights` finds the tensors that a recording reads.
 `products` are commands of the same kind that call the device's BLAS. `array` and `runner` are the
 public classes over all that. It may import every other folder of the runtime.
 """

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,7 +14,7 @@ from runtime.device import interop, transfer
 from runtime.device.resources import Allocation, Resources, address_of
 from runtime.model.buffer import Buffer
 from runtime.model.size import MAXIMA, Sizes
-from runtime.streams.pool import Block
+from runtime.streams.pool import Block, host_view
 
 
 class Array(Buffer):
@@ -65,22 +66,43 @@ def borrow(
 ) -> Array:
     """`buffer` over its storage at `address`, for a caller that orders all access itself."""
     offset, shape, strides = buffer.layout(sizes)
-    address += offset * buffer.dtype.itemsize
     memory = buffer.storage.memory if isinstance(buffer.storage, Allocation) else "device"
-    storage = Allocation(
-        resources, shape, buffer.dtype, memory, address=address, owner=owner, strides=strides
-    )
-    storage.borrowed = True
-    return Array(storage)
+    storage_fields, array_fields = _borrowed_fields(shape, strides, buffer.dtype, memory)
+    storage, array = object.__new__(Allocation), object.__new__(Array)
+    address += offset * buffer.dtype.itemsize
+    storage.__dict__ = dict(storage_fields, resources=resources, address=address, owner=owner)
+    array.__dict__ = dict(array_fields, storage=storage)
+    return array
+
+
+@lru_cache(maxsize=1024)  # a task borrows the same few on every run
+def _borrowed_fields(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], memory: Memory
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    model = Allocation(cast(Resources, None), shape, dtype, memory, strides=strides)
+    model.borrowed = True
+    return _fields(model)
+
+
+def _fields(model: Allocation) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The attributes of a storage and of an array over it. Copying them is far quicker than
+    working them out again."""
+    array = Array(model)
+    _ = array.bounds, array.contiguous, array.first_byte  # these are cached, and so copied
+    return vars(model), vars(array)
+
+
+def numpy_view(array: Array) -> NDArray[Any]:
+    """NumPy over the memory of a borrowed array, which the host must be able to reach."""
+    return host_view(array.address, array.shape, array.dtype, array, array.strides)
 
 
 def array_maker(
     resources: Resources, shape: tuple[int, ...], dtype: np.dtype[Any], name: str
 ) -> Callable[[Block], Array]:
     """A function that makes such arrays over blocks, without working it all out again."""
-    array = Array(model := Allocation(resources, shape, dtype, name=name))
-    _ = array.bounds, array.contiguous, array.first_byte  # these are cached, and so copied
-    new, storage_fields, array_fields = object.__new__, vars(model), vars(array)
+    new = object.__new__
+    storage_fields, array_fields = _fields(Allocation(resources, shape, dtype, name=name))
 
     def make(block: Block) -> Array:
         storage, array = new(Allocation), new(Array)

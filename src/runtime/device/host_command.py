@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from runtime.backends.interface import Stream, Target
 from runtime.device.resources import Resources
 from runtime.model.buffer import Storage
 from runtime.model.opaque import OpaqueCommand
-from runtime.model.size import MAXIMA, Sizes
+from runtime.model.size import MAXIMA, Size, Sizes
 from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
 
 _LAUNCH_SECONDS = 3e-6  # the least that a driver takes
@@ -38,8 +38,14 @@ class HostCommand(OpaqueCommand, ABC):
     def needs_results(self, target: Target) -> bool:
         """Whether the work before it must have finished, and not merely be issued."""
 
-    def recording(self, placement: Placement) -> Any:
-        """A `Recording` of its work, if it is `captured`."""
+    @property
+    def recorded_sizes(self) -> frozenset[Size]:
+        """Those for each value of which it needs a recording. With none, one recording at the
+        maxima serves all runs."""
+        return self.variables
+
+    def recorder(self, resources: Resources, node: Hashable) -> Any:
+        """A `Recorder` of its work, if it is `captured`. `node` is its key in the graph."""
         raise NotImplementedError
 
     @abstractmethod

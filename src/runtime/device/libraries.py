@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-from runtime.device.array import Array
+from runtime.device.array import Array, numpy_view
 from runtime.model.buffer import as_dtype
+
+_NOTHING = nullcontext()
 
 
 class Library(ABC):
@@ -34,7 +34,7 @@ class Library(ABC):
         """Do what must come before its stream can be chosen."""
 
     def without_gradients(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return _NOTHING
 
     @abstractmethod
     def tensor(self, array: Array, on_gpu: bool) -> Any: ...
@@ -88,7 +88,7 @@ class CuPy(Library):
 
     def tensor(self, array: Array, on_gpu: bool) -> Any:
         cupy = self.module()
-        return cupy.from_dlpack(array) if on_gpu else cupy.asarray(np.from_dlpack(array))
+        return cupy.from_dlpack(array) if on_gpu else cupy.asarray(numpy_view(array))
 
     def dtype_of(self, value: Any) -> object:
         return value.dtype if isinstance(value, self.module().ndarray) else None
@@ -97,11 +97,26 @@ class CuPy(Library):
         if on_gpu:
             self.tensor(array, on_gpu)[...] = result
         else:
-            np.from_dlpack(array)[...] = result.get()
+            numpy_view(array)[...] = result.get()
 
 
-def streams_over(stream: Any, device: int) -> Iterator[AbstractContextManager[object]]:
-    """For each library, a context that makes a `TaskStream` its current stream."""
+def current_stream(stream: Any, device: int) -> AbstractContextManager[object]:
+    """Make a `TaskStream` the current stream of each library that the process uses. Work that a
+    function forgot to put there would race with its neighbours."""
+    if not stream.handle or not (contexts := list(_streams_over(stream, device))):
+        return _NOTHING
+    return contexts[0] if len(contexts) == 1 else _both(*contexts)
+
+
+@contextmanager
+def _both(
+    first: AbstractContextManager[object], second: AbstractContextManager[object]
+) -> Iterator[None]:
+    with first, second:
+        yield
+
+
+def _streams_over(stream: Any, device: int) -> Iterator[AbstractContextManager[object]]:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         yield torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, device))
     if cupy := sys.modules.get("cupy"):
@@ -109,23 +124,37 @@ def streams_over(stream: Any, device: int) -> Iterator[AbstractContextManager[ob
         yield wrap(stream) if wrap else cupy.cuda.ExternalStream(stream.handle)
 
 
-@contextmanager
-def private_cupy_memory(kept: list[object]) -> Iterator[bool]:
-    """Add to `kept` all that CuPy allocates meanwhile, and say whether it is in use.
+class CupyPool:
+    """Keeps all that CuPy allocates for some recordings, if the process uses it.
 
-    It would otherwise reuse or free what a recording still needs: temporaries, and the FFT plans
-    that it caches for this thread. The back end does the same for PyTorch.
+    It would otherwise reuse or free what they still need: temporaries, and the FFT plans that it
+    caches for each thread. `TorchPool` does the same for PyTorch.
     """
-    if not (cupy := sys.modules.get("cupy")):
-        yield False
-        return
-    kept.append(pool := cupy.cuda.MemoryPool())
-    _take_fft_plans(cupy)
-    try:
-        with cupy.cuda.using_allocator(pool.malloc):
-            yield True
-    finally:
-        kept += _take_fft_plans(cupy)
+
+    def __init__(self) -> None:
+        self._pool: Any = None
+        self._fft_plans: list[object] = []
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if not (cupy := sys.modules.get("cupy")):
+            yield
+            return
+        if self._pool is None:
+            self._pool = cupy.cuda.MemoryPool()
+        _take_fft_plans(cupy)
+        try:
+            with cupy.cuda.using_allocator(self._pool.malloc):
+                yield
+        finally:
+            self._fft_plans += _take_fft_plans(cupy)
+
+    def nbytes(self) -> int:
+        return 0 if self._pool is None else int(self._pool.total_bytes())
+
+    def forget(self) -> None:
+        """Let go of what the recordings so far need, and keep the memory for others."""
+        self._fft_plans.clear()
 
 
 def _take_fft_plans(cupy: Any) -> list[object]:

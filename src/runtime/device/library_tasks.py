@@ -29,7 +29,7 @@ class _StoresResults:
         out: Outputs,
     ) -> None:
         self.__name__ = name_of(function)
-        self.library, self._function = library, function
+        self.library, self.function = library, function
         self._is_buffer = [isinstance(each, Access) for each in args]
         self._single = isinstance(out, Buffer)
 
@@ -42,7 +42,7 @@ class _StoresResults:
                 for each, is_buffer in zip(arguments, self._is_buffer, strict=False)
             ]
             outputs: Sequence[Array] = arguments[len(given) :]
-            results = self._checked(self._function(*given), outputs)
+            results = self._checked(self.function(*given), outputs)
             for result, output in zip(results, outputs, strict=True):
                 library.store(result, output, on_gpu)
 
@@ -77,6 +77,9 @@ class LibraryTask(StreamTask):
     ) -> None:
         super().__init__(function, args, capture, waits)
         self.caption, self.overwrites = f"{function.library.name} task", self.replaces
+
+    def _given(self) -> list[object]:
+        return [self.function.function, *self.args]
 
     def call(self, stream: Stream, placement: Placement) -> None:
         if stream.handle:

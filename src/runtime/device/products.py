@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,12 +17,13 @@ from runtime.backends.matrices import (
     storing,
 )
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
-from runtime.device.recording import Recording
+from runtime.device.recording import Recorder
+from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
 from runtime.model.buffer import Buffer, Shape, Storage
 from runtime.model.command import Bound, LaunchCommand, Program, RunCommand
 from runtime.model.opaque import is_reversed, read, write
-from runtime.model.size import MAXIMA, Sizes, elements, resolve, variables
+from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.streams.host_step import HostStep
 
 __all__ = ["BLAS_DTYPES", "matrix_product"]
@@ -35,7 +36,7 @@ _LEAST_WORKSPACE, _MOST_WORKSPACE = 4 << 20, 32 << 20
 _WORKSPACE_BYTES_PER_ELEMENT = 64
 
 _MOST_PADDED_TERMS = 1 << 30
-"""The multiplications that take a GPU about as long as a trip through the host."""
+"""The multiplications that a GPU may waste in each run, to save a recording for each size."""
 
 
 def matrix_product(
@@ -154,17 +155,20 @@ _BLAS = _BlasProgram()
 
 
 class Product(HostCommand):
-    """A call of the BLAS. A GPU's replay records it if it can, and otherwise it is a host step."""
+    """A call of the BLAS. A GPU's replay records it, and otherwise it is a host step."""
 
     caption = "matrix product"
-    awaited = essential = False
+    awaited = opaque = False
+    captured = True
 
     def __init__(self, operands: _Operands, workspace: Buffer) -> None:
         a, b, out, _ = self._operands = operands
         super().__init__("product", [read(a), read(b), write(out), write(workspace)])
         self._workspace, self.overwrites = workspace, self.replaces
-        self.captured = not self.variables or self._can_be_padded()
-        self.opaque = not self.captured  # in that it may fail as any host step may
+
+    @property
+    def recorded_sizes(self) -> frozenset[Size]:
+        return frozenset() if self._can_be_padded() else self.variables
 
     def _can_be_padded(self) -> bool:
         """Whether one recording at the largest sizes can serve all runs. The rows beyond a run's
@@ -192,8 +196,6 @@ class Product(HostCommand):
 
     def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> Product:
         """A recording needs addresses that stay the same. A BLAS can be trusted with the rest."""
-        if not self.captured:
-            return self
         known: list[tuple[Buffer, Buffer]] = []  # so that `x @ x.T` takes one copy
 
         def at_fixed_address(view: Buffer) -> Buffer:
@@ -213,8 +215,8 @@ class Product(HostCommand):
         a, b = (_restacked(each, at_fixed_address) for each in (a, b))
         return Product(_Operands(a, b, out, tf32), self._workspace)
 
-    def recording(self, placement: Placement) -> Recording:
-        return Recording(self._call, self.writes, placement)
+    def recorder(self, resources: Resources, node: Hashable) -> Recorder:
+        return Recorder(resources, self._call, self.writes)
 
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
         if may_write():

@@ -1,75 +1,138 @@
-"""Recording a stream task's work as a node of a native graph."""
+"""Recording another library's work as a node of a native graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from functools import cache, partial
 from typing import TypeAlias
 
 from runtime.backends.interface import NativeGraph, Node, Stream
+from runtime.backends.torch_pool import TorchPool
 from runtime.concurrency.wakeups import run_blocking
 from runtime.device.array import borrow
 from runtime.device.host_command import Placement
-from runtime.device.libraries import private_cupy_memory
-from runtime.device.resources import address_of
+from runtime.device.libraries import CupyPool
+from runtime.device.resources import Resources, address_of
 from runtime.device.transfer import copy_of
+from runtime.device.weights import weights_of
+from runtime.errors import KernelError
 from runtime.model.buffer import Buffer, Storage
 
+_Call: TypeAlias = Callable[[Stream, Placement], None]
 _ValuesOf: TypeAlias = Callable[[Storage], Buffer | None]
 """Gives the buffer, if any, that already has the values that a storage will have in a run."""
 
 
-class Recording:
-    """It owns whatever the recorded work needs, so it must live as long as the graph."""
+class Recorder:
+    """Records one command, for graphs that are never replayed at the same time.
 
-    def __init__(
-        self,
-        call: Callable[[Stream, Placement], None],
-        writes: Sequence[Buffer],
-        placement: Placement,
-    ) -> None:
-        self._call, self._writes, self._placement = call, writes, placement
+    It owns whatever the recorded work needs, so it must live as long as they do. Its methods block.
+    """
+
+    def __init__(self, resources: Resources, call: _Call, writes: Sequence[Buffer]) -> None:
+        self._resources, self._call = resources, call
+        self._written = {buffer.storage for buffer in writes}
         # Libraries keep a workspace for each stream, so recordings that may overlap need their own.
-        self._stream = placement.resources.device.stream(0)
-        self._kept: list[object] = []
+        self._stream = resources.device.stream(0)
 
-    def add_to(self, graph: NativeGraph, after: Sequence[Node], values_of: _ValuesOf) -> Node:
-        """It blocks."""
-        self._warm_up(values_of)
-        with self._placement.resources.device, private_cupy_memory(self._kept) as has_pool:
-            if has_pool:  # which cannot grow during a capture
-                self._warm_up(values_of)
-            work = partial(self._call, self._stream, self._placement)
-            return graph.add_captured(self._stream, work, after)
+    def add_to(
+        self, graph: NativeGraph, after: Sequence[Node], placement: Placement, values_of: _ValuesOf
+    ) -> Node:
+        self._warm_up(placement, values_of)
+        return graph.add_captured(self._stream, partial(self._call, self._stream, placement), after)
 
-    def _warm_up(self, values_of: _ValuesOf) -> None:
+    def _warm_up(self, placement: Placement, values_of: _ValuesOf) -> None:
         """Libraries set themselves up on first use, which a capture forbids. So the function first
         runs for real, and writes only memory that does not matter."""
-        (resources, locate, _), stream = self._placement, self._stream
-        written = {buffer.storage for buffer in self._writes}
+        (resources, locate, sizes), stream = placement, self._stream
 
         @cache
         def stand_in(storage: Storage) -> tuple[int, object]:
-            if storage in written or (source := values_of(storage)) is None:
+            if storage in self._written or (source := values_of(storage)) is None:
                 block = resources.pool.allocate_now(storage.nbytes())
                 stream.zero(block.address, storage.nbytes())
                 return block.address, block
             if source.storage is storage:
                 return locate(storage)
-            original = borrow(resources, source, *locate(source.storage))
-            copy = run_blocking(copy_of(resources, original, None))
+            original = borrow(resources, source, *locate(source.storage), sizes)
+            copy = run_blocking(copy_of(resources, original, None, room=storage.nbytes()))
             (arrival := resources.tracked_stream()).touch([copy])
             arrival.end().block()
             return address_of(copy), copy
 
         with closing(resources.device.event(False)) as warmed_up:
             try:
-                self._call(stream, Placement(resources, stand_in))
+                self._call(stream, Placement(resources, stand_in, sizes))
             finally:
                 stream.record(warmed_up)
                 warmed_up.wait()
 
+    def nbytes(self) -> int:
+        """The device memory that libraries have set aside for its recordings."""
+        return 0
+
+    def forget(self) -> None:
+        """Let go of the recordings so far, which must never be replayed again."""
+
     def close(self) -> None:
-        self._kept.clear()
         self._stream.close()
+
+
+class TaskRecorder(Recorder):
+    """For a user's function, which may allocate through PyTorch or CuPy, and read their tensors."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        call: _Call,
+        writes: Sequence[Buffer],
+        node: Hashable,
+        given: Sequence[object],
+    ) -> None:
+        """`given` is the function and its arguments."""
+        super().__init__(resources, call, writes)
+        self._node, self._given = node, given
+        self._torch, self._cupy = TorchPool(), CupyPool()
+        self._weights: dict[int, object] = {}
+
+    def add_to(
+        self, graph: NativeGraph, after: Sequence[Node], placement: Placement, values_of: _ValuesOf
+    ) -> Node:
+        device, stream = self._resources.device, self._stream
+        with closing(device.event(False)) as uploaded:  # the weights may still be on their way
+            device.foreign_stream(None).record(uploaded)
+            stream.wait(uploaded)
+        self._warm_up(placement, values_of)
+        with device, self._cupy.in_use():
+            self._warm_up(placement, values_of)  # CuPy's pool cannot grow during a capture
+            work = partial(self._call, stream, placement)
+            try:
+                node = graph.add_captured(stream, work, after, self._torch)
+            except Exception as error:
+                if device.fault or isinstance(error, MemoryError):
+                    raise
+                # It has just run twice, so the capture is what it minds.
+                raise KernelError(
+                    f"the task {self._node!r} cannot be recorded: {error}\n"
+                    "A recording cannot read values on the host (as `.item()` and `x[mask]` do), "
+                    "draw PyTorch's random numbers, or use CuPy's cuBLAS. "
+                    "With capture=False the function is called on every run instead."
+                ) from error
+        self._weights = weights_of(self._given) | self._weights
+        return node
+
+    def nbytes(self) -> int:
+        return self._torch.nbytes() + self._cupy.nbytes()
+
+    def forget(self) -> None:
+        with self._resources.device:
+            self._torch.forget()
+            self._cupy.forget()
+            self._weights = {}
+
+    def close(self) -> None:
+        with self._resources.device:
+            self._torch.close()
+            self._cupy, self._weights = CupyPool(), {}
+        super().close()

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runtime.backends.interface import Stream, Target
-from runtime.concurrency.wakeups import run_blocking
 from runtime.device import dlpack
 from runtime.device.array import Array, borrow
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
-from runtime.device.libraries import streams_over
-from runtime.device.recording import Recording
-from runtime.device.resources import extent_of
+from runtime.device.host_copies import HostCopies
+from runtime.device.libraries import current_stream
+from runtime.device.recording import Recorder, TaskRecorder
+from runtime.device.resources import Resources, extent_of
 from runtime.device.values import Converter
 from runtime.kernels.primitives import copy
 from runtime.model.buffer import Buffer, Storage
@@ -28,7 +26,6 @@ from runtime.model.command import Program
 from runtime.model.opaque import Access, read
 from runtime.model.size import Size
 from runtime.streams.host_step import HostStep
-from runtime.streams.pool import host_view
 
 
 def name_of(function: object) -> str:
@@ -40,7 +37,10 @@ def name_of(function: object) -> str:
 class _Task(HostCommand):
     def __init__(self, function: Callable[..., object], args: Sequence[object]) -> None:
         super().__init__(name_of(function), args)
-        self.function = function
+        self.function, self._is_async = function, inspect.iscoroutinefunction(function)
+        accesses = {place: a for place, a in enumerate(self.args) if isinstance(a, Access)}
+        self._read_at = [place for place, access in accesses.items() if access.reads]
+        self._written_at = [place for place, access in accesses.items() if access.writes]
 
     def _arguments(self, placement: Placement) -> list[Any]:
         """Its arguments, with an Array for each buffer and an int for each size."""
@@ -54,8 +54,7 @@ class _Task(HostCommand):
         return [resolved(argument) for argument in self.args]
 
     def _written(self, arguments: Sequence[Any]) -> list[Any]:
-        pairs = zip(self.args, arguments, strict=True)
-        return [given for access, given in pairs if isinstance(access, Access) and access.writes]
+        return [arguments[place] for place in self._written_at]
 
     def _check_returned(self, result: object, written: Sequence[tuple[int, int]]) -> None:
         """Functions with `out=` return a view of that argument, which loses nothing."""
@@ -98,44 +97,25 @@ class HostTask(_Task):
         return [command.program for command in copies]
 
     def run(self, step: HostStep, placement: Placement, may_write: Callable[[], bool]) -> None:
-        arrays = self._arguments(placement)
-        arguments = [
-            _copy_out(array, access) if isinstance(access, Access) else array
-            for access, array in zip(self.args, arrays, strict=True)
-        ]
+        arguments, copies = self._arguments(placement), HostCopies(placement.resources, step)
+        targets = self._written(arguments)
+        fetched = copies.fetch([arguments[place] for place in self._read_at])
+        for place in self._written_at:
+            if place not in self._read_at:
+                arguments[place] = np.zeros(arguments[place].shape, arguments[place].dtype)
+        for place, values in zip(self._read_at, fetched, strict=True):
+            values.flags.writeable = place in self._written_at
+            arguments[place] = values
         call = partial(self.function, *arguments)
-        if inspect.iscoroutinefunction(self.function):
+        if self._is_async:
             result = step.call_async(call)  # type: ignore[arg-type]
-        elif inspect.isawaitable(result := step.call(call)):
+        elif (result := step.call(call)) is not None and inspect.isawaitable(result):
             result = step.call_async(lambda awaitable=result: awaitable)  # type: ignore[misc]
         written = self._written(arguments)
         if result is not None:
             self._check_returned(result, [(w.ctypes.data, w.nbytes) for w in written])
         if may_write():
-            for array, values in zip(self._written(arrays), written, strict=True):
-                _copy_in(array, values)
-
-
-def _in_place(array: Array) -> NDArray[Any] | None:
-    if array.storage.resources.target.separate_memory:
-        return None
-    return host_view(array.address, array.shape, array.dtype, array, array.strides)
-
-
-def _copy_out(array: Array, access: Access) -> NDArray[Any]:
-    if not access.reads:
-        return np.zeros(array.shape, array.dtype)
-    view = _in_place(array)
-    values = run_blocking(array.numpy()) if view is None else view.copy()
-    values.flags.writeable = access.writes
-    return values
-
-
-def _copy_in(array: Array, values: NDArray[Any]) -> None:
-    if (view := _in_place(array)) is None:
-        run_blocking(array.assign(values))
-    else:
-        view[...] = values
+            copies.store(targets, written)
 
 
 @dataclass(frozen=True)
@@ -160,7 +140,7 @@ class StreamTask(_Task):
     ) -> None:
         super().__init__(function, args)
         self.captured, self._waits = capture, waits
-        if inspect.iscoroutinefunction(function):
+        if self._is_async:
             raise TypeError(f"{self.name} is async, and a stream_task runs in a worker thread")
 
     def needs_results(self, target: Target) -> bool:
@@ -183,17 +163,18 @@ class StreamTask(_Task):
 
         return type(self)(self.function, list(map(swapped, self.args)), self.captured, self._waits)
 
-    def recording(self, placement: Placement) -> Recording:
-        return Recording(self.call, self.writes, placement)
+    def recorder(self, resources: Resources, node: Hashable) -> Recorder:
+        return TaskRecorder(resources, self.call, self.writes, node, self._given())
+
+    def _given(self) -> list[object]:
+        """What the user gave, through which the function may reach tensors."""
+        return [self.function, *self.args]
 
     def call(self, stream: Stream, placement: Placement) -> None:
         """Have the function enqueue its work."""
         arguments, device = self._arguments(placement), placement.resources.device
-        with device, ExitStack() as current:
-            ours = TaskStream(stream.handle)
-            # Work that a function forgot to put on our stream would race with its neighbours.
-            for library_stream in streams_over(ours, device.info.id) if ours.handle else ():
-                current.enter_context(library_stream)
+        ours = TaskStream(stream.handle)
+        with device, current_stream(ours, device.info.id):
             result = self.function(ours, *arguments)
             if result is not None:
                 self._check_returned(result, list(map(extent_of, self._written(arguments))))
@@ -224,7 +205,7 @@ def stream_task(
 ) -> StreamTask:
     """`function(stream, *args)` enqueues another library's work, from a worker thread.
 
-    With `capture`, a replayed GPU plan records that work when it compiles, and not on each run.
+    With `capture`, a replayed GPU plan records that work once for each shape, and not on each run.
     """
     return StreamTask(function, args, capture)
 

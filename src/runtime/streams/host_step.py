@@ -41,8 +41,9 @@ class HostStep:
         self._interrupt: Callable[[], object] | None = None  # set while in a user's function
         self._position = 0
 
-    def enqueue(self) -> None:
-        self.stream.enqueue_host(self._run, HOST_STEP_CALLS)
+    def enqueue(self, fenced: bool = True) -> None:
+        """See `OrderedStream.enqueue_host`."""
+        self.stream.enqueue_host(self._run, HOST_STEP_CALLS, fenced)
 
     def _run(self) -> None:
         engine = self._engine
@@ -84,7 +85,8 @@ class HostStep:
         """Call a user's function. If the step is cancelled, the stream goes on without it."""
         engine, abandoned = self._engine, self.stream.abandoned_calls
         # A thread cannot be stopped. Waiting for the last one keeps them from piling up.
-        engine.progressed.block(lambda: not abandoned or self._cancellation or engine.closing)
+        if abandoned:
+            engine.progressed.block(lambda: not abandoned or self._cancellation or engine.closing)
         with engine.lock:
             self._raise_if_cancelled()
             self._interrupt = cancel

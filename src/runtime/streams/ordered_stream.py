@@ -117,10 +117,16 @@ class OrderedStream:
         self.room_until = -1 if self.engine.closing else limit  # the slow path refuses new work
         return end <= limit
 
-    def enqueue_host(self, run: Callable[[], object], calls: int) -> None:
-        """Call `run` in a thread once all before it is issued, and issue nothing more meanwhile."""
+    def enqueue_host(self, run: Callable[[], object], calls: int, fenced: bool) -> None:
+        """Call `run` in a thread once all before it is issued, and issue nothing more meanwhile.
+
+        It must be `fenced` if anybody may yet come to wait for the unfinished work before it.
+        """
         with self.lock:
-            self._fence_unfinished_work()
+            if fenced:
+                self._fence_unfinished_work()
+            else:
+                self._signal_if_due()
             self._defer(DeferredStep(self.accepted, calls, run, on_host=True, may_need_loop=True))
 
     def signal(self) -> int:

@@ -27,6 +27,7 @@ _SPIN = 250e-6  # how long to spin on either side of the expected end
 _SHORTEST_SLEEP = 50e-6
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # these calls never block, so they keep the GIL
+_let_others_run = ctypes.CDLL(None).sched_yield  # without the GIL; `time.sleep(0)` takes over 50 us
 
 
 def sleep_for(age: float, expected: float) -> float:
@@ -105,6 +106,10 @@ class Poller:
     def block(self, holds: Callable[[], object]) -> None:
         """Block this thread until `holds`. Raises if the device faults or its runner closes."""
         engine, start = self._engine, time.perf_counter()
+        while engine.polled and time.perf_counter() < start + FIRST_SPIN:
+            if holds():
+                return
+            _let_others_run()
         while not holds():
             engine.probe()
             time.sleep(0)  # lets other threads have the GIL, and the engine's lock

@@ -7,13 +7,12 @@ what follows a host step, so the device never waits for the host, and other bran
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias, cast
 
 from runtime import Buffer
 from runtime.lowlevel import Event, HostCommand, HostStep, OrderedStream, Placement
-from scheduler.execution.memory import InstanceMemory
 from scheduler.execution.parts import ExecutableParts, Piece, Timer
 from scheduler.execution.ports import Copy
 from scheduler.execution.replay import build_graph
@@ -45,16 +44,9 @@ _Action: TypeAlias = Callable[[StepOwner], None]
 
 
 class Executable:
-    def __init__(
-        self,
-        memory: InstanceMemory,
-        partition: Partition,
-        chained: Mapping[Hashable, Hashable],
-        timed: bool,
-    ) -> None:
+    def __init__(self, parts: ExecutableParts, partition: Partition) -> None:
         """It blocks, so call it from a worker thread."""
-        layout = memory.layout
-        self.parts = parts = ExecutableParts(memory, chained, timed)
+        self.parts, layout = parts, parts.memory.layout
         self.launches = parts.launches
         builder = _StepBuilder(parts, partition.replay)
         self._enqueue = builder.build(partition.dag, partition.schedule, ())

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 from typing import Literal, TypeAlias
 
-from runtime.lowlevel import Program, Resources
+from runtime.lowlevel import Program, Resources, Sizes
 from scheduler.execution.executable import Executable
 from scheduler.execution.instance import Instance, Variant
 from scheduler.execution.memory import InstanceMemory
+from scheduler.execution.parts import ExecutableParts
+from scheduler.execution.recorders import Recorders
+from scheduler.execution.recording_instance import RecordingInstance
+from scheduler.execution.signature import Signature
 from scheduler.ir.dag import Dag, Node, successors, without
 from scheduler.passes.chain import chained_edges
 from scheduler.planning.layout import PlanLayout
@@ -34,6 +39,9 @@ class ExecutableFactory:
         plain = self._dag("plain")
         self._chained = chained_edges(plain) if chaining else {}
         self.partitions: dict[Variant, Partition] = {"plain": self._partition("plain", plain)}
+        self._loaded: set[Variant] = {"plain"}  # compiling loads its kernels
+        self.records = self.mode == "replay" and bool(layout.recorded)
+        """Whether its native graphs hold recordings of other libraries' work."""
 
     def _dag(self, variant: Variant) -> Dag:
         """Without the nodes for the outputs that it records no event for."""
@@ -80,15 +88,24 @@ class ExecutableFactory:
                 programs = [launch.program] if launch else command.helpers(target)
                 yield from ((node.key, program) for program in programs)
 
-    def build_now(self, memory: InstanceMemory, variant: Variant) -> Executable:
-        """It blocks, so call it from a worker thread."""
-        return Executable(memory, self.partitions[variant], self._chained, variant == "timed")
+    def instance(self, memory: InstanceMemory, signature: Signature) -> Instance:
+        """A new one, with its plain executable. It blocks, so call it from a worker thread."""
+        instance = (RecordingInstance if self.records else Instance)(memory, signature)
+        instance.build_now("plain", partial(self._executable, "plain"))
+        return instance
+
+    def _executable(
+        self, variant: Variant, memory: InstanceMemory, recorders: Recorders | None, sizes: Sizes
+    ) -> Executable:
+        parts = ExecutableParts(memory, self._chained, variant == "timed", recorders, sizes)
+        return Executable(parts, self.partitions[variant])
 
     async def build(self, instance: Instance, variant: Variant) -> None:
         offload = self.resources.engine.offload
         if variant not in self.partitions:
             partition = await offload(lambda: self._partition(variant, self._dag(variant))).result()
             self.partitions.setdefault(variant, partition)
-        await self.resources.loader.load(await offload(lambda: self.programs(variant)).result())
-        building = offload(lambda: self.build_now(instance.memory, variant))
-        instance.executables[variant] = await building.result()
+        if variant not in self._loaded:
+            await self.resources.loader.load(await offload(lambda: self.programs(variant)).result())
+            self._loaded.add(variant)
+        await instance.build(variant, partial(self._executable, variant))

@@ -5,18 +5,21 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
-from runtime.lowlevel import Submission
+from runtime.lowlevel import Sizes, Submission
 from scheduler.execution.executable import Executable
 from scheduler.execution.memory import InstanceMemory
 from scheduler.execution.ports import Ports
+from scheduler.execution.recorders import Recorders
 from scheduler.execution.signature import Signature
 
 Variant: TypeAlias = Literal["plain", "marked", "timed"]
 """What an executable records besides its end: nothing, each output, or each node's times."""
+Build: TypeAlias = Callable[[InstanceMemory, Recorders | None, Sizes], Executable]
+"""Builds one variant, with its recordings, if any, at some sizes. It blocks."""
 
 _REMEMBERED_SHAPES = 256
 _shape = attrgetter("shape")
@@ -74,6 +77,15 @@ class Instance:
             known[shapes] = ports
         return known[shapes]
 
+    async def build(self, variant: Variant, build: Build) -> None:
+        """Add to `executables`, off the event loop."""
+        building = self.memory.resources.engine.offload(lambda: build(self.memory, None, {}))
+        self.executables[variant] = await building.result()
+
+    def build_now(self, variant: Variant, build: Build) -> None:
+        """As `build`, before it has had any run. It blocks."""
+        self.executables[variant] = build(self.memory, None, {})
+
     def select(self, executable: Executable, kind: object) -> bool:
         """Make it `current`. Says whether this run, of this kind, needs more than one replay."""
         stepwise = self.dirty or not executable.is_one_graph
@@ -94,7 +106,8 @@ class Instance:
             for key, loop in loops.items():
                 self.memory.set_flag(loop.brake, key in self.size_errors)
         if executable.needs_rebuild():  # then this is its last run
-            self.executables = {k: e for k, e in self.executables.items() if e is not executable}
+            for variant in [k for k, each in self.executables.items() if each is executable]:
+                del self.executables[variant]
             self.replayable_for = None
 
     def reported_error(self) -> tuple[Hashable, Exception | None]:
@@ -116,5 +129,9 @@ class Instance:
     def close(self) -> None:
         """Release its native graphs and events now. It blocks."""
         self.current = None
-        while self.executables:
-            self.executables.popitem()[1].parts.natives.close()
+        self._release(self.executables)
+
+    @staticmethod
+    def _release(executables: dict[Variant, Executable]) -> None:
+        while executables:
+            executables.popitem()[1].parts.natives.close()

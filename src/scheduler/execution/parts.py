@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-from runtime.lowlevel import Event
+from runtime.lowlevel import Event, Sizes
 from scheduler.execution.memory import InstanceMemory
+from scheduler.execution.recorders import Recorders
 from scheduler.execution.updates import Launches
 
 
@@ -26,9 +27,16 @@ class ExecutableParts:
     """An executable's launches, events and native graphs. Dropping this releases them."""
 
     def __init__(
-        self, memory: InstanceMemory, chained: Mapping[Hashable, Hashable], timed: bool
+        self,
+        memory: InstanceMemory,
+        chained: Mapping[Hashable, Hashable],
+        timed: bool,
+        recorders: Recorders | None,
+        sizes: Sizes,
     ) -> None:
         self.memory, self.natives = memory, memory.resources.natives()
+        self.recorders, self.sizes = recorders, sizes
+        """What makes its recordings, if it has any, and the sizes that those are for."""
         self.chained = chained
         """The nodes that may start early, each with its predecessor."""
         self.launches = Launches(memory, {*chained, *chained.values()})

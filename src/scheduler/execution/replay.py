@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 from runtime.lowlevel import HostCommand, LaunchCommand, NativeGraph, Placement
+from scheduler.execution.notes import note_place
 from scheduler.execution.parts import ExecutableParts
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag
@@ -42,10 +43,7 @@ class _GraphBuilder:
                     chained = alone and dag[positions[0]].key == parts.chained[key]
                     native = self._launch(graph, key, launch, after, chained)
                 case _:
-                    memory = self._memory
-                    placement = Placement(memory.resources, lambda s: (memory.address(s), memory))  # noqa: B023
-                    recording = parts.natives.own(cast(HostCommand, command).recording(placement))
-                    native = recording.add_to(graph, after, memory.layout.values_of)
+                    native = self._record(graph, key, cast(HostCommand, command), after)
             natives.append(native)
 
     def _launch(
@@ -60,6 +58,20 @@ class _GraphBuilder:
         native = graph.add_launch(launches.make(key, command), after, chained)
         launches.track(key, command, root.updates, native, partial(root.prepare_update, native))
         return native
+
+    def _record(
+        self, graph: NativeGraph, key: Hashable, command: HostCommand, after: Sequence[object]
+    ) -> object:
+        memory, recorders = self._memory, self._parts.recorders
+        assert recorders
+        sizes = self._parts.sizes if command.recorded_sizes else {}
+        placement = Placement(memory.resources, lambda s: (memory.address(s), memory), sizes)
+        try:
+            recorder = recorders.of(key, command)
+            return recorder.add_to(graph, after, placement, memory.layout.values_of)
+        except Exception as error:
+            note_place(error, key, sizes)
+            raise
 
     def _loop(self, graph: NativeGraph, block: Conditional, after: Sequence[object]) -> object:
         condition = graph.condition(self._memory.address(block.loop.go))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,11 @@ from runtime.lowlevel import (
     OrderedStream,
     Placement,
     Point,
-    Sizes,
     Submission,
 )
 from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
+from scheduler.execution.notes import note_place
 from scheduler.execution.ports import Copy
 
 _Step = Callable[[Any], None]  # it takes the run, so that a run's list of them makes no cycle
@@ -209,7 +208,8 @@ class RunState(Submission):
         def run(step: HostStep) -> None:
             if waits and not self._halted:
                 step.wait_for_device()
-                step.complete(self.wait_for_sources())
+                if self.checks:
+                    step.complete(self.wait_for_sources())
             if self._is_sound():
                 work(step)
             self._host_steps.discard(step)
@@ -219,7 +219,7 @@ class RunState(Submission):
             self.fail(error, key)
 
         self._host_steps.add(step := HostStep(stream, self._caller, run, report))
-        step.enqueue()
+        step.enqueue(fenced=False)  # others wait only for the end of a run, or for its own fences
 
     # Failure and cancellation
 
@@ -227,7 +227,7 @@ class RunState(Submission):
         engine = self.stream.engine
         if error is not self._stop and error is not engine.closing:
             if node is not None:
-                _note_place(error, node, self.instance.ports.sizes)
+                note_place(error, node, self.instance.ports.sizes)
             failure = engine.failure(error)  # if it is not the first, it will be logged
             self.failure = self.failure or failure
         self._incomplete = True
@@ -335,11 +335,3 @@ class FallibleRun(RunState):
         if self.instance.statuses != self.instance.no_errors:
             self.slow_finish = True
         RunState.finish(self)
-
-
-def _note_place(error: BaseException, node: Hashable, sizes: Sizes) -> None:
-    values = ", ".join(f"{size} = {value}" for size, value in sizes.items())
-    note = f"It was raised in the graph's node {node!r}" + f", where {values}" * bool(sizes) + "."
-    if note not in getattr(error, "__notes__", ()):
-        with suppress(Exception):  # a frozen dataclass takes none
-            error.add_note(note)

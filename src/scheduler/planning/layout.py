@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from runtime import Array, Buffer, RunCommand
-from runtime.lowlevel import Sizes, Storage, Target
+from runtime.lowlevel import HostCommand, Sizes, Storage, Target
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Ancestry, leaves, walk
 from scheduler.ir.snapshot import Snapshot
@@ -88,6 +88,14 @@ class PlanLayout:
         """Those that can be handed out before the run has ended."""
         storages = {b.storage: None for command in top for b in command.reads + command.writes}
         self.constants = [storage for storage in storages if isinstance(storage, Constant)]
+        self.recorded = [
+            cast(HostCommand, command)
+            for command in self.commands.values()
+            if command.captured and not command.needs_host(target, True)
+        ]
+        """The commands that a replay records."""
+        self.library_bytes = 0
+        """The most that an instance's recordings have taken. It is known only as they are made."""
 
         self.device_bytes = self.pinned_bytes = 0
         self.offsets: dict[Storage, int] = {}
@@ -183,11 +191,9 @@ class PlanLayout:
 
     def _place_captured_states(self) -> None:
         """A recording holds its addresses for good, so a state that one writes needs a stand-in."""
-        for command in self.commands.values():
-            if command.captured and not command.needs_host(self.target, True):
-                for storage in [buffer.storage for buffer in command.writes]:
-                    if isinstance(storage, State) and storage not in self.offsets:
-                        self.offsets[storage] = self._reserve(storage.nbytes())
+        for storage in [buffer.storage for command in self.recorded for buffer in command.writes]:
+            if isinstance(storage, State) and storage not in self.offsets:
+                self.offsets[storage] = self._reserve(storage.nbytes())
 
     def _place_control(self, links: dict[Hashable, list[Hashable]]) -> None:
         self.fallible = [(key, each) for key, each in self.commands.items() if each.can_halt]

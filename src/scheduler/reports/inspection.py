@@ -21,13 +21,15 @@ class MemoryUse(NamedTuple):
     workspaces: int
     """For each instance: the partial results and counters of reductions."""
     device: int
-    """For each instance: those two, its copies of small inputs, and its control words."""
+    """For each instance: those two, `libraries`, its copies of small inputs, and control words."""
     pinned: int
     """For each instance: small inputs and outputs, and status words."""
     constants: int
     """On the device, once for the plan."""
     per_run: int
     """Large inputs and outputs, which a run takes from the runner's pool while it needs them."""
+    libraries: int = 0
+    """For each instance: the private pools of its recorded PyTorch and CuPy work. Not weights."""
 
     @property
     def total_device(self) -> int:
@@ -42,11 +44,13 @@ class MemoryUse(NamedTuple):
         def row(title: str, nbytes: int) -> list[str]:
             return [title, f"{nbytes:,}", f"{nbytes * self.instances:,}"]
 
+        control = self.device - self.temporaries - self.workspaces - self.libraries
         rows = [
             ["bytes", "each instance", labels.count(self.instances, "instance")],
             row("temporaries", self.temporaries),
             row("workspaces", self.workspaces),
-            row("small inputs, control", self.device - self.temporaries - self.workspaces),
+            *[row("recorded libraries", self.libraries)] * bool(self.libraries),
+            row("small inputs, control", control),
             ["constants", "", f"{self.constants:,}"],
             ["device, in all", f"{self.device:,}", f"{self.total_device:,}"],
             row("pinned", self.pinned),
@@ -60,10 +64,11 @@ def memory_use(layout: PlanLayout, instances: int) -> MemoryUse:
         instances,
         layout.temporary_bytes,
         layout.workspace_bytes,
-        layout.device_bytes,
+        layout.device_bytes + layout.library_bytes,
         layout.pinned_bytes,
         sum(storage.nbytes() for storage in layout.constants),
         sum(layout.pooled),
+        layout.library_bytes,
     )
 
 

@@ -164,13 +164,16 @@ async def test_a_replay_makes_no_call_of_the_blas(simulated, rows):
     assert blas_calls() == recorded > 0
 
 
-async def test_a_costly_product_of_varying_size_does_only_the_work_of_each_run(simulated):
-    g, weights = layer(lambda g: g.size(max=1 << 15), 256, 256)
+async def test_a_costly_product_of_varying_size_is_recorded_for_each(simulated, monkeypatch):
+    monkeypatch.setattr("runtime.device.products._MOST_PADDED_TERMS", 100)
+    g, weights = layer(lambda g: g.size(max=64))
     plan = await g.compile(simulated, instances=1)
-    assert blas_calls() == 0
-    x = numbers((3, 256))
-    same((await plan(x=x))["y"], x @ weights)
-    assert blas_calls() == 1
+    counts = [blas_calls()]
+    for rows in (3, 2, 3, 2):
+        x = numbers((rows, 4))
+        same((await plan(x=x))["y"], x @ weights)
+        counts.append(blas_calls())
+    assert counts[0] < counts[1] < counts[2] == counts[4]
 
 
 async def test_stacks_take_as_few_calls_as_they_can(simulated):

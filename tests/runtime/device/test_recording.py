@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from simulator.pytorch import stand_in
 from support import copy_on_stream, same, until
 
 from runtime import read, stream_task, write
@@ -24,43 +25,9 @@ def captured(function, shape=(2,), dtype="int64", result=None, looped=False):
     return g
 
 
-def stand_in_for_pytorch(device, graphs):
-    """Its `CUDAGraph` records on the simulated driver, and owns the graph as PyTorch's does."""
-    driver, current = device.driver, []
-
-    @contextmanager
-    def stream(handle):
-        current.append(driver.wrap_stream(handle))
-        yield
-        current.pop()
-
-    class CUDAGraph:
-        def __init__(self, keep_graph):
-            assert keep_graph
-
-        def capture_begin(self, capture_error_mode):
-            assert capture_error_mode == "thread_local"
-            device.call("recording", driver.begin_capture, current[-1])
-
-        def capture_end(self):
-            self.graph = device.call("recording", driver.end_capture, current[-1])
-            graphs.append(self)
-
-        def raw_cuda_graph(self):
-            return int(self.graph)
-
-        def reset(self):
-            graphs.remove(self)
-            device.call("destroying", driver.destroy_graph, self.graph)
-
-    cuda = {"stream": stream, "ExternalStream": lambda handle, _: handle, "CUDAGraph": CUDAGraph}
-    return SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: True, **cuda))
-
-
 @pytest.mark.parametrize("looped", [False, True])
 async def test_pytorch_makes_the_recording_and_keeps_its_pool(simulated, monkeypatch, looped):
-    graphs = []
-    torch = stand_in_for_pytorch(resources_of(simulated).device, graphs)
+    graphs = (torch := stand_in(resources_of(simulated).device)).graphs
     monkeypatch.setitem(sys.modules, "torch", torch)
     plan = await captured(copy_on_stream, looped=looped).compile(simulated, instances=3)
     gc.collect()
@@ -76,6 +43,9 @@ async def test_cupy_allocates_from_a_pool_that_the_recording_keeps(simulated, mo
     class Pool:
         def malloc(self):
             return self
+
+        def total_bytes(self):
+            return 512
 
     class Cache:
         __delitem__ = staticmethod(fft_plans.__delitem__)
@@ -108,6 +78,7 @@ async def test_cupy_allocates_from_a_pool_that_the_recording_keeps(simulated, mo
     gc.collect()
     assert len(used) == 4 and used[0] == used[1] and used[2] == used[3]  # a rehearsal each
     assert len({thing() for pool, fft, _ in used for thing in (pool, fft)} - {None}) == 4
+    assert plan.memory.libraries == 512
     assert fft_plans == {} and {cached for *_, cached in used} == {1}
     del plan
     await until(lambda: not any(pool() or fft() for pool, fft, _ in used))

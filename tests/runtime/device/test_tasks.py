@@ -234,8 +234,6 @@ async def test_a_stream_task_runs_on_a_queue(runner):
 
 async def test_what_cannot_be_captured_is_refused(gpu):
     g, pageable = Graph(), np.zeros(4, "int64")
-    with pytest.raises(ValueError, match="captured"):
-        stream_task(print, g.zeros(g.size(max=4), "int64"), capture=True)
 
     def download(stream, x):
         resources_of(gpu).device.foreign_stream(stream.handle).copy(
@@ -243,7 +241,7 @@ async def test_what_cannot_be_captured_is_refused(gpu):
         )
 
     g.add(stream_task(download, g.zeros(4, "int64"), capture=True))
-    with pytest.raises(KernelError):
+    with pytest.raises(KernelError, match=r"(?s)'download#0'.*pageable.*capture=False"):
         await g.compile(gpu)
     assert gpu.healthy
 
@@ -261,7 +259,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
 
     def task(stream, source, target):
         calls.append(None)
-        if len(calls) in (2, 3):
+        if len(calls) in (3, 4):
             (thread := threading.Thread(target=synchronise)).start()
             thread.join()
         copy_on_stream(stream, source, target)
@@ -271,7 +269,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
     g.add(stream_task(task, read(g.constant([3, 4])), write(out), capture=True))
     g.output("out", out)
     same((await g.run(gpu))["out"], np.array([3, 4]))
-    assert len(calls) == 4
+    assert len(calls) == 5
 
 
 async def test_compiles_and_awaits_survive_another_threads_driver_calls(runner):

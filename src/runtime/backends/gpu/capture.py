@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from typing import Any
 from runtime.backends.gpu.context import GpuContext
 from runtime.backends.gpu.driver import CAPTURE_INVALIDATED
 from runtime.backends.gpu.stream import GpuStream
+from runtime.backends.torch_pool import TorchPool
 from runtime.errors import KernelError
 
 # The vendors number these types of node alike.
@@ -25,22 +27,31 @@ UNSAFE = {
     FREE: "frees memory",
 }
 _ATTEMPTS = 16
+_torch_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
 def capture(
-    device: GpuContext, stream: GpuStream, work: Callable[[], None], owner: ExitStack
+    device: GpuContext,
+    stream: GpuStream,
+    work: Callable[[], None],
+    owner: ExitStack,
+    pool: TorchPool | None,
 ) -> Any | None:
-    """A graph of what `work` puts on the stream, good until `owner` closes. None if nothing."""
+    """A graph of what `work` puts on the stream, or None if nothing.
+
+    It is good until `owner` closes, or `pool` forgets it.
+    """
     with device:
         graph = _record(device, stream, work, _DriverRecorder(device, stream, owner))
     found = list(nodes_within(device, graph))
     for node, kind in found:
         _check_safe(device, node, kind)
-    if found and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if found and pool and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         # The first recording has shown that this one can succeed. PyTorch does not recover well
         # from a failure, and would accept random numbers that every replay then repeats.
-        with device:
-            graph = _record(device, stream, work, _TorchRecorder(device, stream, owner, torch))
+        with _torch_capturing, device:
+            recorder = _TorchRecorder(device, stream, owner, torch, pool)
+            graph = _record(device, stream, work, recorder)
     return graph if found else None
 
 
@@ -64,28 +75,25 @@ class _DriverRecorder:
 
 @dataclass
 class _TorchRecorder(_DriverRecorder):
-    """PyTorch hands out memory from a cache, and would reuse or free what a graph still uses.
-    What it allocates during a capture of its own comes from a pool that the `CUDAGraph` keeps."""
+    """Has PyTorch make the capture, so that it allocates from a private pool."""
 
     torch: Any
+    pool: TorchPool
 
     def begin(self) -> None:
         cuda = self.torch.cuda
         with ExitStack() as current:
             ours = cuda.ExternalStream(self.stream.handle, self.device.info.id)
             current.enter_context(cuda.stream(ours))
-            self._graph = cuda.CUDAGraph(keep_graph=True)
-            self.owner.callback(self._graph.reset)
-            self._graph.capture_begin(capture_error_mode="thread_local")
+            self.pool.begin(self.torch)
             self._current = current.pop_all()
 
     def end(self) -> tuple[int, Any]:
         with self._current:
             try:
-                self._graph.capture_end()
+                return 0, self.device.driver.wrap_graph(self.pool.end())
             except RuntimeError:
                 return CAPTURE_INVALIDATED, None
-        return 0, self.device.driver.wrap_graph(self._graph.raw_cuda_graph())
 
 
 def nodes_within(device: GpuContext, graph: Any) -> Iterator[tuple[Any, int]]:
@@ -134,7 +142,4 @@ def _check_safe(device: GpuContext, node: Any, kind: int) -> None:
     elif kind not in (KERNEL, SET, EMPTY, CHILD):
         problem = UNSAFE.get(kind, f"makes a graph node of type {kind}")
     if problem:
-        raise KernelError(
-            f"the captured work {problem}, which is unsafe to replay; "
-            "do that beforehand, or leave out capture=True"
-        )
+        raise KernelError(f"the captured work {problem}, which is unsafe to replay")

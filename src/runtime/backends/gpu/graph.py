@@ -14,6 +14,7 @@ from runtime.backends.gpu.context import GpuContext
 from runtime.backends.gpu.driver import Call
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Copy, Launch, NativeGraph, Replay
+from runtime.backends.torch_pool import TorchPool
 from runtime.errors import KernelError
 
 
@@ -95,8 +96,9 @@ class GpuGraph(LooplessGraph):
         stream: GpuStream,  # type: ignore[override]
         work: Callable[[], None],
         after: Sequence[GpuNode],
+        pool: TorchPool | None = None,
     ) -> GpuNode:
-        child = capture(self._device, stream, work, self._owned)
+        child = capture(self._device, stream, work, self._owned, pool)
         return self.add_join(after) if child is None else self.add_child(child, after)
 
     def add_child(self, child: Any, after: Sequence[GpuNode]) -> GpuNode:

@@ -24,6 +24,7 @@ from runtime.backends.gpu.graph import GpuGraph, GpuNode, LooplessGraph, replay_
 from runtime.backends.gpu.rocm import list_handles
 from runtime.backends.gpu.stream import GpuEvent, GpuStream
 from runtime.backends.interface import Launch, Replay
+from runtime.backends.torch_pool import TorchPool
 
 _Add: TypeAlias = Callable[[GpuGraph, list[GpuNode]], GpuNode]
 
@@ -72,10 +73,11 @@ class HipGraph(LooplessGraph):
         stream: GpuStream,  # type: ignore[override]
         work: Callable[[], None],
         after: Sequence[HipNode],
+        pool: TorchPool | None = None,
     ) -> HipNode:
         device, driver = self._device, self._device.driver
         with _making_nodes:
-            child = capture(device, stream, work, self._owned)
+            child = capture(device, stream, work, self._owned, pool)
         if child is None:
             return self.add_join(after)
         self._make_linear(child)

@@ -68,7 +68,7 @@ class HostGraph(NativeGraph):
         return self._add(lambda: event.record.reach(), 0, after)
 
     def add_captured(
-        self, stream: Stream, work: Callable[[], None], after: Sequence[_Node]
+        self, stream: Stream, work: Callable[[], None], after: Sequence[_Node], pool: object = None
     ) -> None:
         raise NotImplementedError("only a GPU stream can be captured")
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import get_args
 
 from runtime import Array, Runner
-from runtime.lowlevel import Resources, Storage, resources_of
+from runtime.lowlevel import Resources, Storage, Target, resources_of
 from scheduler.execution.admission import Admission
 from scheduler.execution.factory import ExecutableFactory, Mode
 from scheduler.execution.instance import Instance
@@ -64,7 +64,8 @@ async def _stock_pool(resources: Resources, layout: PlanLayout) -> None:
     stock: list[object] = [await pool.allocate(nbytes) for nbytes in layout.pooled]
     if layout.target.separate_memory:
         tasks = [each for each in layout.commands.values() if each.needs_host(layout.target, True)]
-        copied = [b.storage.nbytes() for task in tasks for b in task.reads + task.writes]
+        sides = [buffers for task in tasks for buffers in (task.reads, task.writes) if buffers]
+        copied = [sum(Target.aligned(b.storage.nbytes()) for b in buffers) for buffers in sides]
         stock += [await staging.result(nbytes) for nbytes in 2 * layout.downloaded]
         stock += [await staging.bounce(nbytes) for nbytes in ({0, max(copied)} if copied else ())]
         if any(each.storage.nbytes() > each.room for each in layout.inputs):

@@ -90,6 +90,17 @@ class Waker:
     def sleep(self) -> Awaitable[None]:
         return self._future or self._event.wait()
 
+    async def sleep_at_most(self, seconds: float) -> None:
+        if self._future is None:
+            with sys.modules["trio"].move_on_after(seconds):
+                await self.sleep()
+            return
+        timer = cast(asyncio.AbstractEventLoop, self._event_loop).call_later(seconds, self._set)
+        try:
+            await self._future
+        finally:
+            timer.cancel()
+
     def wake(self) -> None:
         if get_ident() != self._thread or is_stopped(self._event_loop):
             call_soon(self._event_loop, self._set)

@@ -4,7 +4,7 @@ From the bottom up: `resources` is all that an open runner owns, and `queue` sub
 `transfer` copies values, with `values` to convert them and `staging` for pinned memory. `interop`
 shares them, through `dlpack`. `tasks` and `library_tasks` are the commands that call users' code;
 `host_command` is their interface, `recording` captures one, `libraries` looks after PyTorch and
-CuPy, and `weights` finds the tensors that a recording reads.
+CuPy, `weights` finds the tensors that a recording reads, and `host_copies` moves a host task's.
 `products` are commands of the same kind that call the device's BLAS. `array` and `runner` are the
 public classes over all that. It may import every other folder of the runtime.
 """

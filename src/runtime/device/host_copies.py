@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,8 +60,9 @@ class HostCopies:
         offsets: dict[Array, int] = {}
         used = 0
         for array in arrays[:_MOST_ARRAYS]:
-            if array.contiguous and (end := used + array.nbytes) <= MAX_INLINE_COPY:  # type: ignore[operator]
-                offsets[array], used = used, Target.aligned(end)  # type: ignore[arg-type]
+            end = used + math.prod(array.shape) * array.dtype.itemsize
+            if array.contiguous and end <= MAX_INLINE_COPY:
+                offsets[array], used = used, Target.aligned(end)
         if not offsets:
             return {}
         block = self._step.complete(self._resources.staging.bounce(used))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from runtime.concurrency.wakeups import Condition, checkpoint
+from runtime.concurrency.wakeups import Condition, Waker, checkpoint, running_event_loop
 from runtime.streams.failure import Failure
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.poller import FIRST_SPIN, LONGEST_SLEEP, sleep_for
@@ -120,6 +120,10 @@ class Point:
         """Return once it has finished. Raises if the device faults first."""
         engine = self.stream.engine
         if engine.polled:
+            if self.stream.backlog and running_event_loop():
+                # A worker is issuing it, and needs the GIL. Polling takes over if that is slow.
+                self.stream.when_issued(self.position, (waker := Waker()).wake)
+                await waker.sleep_at_most(LONGEST_SLEEP)
             deadline = time.perf_counter() + FIRST_SPIN
             while time.perf_counter() < deadline:
                 if self.poll():

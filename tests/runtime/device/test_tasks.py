@@ -225,6 +225,19 @@ async def test_a_stream_task_is_ordered_among_kernels(runner, mode, capture):
     same(await state.numpy(), np.arange(64))
 
 
+async def test_a_host_task_takes_many_arguments_of_all_layouts(runner):
+    lengths = [0, 3, 100_000, 100_000, 200_000, *range(1, 20)]
+    arrays = [await runner.array(np.arange(length)) for length in lengths]
+
+    def negate(*views):
+        for view in views:
+            view *= -1
+
+    await run(runner, host_task(negate, arrays[-1][::-1], *arrays[:-1]))
+    for length, array in zip(lengths, arrays, strict=True):
+        same(await array.numpy(), -np.arange(length))
+
+
 async def test_a_stream_task_runs_on_a_queue(runner):
     x, y = await runner.array([1, 2]), runner.zeros(2, "int64")
     task = stream_task(copy_on_stream, read(x), write(y))

@@ -71,12 +71,14 @@ class _StoresResults:
 
 class LibraryTask(StreamTask):
     function: _StoresResults
+    essential = True
 
     def __init__(
         self, function: _StoresResults, args: Sequence[object], capture: bool, waits: bool = False
     ) -> None:
         super().__init__(function, args, capture, waits)
         self.caption, self.overwrites = f"{function.library.name} task", self.replaces
+        self.opaque = not capture  # a recording only computes its results, and cannot raise
 
     def _given(self) -> list[object]:
         return [self.function.function, *self.args]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from functools import cache, partial
@@ -22,6 +23,10 @@ from runtime.model.buffer import Buffer, Storage
 _Call: TypeAlias = Callable[[Stream, Placement], None]
 _ValuesOf: TypeAlias = Callable[[Storage], Buffer | None]
 """Gives the buffer, if any, that already has the values that a storage will have in a run."""
+
+# PyTorch allows one capture at a time in a process, and a library that is setting itself up may
+# synchronise the device, which spoils any other thread's.
+_one_task_at_a_time = threading.RLock()
 
 
 class Recorder:
@@ -99,6 +104,14 @@ class TaskRecorder(Recorder):
     def add_to(
         self, graph: NativeGraph, after: Sequence[Node], placement: Placement, values_of: _ValuesOf
     ) -> Node:
+        with _one_task_at_a_time:
+            node = self._record(graph, after, placement, values_of)
+        self._weights = weights_of(self._given) | self._weights
+        return node
+
+    def _record(
+        self, graph: NativeGraph, after: Sequence[Node], placement: Placement, values_of: _ValuesOf
+    ) -> Node:
         device, stream = self._resources.device, self._stream
         with closing(device.event(False)) as uploaded:  # the weights may still be on their way
             device.foreign_stream(None).record(uploaded)
@@ -108,7 +121,7 @@ class TaskRecorder(Recorder):
             self._warm_up(placement, values_of)  # CuPy's pool cannot grow during a capture
             work = partial(self._call, stream, placement)
             try:
-                node = graph.add_captured(stream, work, after, self._torch)
+                return graph.add_captured(stream, work, after, self._torch)
             except Exception as error:
                 if device.fault or isinstance(error, MemoryError):
                     raise
@@ -119,8 +132,6 @@ class TaskRecorder(Recorder):
                     "draw PyTorch's random numbers, or use CuPy's cuBLAS. "
                     "With capture=False the function is called on every run instead."
                 ) from error
-        self._weights = weights_of(self._given) | self._weights
-        return node
 
     def nbytes(self) -> int:
         return self._torch.nbytes() + self._cupy.nbytes()

@@ -196,6 +196,48 @@ async def test_no_run_overlaps_the_recording_that_a_cancelled_caller_left(simula
     assert clone.rows == []
 
 
+async def test_other_callers_go_on_during_a_recording(simulated, torch):
+    entered, go_on = threading.Event(), threading.Event()
+
+    def slow(x):
+        if x.shape[0] == 3:
+            entered.set()
+            go_on.wait(20)
+        return x
+
+    plan = await graph_of(slow).compile(simulated, instances=2)
+    first = await started(check(plan, 3))
+    await until(entered.is_set)
+    await check(plan, 8)
+    assert not first.done()
+    go_on.set()
+    await first
+
+
+async def test_an_error_on_one_run_reaches_readers_of_its_output(simulated, torch):
+    g = Graph()
+    y = g.zeros(4, "int64")
+    g.add(torch_task(lambda x: 1 / 0, g.input("x", 4, "int64"), out=y))
+    g.output("y", y, on="device")
+    run = await (await g.compile(simulated, mode="streams")).submit(x=[1, 2, 3, 4])
+    with pytest.raises(ZeroDivisionError):
+        await (await run["y"]).numpy()
+    with pytest.raises(ZeroDivisionError):
+        await run
+
+
+async def test_arrays_and_states_are_written_at_every_size(simulated, torch):
+    g, array, state = Graph(), simulated.zeros(8, "int64"), simulated.zeros(8, "int64")
+    x = g.input("x", n := g.size(max=8), "int64")
+    outs = array[:n], g.state("last", 8, "int64")[:n]
+    g.add(torch_task(lambda x: (x, x), x, out=outs))
+    plan = await g.compile(simulated, instances=1)
+    for count in (5, 3, 1):
+        await plan(x=[count] * count, last=state)
+    for written in (array, state):
+        same(await written.numpy(), np.array([1, 3, 3, 5, 5, 0, 0, 0]))
+
+
 async def test_an_argument_changed_in_place_harms_nobody(simulated, torch):
     g, values = Graph(), np.arange(32).reshape(8, 4)
     x = g.input("x", (n := g.size(max=8), 4), "int64")

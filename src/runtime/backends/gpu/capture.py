@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -27,7 +26,6 @@ UNSAFE = {
     FREE: "frees memory",
 }
 _ATTEMPTS = 16
-_torch_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 
 
 def capture(
@@ -49,7 +47,7 @@ def capture(
     if found and pool and (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         # The first recording has shown that this one can succeed. PyTorch does not recover well
         # from a failure, and would accept random numbers that every replay then repeats.
-        with _torch_capturing, device:
+        with device:
             recorder = _TorchRecorder(device, stream, owner, torch, pool)
             graph = _record(device, stream, work, recorder)
     return graph if found else None

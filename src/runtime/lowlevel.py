@@ -6,10 +6,12 @@ These names may change in any release.
 from runtime import algorithms
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
 from runtime.concurrency.caller import Caller, start_detached
+from runtime.concurrency.jobs import Activity
 from runtime.concurrency.wakeups import Condition, Waker, checkpoint, running_event_loop
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.products import BLAS_DTYPES, matrix_product
+from runtime.device.recording import Recorder
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.stacking import stack
@@ -25,6 +27,7 @@ from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
+from runtime.model.opaque import is_reversed
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
 from runtime.streams.host_step import HostStep
@@ -36,6 +39,7 @@ from runtime.streams.submission import Submission
 __all__ = [
     "BLAS_DTYPES",
     "UFUNCS",
+    "Activity",
     "Block",
     "Caller",
     "Condition",
@@ -54,6 +58,7 @@ __all__ = [
     "Placement",
     "Point",
     "Program",
+    "Recorder",
     "Regions",
     "Resources",
     "Sizes",
@@ -69,6 +74,7 @@ __all__ = [
     "found_rows",
     "fuse",
     "install_hint",
+    "is_reversed",
     "matrix_product",
     "require",
     "resources_of",

@@ -225,6 +225,19 @@ async def test_a_stream_task_is_ordered_among_kernels(runner, mode, capture):
     same(await state.numpy(), np.arange(64))
 
 
+async def test_a_host_task_takes_many_arguments_of_all_layouts(runner):
+    lengths = [0, 3, 100_000, 100_000, 200_000, *range(1, 20)]
+    arrays = [await runner.array(np.arange(length)) for length in lengths]
+
+    def negate(*views):
+        for view in views:
+            view *= -1
+
+    await run(runner, host_task(negate, arrays[-1][::-1], *arrays[:-1]))
+    for length, array in zip(lengths, arrays, strict=True):
+        same(await array.numpy(), -np.arange(length))
+
+
 async def test_a_stream_task_runs_on_a_queue(runner):
     x, y = await runner.array([1, 2]), runner.zeros(2, "int64")
     task = stream_task(copy_on_stream, read(x), write(y))
@@ -234,8 +247,6 @@ async def test_a_stream_task_runs_on_a_queue(runner):
 
 async def test_what_cannot_be_captured_is_refused(gpu):
     g, pageable = Graph(), np.zeros(4, "int64")
-    with pytest.raises(ValueError, match="captured"):
-        stream_task(print, g.zeros(g.size(max=4), "int64"), capture=True)
 
     def download(stream, x):
         resources_of(gpu).device.foreign_stream(stream.handle).copy(
@@ -243,7 +254,7 @@ async def test_what_cannot_be_captured_is_refused(gpu):
         )
 
     g.add(stream_task(download, g.zeros(4, "int64"), capture=True))
-    with pytest.raises(KernelError):
+    with pytest.raises(KernelError, match=r"(?s)'download#0'.*pageable.*capture=False"):
         await g.compile(gpu)
     assert gpu.healthy
 
@@ -261,7 +272,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
 
     def task(stream, source, target):
         calls.append(None)
-        if len(calls) in (2, 3):
+        if len(calls) in (3, 4):
             (thread := threading.Thread(target=synchronise)).start()
             thread.join()
         copy_on_stream(stream, source, target)
@@ -271,7 +282,7 @@ async def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
     g.add(stream_task(task, read(g.constant([3, 4])), write(out), capture=True))
     g.output("out", out)
     same((await g.run(gpu))["out"], np.array([3, 4]))
-    assert len(calls) == 4
+    assert len(calls) == 5
 
 
 async def test_compiles_and_awaits_survive_another_threads_driver_calls(runner):

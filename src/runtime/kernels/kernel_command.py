@@ -223,14 +223,17 @@ class KernelCommand(LaunchCommand):
         )
 
     def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        if self.program.group_size and self.shape == (size,) and self.program.shares_memory:
+            return False  # each item is a row, and those of a group work together
         for summary, numbers in self.program.parts:
-            axes = {}
+            by_length: dict[Dim, dict[int, int]] = {}
             for use, number in zip(summary.uses, numbers, strict=True):
                 axis = axis_of(buffer := self.buffers[number])
-                # Where rows are flattened into a longer axis, its indices do not show the row.
-                if axis is not None and buffer.shape[axis] == size:
-                    axes[use.memory.position] = axis
-            if not keeps_to_one_row(summary.kernel, axes):
+                # Where rows are flattened into a longer axis, its indices do not show the row. Only
+                # a kernel with an item for each of them is held to the item's own.
+                if axis is not None and (length := buffer.shape[axis]) in (size, *self.shape):
+                    by_length.setdefault(length, {})[use.memory.position] = axis
+            if not all(keeps_to_one_row(summary.kernel, axes) for axes in by_length.values()):
                 return False
         return super().keeps_rows_apart(size, axis_of)
 

@@ -200,17 +200,26 @@ async def test_callers_beyond_max_waiting_are_busy(runner):
     await asyncio.gather(*map(client, range(3)))  # one runs and two wait, so none is refused
 
 
-@pytest.mark.parametrize("closed", ["plan", "runner"])
-async def test_closing_refuses_the_waiting_callers_and_lets_the_running_one_end(runner, closed):
+async def test_closing_refuses_the_waiting_callers_and_lets_the_running_one_end(runner):
     service = await Service().open(runner)
     await service.occupy()
     tasks = await service.callers([1], [2])
-    closing = await started((service.plan if closed == "plan" else runner).aclose())
+    closing = await started(service.plan.aclose())
     with anyio.fail_after(20):
         assert await outcomes(tasks) == [RuntimeError, RuntimeError]
     await service.release()
     await closing
-    with pytest.raises(RuntimeError, match=f"{closed} is closed"):
+    with pytest.raises(RuntimeError, match="plan is closed"):
+        await service.call(keys=[1])
+
+
+async def test_closing_the_runner_refuses_a_batch_that_is_held_open(runner):
+    service = await Service().open(runner, max_delay=60)
+    tasks = await service.callers([1], [2])
+    await runner.aclose()
+    with anyio.fail_after(20):
+        assert await outcomes(tasks) == [RuntimeError, RuntimeError]
+    with pytest.raises(RuntimeError, match="runner is closed"):
         await service.call(keys=[1])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runtime import Runner, Sum, WorkGroups, host_task, kernel, read
+from runtime import Runner, Sum, WorkGroups, atomic_add, host_task, kernel, read
 from scheduler import Graph
 
 WIDTH = 6
@@ -44,9 +44,24 @@ def numbered_across_rows(i, x, y):
 
 
 def a_group_for_each_row(group, x, y):
-    for item in group.items():
-        if item.local < WIDTH:
-            y[group.index, item.local] = x[group.index, WIDTH - 1 - item.local]
+    turned = group.local(64, np.float32)
+    for i in group:
+        row, column = divmod(i, 64)
+        if column < WIDTH:
+            turned[WIDTH - 1 - column] = x[group.rank, column]
+    group.barrier()
+    for _ in group:
+        if column < WIDTH:
+            y[row, column] = turned[column]
+
+
+def rows_in_one_group(group, x, y):
+    total = group.local(1, np.float32)
+    for i in group:
+        atomic_add(total, 0, x[i, 0])
+    group.barrier()
+    for i in group:
+        y[i, 0] = total[0]
 
 
 def row_before(index, x, y):
@@ -139,6 +154,7 @@ MIXED = {
     "the first row, in a kernel": by_kernel(first_row),
     "a row chosen by data": by_kernel(row_chosen_by_data),
     "a running total": by_kernel(running_total, lambda n: WIDTH),
+    "rows in one group": by_kernel(rows_in_one_group, lambda n: WorkGroups(n, 64)),
     "a reducer": with_a_reducer,
     "a task that sums": by_task(lambda x: WIDTH),
 }

@@ -53,4 +53,5 @@ def keeps_to_one_row(kernel: tree.Tree, axes: Mapping[int, int]) -> bool:
     """`axes` gives the axis of the rows for each such argument, by its position."""
     finder = _RowFinder(axes)
     finder.block(kernel.body, PathState())
-    return len(finder.rows) <= 1 and not finder.visits_many
+    # A work group's items lose their variables' forms at each barrier, so rows cannot be compared.
+    return bool(len(finder.rows) <= 1 or kernel.group_size) and not finder.visits_many

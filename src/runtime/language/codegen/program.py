@@ -25,7 +25,7 @@ from runtime.language.codegen.arguments import (
     FoundLengths,
 )
 from runtime.language.codegen.launch import launch_model, most_threads
-from runtime.language.tree import Check, Scalar, stem
+from runtime.language.tree import Access, Check, Scalar, statements, stem
 from runtime.limits import MAX_WORDS
 from runtime.model.size import Size
 
@@ -124,6 +124,13 @@ class KernelProgram:
         private = {number for number, buffer in enumerate(self.buffers) if buffer.private}
         self.read, self.written = sorted(read - private), sorted(written - private)
         self.overwritten = sorted(overwritten - private)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether the items of a work group use its local memory."""
+        kernels = [part.summary.kernel for part in self.parts]
+        steps = [each for kernel in kernels for each in statements(kernel.body)]
+        return any(isinstance(each, Access) and each.memory.space == "local" for each in steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return program, (self.parts, self.buffers, self.found)

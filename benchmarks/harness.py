@@ -102,7 +102,7 @@ class Row:
         with self.attempt(name, role):
             async with await g.compile(self.bench.runner, **options) as plan:
                 call = partial(plan, **inputs or {})
-                call = partial(self._crowd, [call] * clients) if clients else call
+                call = partial(self.crowd, [call] * clients) if clients else call
                 await self.time(name, call, role, self._answer_in)
 
     async def stages(self, g, inputs=None):
@@ -124,7 +124,7 @@ class Row:
                 lanes = [make() for _ in range(clients or 1)]
                 for way in lanes[0].ways():
                     calls = [getattr(lane, way) for lane in lanes]
-                    call = partial(self._crowd, calls) if clients else calls[0]
+                    call = partial(self.crowd, calls) if clients else calls[0]
                     role = "inline" if way == "inline" else "awaited"
                     await self.time(f"{library}, {way}", call, role, lanes[0].to_numpy)
 
@@ -187,7 +187,7 @@ class Row:
         values = [outputs[self.output]] if self.output else list(outputs.values())
         return np.stack(values) if len(values) > 1 else next(iter(values), None)
 
-    async def _crowd(self, calls):
+    async def crowd(self, calls):
         """Make `per` calls in all, from one task for each of `calls`."""
 
         async def client(call):

@@ -29,7 +29,7 @@ def run(main, parser):
     parser.error = lambda message: parser.exit(2, f"{parser.prog}: {message}\n")
     try:
         anyio.run(main, parser.parse_args())
-    except (ValueError, OSError, MemoryError, DeviceError, KernelError) as error:
+    except (ValueError, OSError, MemoryError, ImportError, DeviceError, KernelError) as error:
         sys.exit(f"{parser.prog}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -92,8 +92,11 @@ def build(g, shape):
     return g
 
 
-def load(file, max_pixels=Image.MAX_IMAGE_PIXELS):
-    """The brightness of a photo's first frame, as a viewer shows it: upright, and on white."""
+def load(file, max_pixels=Image.MAX_IMAGE_PIXELS, in_colour=False):
+    """A photo's first frame as a viewer shows it: upright, and on white.
+
+    It is an array of brightness, or `in_colour` an RGB image.
+    """
     try:
         # Given a path, Pillow maps the file, and then scrambles a TIFF that is stored rotated.
         source = file if hasattr(file, "read") else io.BytesIO(Path(file).read_bytes())
@@ -104,7 +107,7 @@ def load(file, max_pixels=Image.MAX_IMAGE_PIXELS):
             if image.width * image.height > max_pixels:
                 size = f"{image.width} x {image.height}"
                 raise Image.DecompressionBombError(f"{size} is over {max_pixels:,} pixels")
-            return _brightness(_upright(image), tiff_tags)
+            return (_colours if in_colour else _brightness)(_upright(image), tiff_tags)
     except UnidentifiedImageError:
         raise ValueError("not an image in any format that Pillow reads") from None
     except (ValueError, MemoryError, Image.DecompressionBombError):
@@ -142,8 +145,20 @@ def _upright(image):
     return ImageOps.exif_transpose(plain)
 
 
+def _is_deep(image):
+    return Image.getmodetype(image.mode) != "L" or image.mode.startswith("I")
+
+
+def _colours(image, tiff_tags):
+    if _is_deep(image):
+        image = Image.fromarray(np.uint8(255 * _brightness(image, tiff_tags) + 0.5))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
 def _brightness(image, tiff_tags):
-    if Image.getmodetype(image.mode) != "L" or image.mode.startswith("I"):
+    if _is_deep(image):
         # Converting would clip these to 8 bits. Their scale is arbitrary, and NaN marks a gap.
         stored = np.asarray(image)
         values = np.ma.masked_invalid(stored.astype("float64"))
@@ -151,9 +166,7 @@ def _brightness(image, tiff_tags):
             values = -values
         values = np.ma.filled((values - values.min()) / (np.ma.ptp(values) or 1), 0)
         return np.float32(np.where(stored == image.info.get("transparency"), 1, values))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").convert("L"), "float32")
+    return np.asarray(_colours(image, tiff_tags).convert("L"), "float32")
 
 
 async def main(options):

@@ -25,14 +25,20 @@ def build(batch, projection, model):
     return g
 
 
-def random_model(runner):
-    on_host = runner.policy in ("thread", "sequential")
-    if not (on_host or torch.cuda.is_available()):
+def device_of(runner):
+    """PyTorch's name for the runner's device."""
+    if runner.policy in ("thread", "sequential"):
+        return "cpu"
+    if not torch.cuda.is_available():
         raise ValueError("this build of PyTorch cannot use the GPU; try --policy thread")
+    return f"cuda:{runner.device.id}"
+
+
+def random_model(runner):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(HIDDEN, CLASSES))
     projection = torch.randn(FEATURES, HIDDEN).numpy()
-    return projection, model.to("cpu" if on_host else f"cuda:{runner.device.id}").eval()
+    return projection, model.to(device_of(runner)).eval()
 
 
 async def main(options):

@@ -5,7 +5,6 @@ computed and the one before that downloads.
 """
 
 import time
-from collections import deque
 
 import cli
 import image_pipeline
@@ -15,27 +14,12 @@ from runtime import Runner
 from scheduler import Graph
 
 
-async def in_order(plan, frames, depth):
-    """Yield each frame's picture. At most `depth` are in flight, however slow the consumer is."""
-    runs = deque()
-    try:
-        for frame in frames:
-            runs.append(await plan.submit(photo=frame))  # from here on the frame may be reused
-            if len(runs) == depth:
-                yield await runs.popleft()["picture"]
-        while runs:
-            yield await runs.popleft()["picture"]
-    finally:
-        for run in runs:
-            run.cancel()
-
-
 def pan(photo, count):
     """A camera that pans across the photo, and like a real one refills a single buffer."""
     frame = np.empty_like(photo)
     for step in range(count):
         frame[:] = np.roll(photo, 4 * step, axis=1)
-        yield frame
+        yield {"photo": frame}
 
 
 async def main(options):
@@ -45,8 +29,9 @@ async def main(options):
         plan = await g.compile(runner, instances=options.depth)
         print(f"{options.frames} frames of {photo.size:,} pixels on {runner.device.name}")
         for depth in sorted({1, options.depth}):
-            start, frames = time.perf_counter(), pan(photo, options.frames)
-            ink = [255 - picture.mean() async for picture in in_order(plan, frames, depth)]
+            start = time.perf_counter()
+            async with plan.map(pan(photo, options.frames), depth) as results:
+                ink = [255 - outputs["picture"].mean() async for outputs in results]
             rate = len(ink) / (time.perf_counter() - start)
             print(f"{depth} in flight: {rate:,.0f} frames a second, mean ink {np.mean(ink):.2f}")
 

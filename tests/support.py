@@ -2,6 +2,9 @@
 
 import asyncio
 import ctypes
+import functools
+import importlib.metadata
+import importlib.util
 import os
 import subprocess
 import sys
@@ -12,6 +15,7 @@ from pathlib import Path
 
 import anyio
 import numpy as np
+import pytest
 
 from runtime import RawKernel, atomic_add, kernel, read
 from runtime.backends import VENDORS
@@ -174,3 +178,16 @@ def python(script, directory, *arguments, environment=None, first=()):
 
 def same(have, want):
     np.testing.assert_array_equal(have, want, strict=True)
+
+
+@functools.cache
+def import_torchvision():
+    """PyPI's torchvision cannot load its detection operators beside a CPU build of PyTorch, and
+    then fails to import for want of their names. Classifiers are plain Python, and use none."""
+    torch = pytest.importorskip("torch")
+    if not importlib.util.find_spec("torchvision"):
+        pytest.skip("needs torchvision")
+    if "+cpu" in torch.__version__ and "+cpu" not in importlib.metadata.version("torchvision"):
+        for name in "nms", "qnms":
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    return importlib.import_module("torchvision")

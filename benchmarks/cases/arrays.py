@@ -86,7 +86,7 @@ def build_features(g, x):
 
 
 def features(xp, x):
-    return xp.stack([(xp.tanh(x * (branch + 1)) ** 2).sum() for branch in range(BRANCHES)])
+    return xp.stack([(xp.tanh(x * (branch + 1)) ** 2).sum(-1) for branch in range(BRANCHES)])
 
 
 @case

@@ -34,6 +34,7 @@ BUDGETS = {
     "32 callers at once": 400,
     "256 callers at once": 450,
     "Under trio": 450,
+    "A row of a batch of 32": 200,
 }
 """The most bytecodes that a call may run on CUDA, under Python 3.11, besides the event loop's."""
 
@@ -137,6 +138,11 @@ async def ways_to_call(runner):
         crowd = partial(lambda calls: asyncio.gather(*map(client, calls)), calls)
         yield f"{callers} callers at once", crowd, sum(calls)
     yield "Under trio", partial(request, x=values), 1
+
+    g = Graph()
+    g.output("total", g.input("x", (batch := g.size(32), _N), "float32").sum(1))
+    request = (await g.compile(runner)).batched(batch)
+    yield "A row of a batch of 32", lambda: asyncio.gather(*map(client, [64] * 32)), 64 * 32
 
 
 async def count_bytecodes(call, repeats):

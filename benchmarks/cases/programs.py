@@ -10,7 +10,6 @@ import image_pipeline
 import monte_carlo
 import numpy as np
 import particles
-import streaming
 from PIL import Image
 
 from benchmarks.cases import case
@@ -70,8 +69,8 @@ async def stream(bench):
     plan = await image_pipeline.build(Graph(), photo.shape).compile(bench.runner, instances=3)
 
     async def last_picture(depth):
-        frames = itertools.repeat(photo, row.per)
-        return [picture async for picture in streaming.in_order(plan, frames, depth)][-1]
+        async with plan.map(itertools.repeat({"photo": photo}, row.per), depth) as results:
+            return [outputs async for outputs in results][-1]["picture"]
 
     await row.time(OURS, partial(last_picture, 3), "ours")
     await row.time(f"{OURS}, one frame in flight", partial(last_picture, 1))
@@ -218,3 +217,5 @@ async def interop(bench):
         x = bench.random((batch, pytorch_stage.FEATURES)) - 0.5
         await row.plan(pytorch_stage.build(batch, projection, model), {"x": x})
         await row.peers(Work(chances, [projection], [x]), only=["torch"])
+        if bench.gpu:
+            row.target(1, "PyTorch's CUDA graph", "graph")

@@ -1,5 +1,6 @@
 """Each example is held to an independent oracle on every back end, and run as a command."""
 
+import asyncio
 import gzip
 import io
 import struct
@@ -15,13 +16,14 @@ import scipy.sparse.linalg
 import tifffile
 from conftest import SIMULATED
 from PIL import Image
-from scipy import ndimage, special, stats
+from scipy import ndimage, signal, special, stats
 from support import ROOT, same
 
 from scheduler import Graph
 
 sys.path.insert(0, str(ROOT / "examples"))
 
+import audio
 import conjugate_gradient
 import histogram
 import image_pipeline
@@ -184,10 +186,20 @@ async def test_the_histogram_agrees_with_numpy(runner, length):
 async def test_streamed_frames_come_back_in_order(runner):
     g, photo = Graph(), np.random.default_rng(0).random((12, 32), "float32")
     plan = await image_pipeline.build(g, (g.size(64), g.size(64))).compile(runner, instances=3)
-    pictures = [each async for each in streaming.in_order(plan, streaming.pan(photo, 7), 3)]
+    async with plan.map(streaming.pan(photo, 7), 3) as results:
+        pictures = [outputs["picture"] async for outputs in results]
     assert len(pictures) == 7
     for step, picture in enumerate(pictures):
         assert_draws(picture, np.roll(photo, 4 * step, axis=1))
+
+
+async def test_audio_streams_filtered_in_chunks_agree_with_scipy_on_the_whole(runner):
+    plan, rng = await audio.build().compile(runner), np.random.default_rng(0)
+    streams = [rng.standard_normal((length, 2), "float32") for length in (1, 9000, 20_000)]
+    heard = await asyncio.gather(*(audio.filtered(plan, audio.packets(x, rng)) for x in streams))
+    for clean, samples in zip(heard, streams, strict=True):
+        want = signal.sosfilt(audio.SECTIONS, np.float64(samples), axis=0)
+        np.testing.assert_allclose(clean, want, atol=1e-6)
 
 
 async def test_pytorch_works_between_kernels(runner):
@@ -324,6 +336,7 @@ def test_the_main_job_runs_as_a_command(tmp_path):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
+        ("audio", "Stream 3: 96,000 samples"),
         ("histogram", "1,000,000 bytes"),
         ("streaming", "3 in flight"),
         ("pytorch_stage", "Rows in each class"),

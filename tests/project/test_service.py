@@ -13,10 +13,10 @@ import pytest
 import simulator
 from conftest import SIMULATED
 from PIL import Image
-from support import ROOT, until
+from support import ROOT, import_torchvision, until
 from test_examples import GREY, ODD_EXIF, assert_draws, encoded
 
-from runtime import host_task
+from runtime import Runner, host_task
 
 sys.path.insert(0, str(ROOT / "examples"))
 
@@ -27,8 +27,8 @@ PHOTO = encoded(Image.fromarray(GREY), "PNG")
 
 
 @asynccontextmanager
-async def serving(policy, **limits):
-    app = service.create_app(policy, service.Limits(side=64, **limits))
+async def serving(policy, classifier=None, **limits):
+    app = service.create_app(policy, service.Limits(side=64, **limits), classifier)
     server = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, ws="none"))
     watched = simulator.watch_thread(True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -37,7 +37,7 @@ async def serving(policy, **limits):
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             async with httpx.AsyncClient(base_url=url, timeout=100, trust_env=False) as client:
                 assert (await client.get("/health")).json()["healthy"]
-                client.plan = app.state.plan
+                client.plan, client.state = app.state.plan, app.state
                 yield client
         finally:
             server.should_exit = True
@@ -73,6 +73,38 @@ async def test_concurrent_photos_of_any_size_each_get_their_own_picture(policy):
         response = await client.post("/edges", content=encoded(doubled, "PNG"))
         assert_draws(picture(response), photos[0][:20])
         assert client.plan.runner.stats.loads == loads
+
+
+async def test_concurrent_photos_are_classified_in_batches_as_eager_pytorch_would(policy, tmp_path):
+    if policy in SIMULATED:
+        pytest.skip("PyTorch cannot use a simulated device")
+    torchvision, torch = import_torchvision(), pytest.importorskip("torch")
+    from classifier import Classifier
+
+    torch.manual_seed(0)
+    model = torchvision.models.resnet18().eval().requires_grad_(False)
+    torch.save(model.state_dict(), weights := tmp_path / "weights.pth")
+    async with Runner(policy) as runner:
+        classifier = Classifier(runner, "resnet18", weights)
+        with pytest.raises(ValueError, match="is not a state dict of alexnet"):
+            Classifier(runner, "alexnet", weights)
+    sample = Image.open(io.BytesIO(service.image_pipeline.SAMPLE.read_bytes()))
+    photos = [sample.crop((20 * k, 0, 512, 100 + 45 * k)) for k in range(9)]
+    photos += [sample.convert("L"), sample.convert("P"), sample.resize((1, 1))]
+    bodies = [encoded(photo, "PNG") for photo in photos]
+    async with serving(policy, classifier, batch=4) as client:
+        posts = [client.post("/classify", content=body) for body in [*bodies, b"words"]]
+        *responses, refused = await asyncio.gather(*posts)
+        calls, runs, _ = client.state.classify.statistics()
+        sliver = encoded(Image.new("RGB", (60_000, 1)), "PNG")
+        assert (await client.post("/classify", content=sliver)).status_code == 200
+    assert refused.status_code == 400 and runs < calls == len(photos)
+    prepare = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+    for response, photo in zip(responses, photos, strict=True):
+        want = model(prepare(photo.convert("RGB"))[None])[0].softmax(0)
+        classes, chances = ([each[key] for each in response.json()] for key in ("class", "chance"))
+        np.testing.assert_allclose(chances, want.topk(5).values, rtol=5e-3)
+        np.testing.assert_allclose(chances, want[classes], rtol=5e-3)
 
 
 async def test_a_bad_upload_is_refused_with_the_cause():

@@ -79,7 +79,9 @@ async def test_a_result_comes_while_the_source_is_silent_and_a_timeout_loses_non
 async def test_a_source_may_refill_one_buffer(runner, length, memory):
     plan = await doubling(length).compile(runner, instances=3)
     buffer = (
-        np.zeros(length, "int64") if memory == "numpy" else runner.zeros(length, "int64", memory)
+        np.zeros(length, "int64")
+        if memory == "numpy"
+        else await runner.array(np.zeros(length, "int64"), memory=memory)
     )
     values = np.zeros(length, "int64") if memory == "device" else np.from_dlpack(buffer)
     item = {"x": buffer}

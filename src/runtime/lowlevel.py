@@ -7,7 +7,7 @@ from runtime import algorithms
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
 from runtime.concurrency.caller import Caller, start_detached
 from runtime.concurrency.jobs import Activity
-from runtime.concurrency.wakeups import Condition, Waker, checkpoint, running_event_loop
+from runtime.concurrency.wakeups import Condition, Signal, checkpoint, running_event_loop
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.products import BLAS_DTYPES, matrix_product
@@ -61,11 +61,11 @@ __all__ = [
     "Recorder",
     "Regions",
     "Resources",
+    "Signal",
     "Sizes",
     "Storage",
     "Submission",
     "Target",
-    "Waker",
     "algorithms",
     "array_maker",
     "checkpoint",

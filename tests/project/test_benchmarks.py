@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from conftest import GPUS
-from support import ROOT
+from support import ROOT, import_torchvision
 
 sys.path.insert(0, str(ROOT))
 
@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, run_case
 from benchmarks.peers import LIBRARIES, Work
 
 CASES = cases.find()
-GPU_ONLY = ["dags", "upload"]
+GPU_ONLY, MODELS = ["dags", "upload"], ["interop", "resnet"]
 
 
 def assert_sound(rows):
@@ -25,12 +25,18 @@ def assert_sound(rows):
         assert not row.broken
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in [*GPU_ONLY, "interop"]])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in GPU_ONLY + MODELS])
 async def test_a_case_gives_the_answers_of_its_peers_on_the_host(name):
     pytest.importorskip("distributed")
     rows = await run_case(name, CASES[name], "thread", ["numpy", "dask"], quick=True)
     assert_sound(rows)
     assert all(row.ratio(role="awaited") for row in rows if row.size)
+
+
+@pytest.mark.parametrize("name", MODELS)
+async def test_a_model_gives_the_answers_of_pytorch_on_the_host(name):
+    import_torchvision()
+    assert_sound(await run_case(name, CASES[name], "thread", ["torch"], quick=True))
 
 
 @pytest.mark.skipif("cuda" not in GPUS, reason="needs a CUDA device, real or simulated")

@@ -114,6 +114,24 @@ class Waker:
             self._future.set_result(None)
 
 
+class Signal:
+    """Something that happens once, for which many tasks of one event loop wait."""
+
+    __slots__ = ("_event", "_event_loop", "_thread", "wait")
+
+    def __init__(self) -> None:
+        self._thread, self._event_loop = get_ident(), running_event_loop()
+        self._event = asyncio.Event() if _asyncio_loop() else sys.modules["trio"].Event()
+        self.wait: Callable[[], Awaitable[object]] = self._event.wait
+
+    def set(self) -> None:
+        """From any thread."""
+        if get_ident() == self._thread and running_event_loop():
+            self._event.set()
+        else:
+            call_soon(self._event_loop, self._event.set)
+
+
 class Condition:
     """Tells tasks and threads to look again at some state. It has no lock of its own."""
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import anyio
 
 from runtime import Busy
-from runtime.lowlevel import Waker, checkpoint, running_event_loop, start_detached
+from runtime.lowlevel import Signal, checkpoint, running_event_loop, start_detached
 from scheduler.execution.admission import Admission
-from scheduler.serving.rows import Rows, Values, describe, own_row
+from scheduler.serving.rows import Rows, Values, describe
 
 _MOST_RUNNING = 2  # batches; the host gathers one while the device works on the other
 
@@ -28,31 +28,23 @@ class BatchStatistics(NamedTuple):
     """Callers whose batch has not started."""
 
 
-class _Ticket(Waker):
-    """A caller in a batch. It is woken with its outputs, its error, or neither if it is refused."""
-
-    outputs: Values | None = None
-    index: int
-    """Its row of `outputs`."""
-    error: Exception | None = None
-
-
 class _Batch:
+    """Each caller is known by the `id` of its row."""
+
     def __init__(self, kind: Hashable, due: bool) -> None:
         self.kind = kind
-        self.rows: dict[_Ticket, Values] = {}
-        """Of the callers who are still waiting, in order of arrival."""
+        self.rows: dict[int, Values] = {}
+        """Of the callers who have not given up, in order of arrival."""
+        self.outputs: dict[int, Values] = {}
+        self.errors: dict[int, Exception] = {}
+        self.settled = Signal()
+        """A caller that then has neither outputs nor an error is refused."""
         self.due = due
         """Whether `max_delay` has passed."""
         self.started = self.answered = False
         self.scope = anyio.CancelScope()
         """Around its run."""
         self.timer: anyio.CancelScope | None = None
-
-    def wake_all(self) -> None:
-        """From any thread."""
-        for ticket in list(self.rows):
-            ticket.wake()
 
 
 class _Lane:
@@ -65,6 +57,7 @@ class _Lane:
     def __init__(self, rows: Rows, admission: Admission, most_rows: int, max_delay: float) -> None:
         self._rows, self._admission = rows, admission
         self._most_rows, self._max_delay = most_rows, max_delay
+        self._max_waiting = admission.max_waiting
         self._most_running = min(_MOST_RUNNING, admission.capacity)
         self._open: dict[Hashable, _Batch] = {}
         self._queued: dict[_Batch, None] = {}
@@ -77,24 +70,20 @@ class _Lane:
     async def run_alone(self, row: Values) -> Values:
         self._running, self.idle = 1, False
         try:
-            outputs = await self._rows.run([row])
+            return (await self._rows.run([row]))[0]
         finally:
             self._running -= 1
             self._dispatch()
-        return {name: batch[0, ...] for name, batch in outputs.items()}
 
-    def join(self, kind: Hashable, row: Values, ticket: _Ticket) -> _Batch:
+    def join(self, kind: Hashable, row: Values) -> _Batch:
         batch = self._open.get(kind)
-        if self.waiting >= self._admission.max_waiting:
+        if self.waiting >= self._max_waiting:
             self._check_room(batch)
-        if is_new := batch is None:
-            batch = self._new_batch(kind)
-        batch.rows[ticket] = row
+        batch = batch or self._new_batch(kind)
+        batch.rows[id(row)] = row
         self.waiting += 1
         if len(batch.rows) == self._most_rows:
             del self._open[kind]
-            self._dispatch()
-        elif is_new:
             self._dispatch()
         return batch
 
@@ -104,17 +93,18 @@ class _Lane:
         starting = sum(len(each.rows) for each in self._dispatched if not each.started)
         running = self._running - sum(each.answered for each in self._dispatched)
         is_busy = running and batch not in self._dispatched
-        if is_busy and self.waiting - starting >= (limit := self._admission.max_waiting):
+        if is_busy and self.waiting - starting >= (limit := self._max_waiting):
             raise Busy(f"the callers waiting for a batch are at the limit of max_waiting={limit}")
 
     def _new_batch(self, kind: Hashable) -> _Batch:
         self._admission.check_open()
         self._open[kind] = batch = _Batch(kind, not self._max_delay)
-        self._queued[batch] = self._admission.closing.listeners[batch.wake_all] = None
+        self._queued[batch] = self._admission.closing.listeners[batch.settled.set] = None
         if self._max_delay:
             batch.timer = anyio.CancelScope()
             wait = partial(self._wait_until_due, batch.timer, anyio.current_time())
             start_detached(wait, contextvars.Context(), partial(self._make_due, batch))
+        self._dispatch()
         return batch
 
     async def _wait_until_due(self, timer: anyio.CancelScope, opened: float) -> None:
@@ -149,7 +139,7 @@ class _Lane:
             return
         batch.started = True
         self.waiting -= len(batch.rows)
-        del self._admission.closing.listeners[batch.wake_all]
+        del self._admission.closing.listeners[batch.settled.set]
         if self._open.get(batch.kind) is batch:
             del self._open[batch.kind]
         if batch.timer:
@@ -157,46 +147,41 @@ class _Lane:
 
     async def _serve(self, batch: _Batch) -> None:
         self._close(batch)
-        tickets = list(batch.rows)
         with batch.scope:
-            await self._answer(batch, tickets)
+            await self._answer(batch, list(batch.rows))
         batch.answered = True
-        if len(tickets) > 1:
+        batch.settled.set()
+        if len(batch.rows) > 1:
             # These callers may be about to return. If the lane were idle, the first would run
             # alone and keep the rest waiting.
             await checkpoint()
         self._end(batch)
 
-    async def _answer(self, batch: _Batch, tickets: list[_Ticket]) -> None:
+    async def _answer(self, batch: _Batch, callers: list[int]) -> None:
         """Run these callers' rows. If that fails, run each half, to find whose error it is."""
-        if not (tickets := list(filter(batch.rows.__contains__, tickets))):
+        if not (callers := list(filter(batch.rows.__contains__, callers))):
             return
         try:
-            outputs = await self._rows.run(list(map(batch.rows.__getitem__, tickets)))
-        except Exception as error:
-            if len(tickets) == 1:
-                tickets[0].error = error
-                tickets[0].wake()
-                return
-        else:
-            for index, ticket in enumerate(tickets):
-                ticket.outputs, ticket.index = outputs, index
-                ticket.wake()
+            outputs = await self._rows.run(list(map(batch.rows.__getitem__, callers)))
+            batch.outputs.update(zip(callers, outputs, strict=True))
             return
-        await self._answer(batch, tickets[: len(tickets) // 2])
-        await self._answer(batch, tickets[len(tickets) // 2 :])
+        except Exception as error:
+            if len(callers) == 1:
+                batch.errors[callers[0]] = error
+                return
+        await self._answer(batch, callers[: len(callers) // 2])
+        await self._answer(batch, callers[len(callers) // 2 :])
 
     def _end(self, batch: _Batch) -> None:
-        if batch not in self._dispatched:
-            return
-        self._close(batch)
-        batch.wake_all()  # there are callers left only if somebody cancelled its task
-        self._dispatched.remove(batch)
-        self._running -= 1
-        self._dispatch()
+        if batch in self._dispatched:
+            self._close(batch)
+            batch.settled.set()  # if somebody has cancelled its task, nothing else will
+            self._dispatched.remove(batch)
+            self._running -= 1
+            self._dispatch()
 
-    def withdraw(self, batch: _Batch, ticket: _Ticket) -> None:
-        del batch.rows[ticket]
+    def withdraw(self, batch: _Batch, row: Values) -> None:
+        del batch.rows[id(row)]
         self.waiting -= not batch.started
         if batch.rows:
             return
@@ -221,10 +206,9 @@ class Batcher:
         """Give this row's outputs by name, or raise its own error."""
         try:
             kind: Hashable = (*row, *map(describe, row.values()))
-            is_known = kind in self._rows.known
-        except (AttributeError, TypeError):
-            is_known = False
-        if not is_known:
+        except AttributeError:
+            kind = None
+        if kind not in self._rows.known:
             kind = await self._rows.admit(row)
         try:
             lane = self._lanes[running_event_loop()]
@@ -233,23 +217,19 @@ class Batcher:
         self._calls += 1
         if lane.idle:
             return await lane.run_alone(row)
-        batch = lane.join(kind, row, ticket := _Ticket())
+        batch = lane.join(kind, row)
         try:
-            await ticket.sleep()
+            await batch.settled.wait()
         except BaseException:
-            lane.withdraw(batch, ticket)
+            lane.withdraw(batch, row)
             raise
-        if (outputs := ticket.outputs) is None:
-            lane.withdraw(batch, ticket)
-            raise self._failure(ticket)
-        del batch.rows[ticket]
-        return {name: own_row(outputs[name], ticket.index) for name in outputs}
-
-    def _failure(self, ticket: _Ticket) -> Exception:
-        error, ticket.error = ticket.error, None  # or the traceback would make a cycle
-        if error is None:
+        if (outputs := batch.outputs.get(id(row))) is not None:
+            return outputs
+        lane.withdraw(batch, row)
+        if id(row) not in batch.errors:
             self._admission.check_open()
-        return error or RuntimeError("the task that was running this batch was cancelled")
+            raise RuntimeError("the task that was running this batch was cancelled")
+        raise batch.errors.pop(id(row))
 
     def statistics(self) -> BatchStatistics:
         """Never blocks."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
@@ -18,13 +19,14 @@ Values: TypeAlias = dict[str, Any]
 describe = attrgetter("__class__", "shape", "dtype")
 _REMEMBERED_KINDS = 1024
 _LARGE = 1 << 16  # bytes
-_COPIED = 1 << 20  # bytes; a larger row of a result stays a view of its batch
+_QUICK_COPY = 1 << 20  # bytes
 
 
-def own_row(batch: Any, index: int) -> Any:
-    """One row of a result. A small one is copied, so that it does not keep the others alive."""
-    row = batch[index, ...]
-    return row.copy() if row.__class__ is np.ndarray and row.nbytes <= _COPIED else row
+def _rows_of(result: Any) -> Iterator[Any]:
+    """Small ones are copied, so that no caller's row keeps the others alive."""
+    if isinstance(result, np.ndarray) and result.nbytes <= _QUICK_COPY:
+        return map(np.array, result)
+    return (result[index, ...] for index in range(len(result)))
 
 
 def _converted(converter: Converter, values: NDArray[Any]) -> NDArray[Any]:
@@ -92,7 +94,7 @@ class Rows:
             return await self._runner.array(value, converter.dtype)
         if value.dtype == converter.dtype:
             return value
-        if value.nbytes > _COPIED:
+        if value.nbytes > _QUICK_COPY:
             return await resources.engine.offload(partial(_converted, converter, value)).result()
         return _converted(converter, value)
 
@@ -103,8 +105,8 @@ class Rows:
             error.add_note("Axes are counted as in the plan's input, where 0 is the batch's.")
             raise
 
-    async def run(self, rows: Sequence[Values]) -> Values:
-        """The plan's outputs for admitted rows of one kind."""
+    async def run(self, rows: Sequence[Values]) -> list[Values]:
+        """The outputs for each of some admitted rows of one kind."""
         while self._to_upload:
             name = self._to_upload[-1]
             self._shared[name] = await self._runner.array(self._shared[name])
@@ -113,4 +115,7 @@ class Rows:
         for name in self._names:
             inputs[name] = await stack(self._resources, list(map(itemgetter(name), rows)))
         self.runs += 1
-        return await self._call(**inputs)
+        if not (outputs := await self._call(**inputs)):
+            return [{} for _ in rows]
+        by_row = zip(*map(_rows_of, outputs.values()), strict=True)
+        return list(map(dict, map(zip, repeat(outputs), by_row)))

@@ -3,10 +3,8 @@
 from runtime.backends import Policy, devices
 from runtime.backends.interface import DeviceInfo, MemoryInfo, PointerAttribute
 from runtime.device.array import Array
-from runtime.device.library_tasks import cupy_task, torch_task
 from runtime.device.queue import RunQueue, RunQueueEvent
 from runtime.device.runner import Runner
-from runtime.device.tasks import TaskStream, host_task, prefetch, stream_task
 from runtime.errors import Busy, DeviceError, KernelError, KernelWarning, OutOfMemory
 from runtime.kernels.kernel import Kernel, kernel
 from runtime.kernels.kernel_command import WorkGroups
@@ -21,6 +19,8 @@ from runtime.model.opaque import read, write
 from runtime.model.size import Size
 from runtime.streams.engine import Stats
 from runtime.streams.reduce_memory import ReduceMemory
+from runtime.tasks.library_tasks import cupy_task, torch_task
+from runtime.tasks.tasks import TaskStream, host_task, prefetch, stream_task
 
 __all__ = [
     "ArgMax",

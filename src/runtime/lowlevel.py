@@ -10,8 +10,6 @@ from runtime.concurrency.jobs import Activity
 from runtime.concurrency.wakeups import Condition, Signal, checkpoint, running_event_loop
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
-from runtime.device.products import BLAS_DTYPES, matrix_product
-from runtime.device.recording import Recorder
 from runtime.device.resources import Resources
 from runtime.device.runner import resources_of
 from runtime.device.stacking import stack
@@ -35,6 +33,8 @@ from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point
 from runtime.streams.pool import Block
 from runtime.streams.submission import Submission
+from runtime.tasks.products import BLAS_DTYPES, matrix_product
+from runtime.tasks.recording import Recorder
 
 __all__ = [
     "BLAS_DTYPES",

@@ -11,11 +11,11 @@ from runtime.lowlevel import Resources, Storage, Target, resources_of
 from scheduler.execution.admission import Admission
 from scheduler.execution.factory import ExecutableFactory, Mode
 from scheduler.execution.instance import Instance
-from scheduler.execution.memory import InstanceMemory, Share
 from scheduler.execution.signature import Signature
 from scheduler.execution.state import StateCheck
 from scheduler.ir.dag import walk
 from scheduler.ir.snapshot import Snapshot
+from scheduler.launching.memory import InstanceMemory, Share
 from scheduler.limits import MAX_INSTANCES, MAX_STREAMS
 from scheduler.plan import Plan, PlanWithEffects, PlanWithStates
 from scheduler.planning.layout import PlanLayout

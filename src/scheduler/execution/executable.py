@@ -13,13 +13,13 @@ from typing import Any, Protocol, TypeAlias, cast
 
 from runtime import Buffer
 from runtime.lowlevel import Event, HostCommand, HostStep, OrderedStream, Placement
-from scheduler.execution.parts import ExecutableParts, Piece, Timer
 from scheduler.execution.ports import Copy
-from scheduler.execution.replay import build_graph
-from scheduler.execution.streams import add_launch, build_pieces
-from scheduler.execution.updates import Calls
 from scheduler.ir.dag import Dag, Node
 from scheduler.ir.storage import writes_array
+from scheduler.launching.parts import ExecutableParts, Piece, Timer
+from scheduler.launching.replay import build_graph
+from scheduler.launching.streams import add_launch, build_pieces
+from scheduler.launching.updates import Calls
 from scheduler.planning.partition import HostLoop, Partition
 from scheduler.planning.schedule import Schedule, Step
 from scheduler.planning.segments import Segment

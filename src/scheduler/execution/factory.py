@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias
 from runtime.lowlevel import Program, Resources, Sizes
 from scheduler.execution.executable import Executable
 from scheduler.execution.instance import Instance, Variant
-from scheduler.execution.memory import InstanceMemory
-from scheduler.execution.parts import ExecutableParts
-from scheduler.execution.recorders import Recorders
 from scheduler.execution.recording_instance import RecordingInstance
 from scheduler.execution.signature import Signature
 from scheduler.ir.dag import Dag, Node, successors, without
+from scheduler.launching.memory import InstanceMemory
+from scheduler.launching.parts import ExecutableParts
+from scheduler.launching.recorders import Recorders
 from scheduler.passes.chain import chained_edges
 from scheduler.planning.layout import PlanLayout
 from scheduler.planning.partition import Partition, Partitioner

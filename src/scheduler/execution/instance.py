@@ -11,10 +11,10 @@ from typing import Any, Literal, TypeAlias
 
 from runtime.lowlevel import Sizes, Submission
 from scheduler.execution.executable import Executable
-from scheduler.execution.memory import InstanceMemory
 from scheduler.execution.ports import Ports
-from scheduler.execution.recorders import Recorders
 from scheduler.execution.signature import Signature
+from scheduler.launching.memory import InstanceMemory
+from scheduler.launching.recorders import Recorders
 
 Variant: TypeAlias = Literal["plain", "marked", "timed"]
 """What an executable records besides its end: nothing, each output, or each node's times."""

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from runtime import Array
 from runtime.lowlevel import Block, Converter, Sizes, Target, array_maker, copy_of
-from scheduler.execution.memory import InstanceMemory, Location
 from scheduler.execution.signature import Signature
 from scheduler.execution.state import StatePort
 from scheduler.ir.storage import Ready
+from scheduler.launching.memory import InstanceMemory, Location
 from scheduler.planning.layout import InputPlan
 
 Copy = tuple[int, int, int]

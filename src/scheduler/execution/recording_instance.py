@@ -13,9 +13,9 @@ from typing import Any
 from runtime.lowlevel import Activity, Sizes
 from scheduler.execution.executable import Executable
 from scheduler.execution.instance import Build, Instance, Variant
-from scheduler.execution.memory import InstanceMemory
-from scheduler.execution.recorders import Recorders
 from scheduler.execution.signature import Signature
+from scheduler.launching.memory import InstanceMemory
+from scheduler.launching.recorders import Recorders
 
 _REMEMBERED_NODES = 1 << 16  # in all of an instance's executables, within the two bounds below
 _FEWEST_EXECUTABLES, _MOST_EXECUTABLES = 8, 256

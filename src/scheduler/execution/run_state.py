@@ -17,8 +17,8 @@ from runtime.lowlevel import (
 )
 from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
-from scheduler.execution.notes import note_place
 from scheduler.execution.ports import Copy
+from scheduler.launching.notes import note_place
 
 _Step = Callable[[Any], None]  # it takes the run, so that a run's list of them makes no cycle
 _CANCELLED = "the run was cancelled before all of it had run"

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from runtime import Array, Buffer, Size, copy
 from runtime.lowlevel import Converter, LaunchCommand, Resources, Sizes, Storage
-from scheduler.execution.memory import InstanceMemory
 from scheduler.execution.signature import Signature
 from scheduler.ir.snapshot import Snapshot
 from scheduler.ir.storage import State
+from scheduler.launching.memory import InstanceMemory
 from scheduler.planning.layout import StatePlan
 
 _Step = Callable[[], object]

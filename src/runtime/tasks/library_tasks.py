@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from runtime.backends.interface import Stream
 from runtime.device.array import Array
 from runtime.device.host_command import Placement
-from runtime.device.libraries import CuPy, Library, PyTorch
-from runtime.device.tasks import StreamTask, TaskStream, name_of
 from runtime.model.buffer import Buffer
 from runtime.model.opaque import Access, is_reversed, read, write
+from runtime.tasks.libraries import CuPy, Library, PyTorch
+from runtime.tasks.tasks import StreamTask, TaskStream, name_of
 
 Outputs: TypeAlias = Buffer | Sequence[Buffer]
 

@@ -13,12 +13,12 @@ from runtime.backends.torch_pool import TorchPool
 from runtime.concurrency.wakeups import run_blocking
 from runtime.device.array import borrow
 from runtime.device.host_command import Placement
-from runtime.device.libraries import CupyPool
 from runtime.device.resources import Resources, address_of
 from runtime.device.transfer import copy_of
-from runtime.device.weights import weights_of
 from runtime.errors import KernelError
 from runtime.model.buffer import Buffer, Storage
+from runtime.tasks.libraries import CupyPool
+from runtime.tasks.weights import weights_of
 
 _Call: TypeAlias = Callable[[Stream, Placement], None]
 _ValuesOf: TypeAlias = Callable[[Storage], Buffer | None]

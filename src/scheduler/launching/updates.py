@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from runtime.lowlevel import Launch, LaunchCommand, Sizes, Storage
-from scheduler.execution.memory import InstanceMemory, Location
+from scheduler.launching.memory import InstanceMemory, Location
 
 _REMEMBERED_UPDATES = 4096  # for each group, within the two bounds below
 _FEWEST_STATES, _MOST_STATES = 8, 256

@@ -7,10 +7,10 @@ from functools import partial
 from typing import cast
 
 from runtime.lowlevel import HostCommand, LaunchCommand, NativeGraph, Placement
-from scheduler.execution.notes import note_place
-from scheduler.execution.parts import ExecutableParts
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag
+from scheduler.launching.notes import note_place
+from scheduler.launching.parts import ExecutableParts
 
 
 def build_graph(dag: Dag, parts: ExecutableParts) -> NativeGraph:

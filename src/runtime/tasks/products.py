@@ -17,7 +17,6 @@ from runtime.backends.matrices import (
     storing,
 )
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
-from runtime.device.recording import Recorder
 from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
 from runtime.model.buffer import Buffer, Shape, Storage
@@ -25,6 +24,7 @@ from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCom
 from runtime.model.opaque import is_reversed, read, write
 from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.streams.host_step import HostStep
+from runtime.tasks.recording import Recorder
 
 __all__ = ["BLAS_DTYPES", "matrix_product"]
 

@@ -12,7 +12,7 @@ from support import bump, gather, run, same
 from runtime import DeviceError, KernelError, Runner, copy
 from runtime.backends.gpu import blas, rocm
 from runtime.backends.host import blas as host_blas
-from runtime.device.products import BLAS_DTYPES, matrix_product
+from runtime.tasks.products import BLAS_DTYPES, matrix_product
 from scheduler import Graph
 
 
@@ -165,7 +165,7 @@ async def test_a_replay_makes_no_call_of_the_blas(simulated, rows):
 
 
 async def test_a_costly_product_of_varying_size_is_recorded_for_each(simulated, monkeypatch):
-    monkeypatch.setattr("runtime.device.products._MOST_PADDED_TERMS", 100)
+    monkeypatch.setattr("runtime.tasks.products._MOST_PADDED_TERMS", 100)
     g, weights = layer(lambda g: g.size(max=64))
     plan = await g.compile(simulated, instances=1)
     counts = [blas_calls()]

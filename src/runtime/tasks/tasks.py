@@ -15,9 +15,6 @@ from runtime.backends.interface import Stream, Target
 from runtime.device import dlpack
 from runtime.device.array import Array, borrow
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
-from runtime.device.host_copies import HostCopies
-from runtime.device.libraries import current_stream
-from runtime.device.recording import Recorder, TaskRecorder
 from runtime.device.resources import Resources, extent_of
 from runtime.device.values import Converter
 from runtime.kernels.primitives import copy
@@ -26,6 +23,9 @@ from runtime.model.command import Program
 from runtime.model.opaque import Access, read
 from runtime.model.size import Size
 from runtime.streams.host_step import HostStep
+from runtime.tasks.host_copies import HostCopies
+from runtime.tasks.libraries import current_stream
+from runtime.tasks.recording import Recorder, TaskRecorder
 
 
 def name_of(function: object) -> str:

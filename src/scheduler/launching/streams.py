@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
 from runtime.lowlevel import Event, LaunchCommand, OrderedStream
-from scheduler.execution.parts import ExecutableParts, Piece
-from scheduler.execution.updates import Calls
 from scheduler.ir.dag import Dag, Node
+from scheduler.launching.parts import ExecutableParts, Piece
+from scheduler.launching.updates import Calls
 from scheduler.limits import MAX_STREAMS
 from scheduler.planning.schedule import Schedule, Step
 

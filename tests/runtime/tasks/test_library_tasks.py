@@ -11,7 +11,7 @@ import pytest
 from support import is_gpu, python, run, same
 
 from runtime import KernelError, cupy_task, read, torch_task, write
-from runtime.device.weights import weights_of
+from runtime.tasks.weights import weights_of
 from scheduler import Graph
 
 torch = pytest.importorskip("torch")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from runtime.lowlevel import Event, Sizes
-from scheduler.execution.memory import InstanceMemory
-from scheduler.execution.recorders import Recorders
-from scheduler.execution.updates import Launches
+from scheduler.launching.memory import InstanceMemory
+from scheduler.launching.recorders import Recorders
+from scheduler.launching.updates import Launches
 
 
 class Timer(NamedTuple):

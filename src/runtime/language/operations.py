@@ -73,7 +73,7 @@ TRANSCENDENTAL = frozenset({
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
     "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh",
 })  # fmt: skip
-VECTORISED = frozenset({"exp", "log", "tanh"})
+VECTORISED = frozenset({"exp", "log", "log1p", "tanh"})
 """Of a float32, these need no library call on the host. See functions.hpp."""
 ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint"})
 PREDICATES = frozenset({"isnan", "isinf", "isfinite", "signbit"})

@@ -235,8 +235,8 @@ def library_table(i, single, double, first, second):
 
 
 @kernel
-def common_functions(i, x, exp, log, tanh):
-    exp[i], log[i], tanh[i] = np.exp(x[i]), np.log(x[i]), np.tanh(x[i])
+def common_functions(i, x, exp, log, log1p, tanh):
+    exp[i], log[i], log1p[i], tanh[i] = np.exp(x[i]), np.log(x[i]), np.log1p(x[i]), np.tanh(x[i])
 
 
 async def test_functions_are_within_their_tolerance(runner):
@@ -252,10 +252,12 @@ async def test_functions_are_within_their_tolerance(runner):
 async def test_float32_exp_log_and_tanh_over_the_whole_range(runner):
     x = np.arange(0, 1 << 32, 65521, dtype="uint64").astype("uint32").view("float32")
     x = np.concatenate([x, edge_values("float32"), np.linspace(-105, 90, 9999, dtype="float32")])
-    _, *results = await on_device(runner, common_functions, len(x), x, x, x, x)
-    _, *shifted = await on_device(runner, common_functions, 7, *[x[-4000:]] * 4)
+    _, *results = await on_device(runner, common_functions, len(x), *[x] * 5)
+    _, *shifted = await on_device(runner, common_functions, 7, *[x[-4000:]] * 5)
     with np.errstate(all="ignore"):
-        for actual, few, function in zip(results, shifted, (np.exp, np.log, np.tanh), strict=True):
+        for actual, few, function in zip(
+            results, shifted, (np.exp, np.log, np.log1p, np.tanh), strict=True
+        ):
             assert_within(actual, function(x.astype("float64")), 3)
             assert_same(few[:7], actual[-4000:][:7], "a vector and a scalar loop disagree")
 

@@ -129,9 +129,9 @@ async def test_math_and_merges_keep_the_range_and_precision_of_python_numbers(ru
 
 
 @kernel
-def wide_functions(i, x, exp, log, tanh, undone):
+def wide_functions(i, x, exp, log, tanh, log1p, undone):
     exp[i], log[i], tanh[i] = math.exp(x[i]), math.log(x[i]), math.tanh(x[i])
-    undone[i] = math.log(math.exp(x[i]))
+    log1p[i], undone[i] = math.log1p(x[i]), math.log(math.exp(x[i]))
 
 
 async def test_exp_log_and_tanh_of_a_float32_are_as_precise_as_pythons(runner):
@@ -140,10 +140,10 @@ async def test_exp_log_and_tanh_of_a_float32_are_as_precise_as_pythons(runner):
         [x, np.float32([np.inf, -np.inf, -0.0]), np.linspace(-750, 712, 9999, dtype="f4")]
     )
     _, *results, undone = await on_device(
-        runner, wide_functions, len(x), x, *[np.zeros(len(x))] * 4
+        runner, wide_functions, len(x), x, *[np.zeros(len(x))] * 5
     )
     with np.errstate(all="ignore"):
-        for actual, function in zip(results, (np.exp, np.log, np.tanh), strict=True):
+        for actual, function in zip(results, (np.exp, np.log, np.tanh, np.log1p), strict=True):
             assert_within(actual, function(x.astype("float64")), 4)
         assert_within(undone, np.log(results[0]), 4)
 

@@ -314,7 +314,7 @@ async def test_lesser_errors_fail_only_their_own_run(runner):
     ]:
         with pytest.raises(error, match=message):
             await plan(**inputs)
-    g.output("vast", g.zeros(1 << 44, "int8"))
+    g.output("vast", np.zeros_like(g.zeros(1 << 44, "int8")))
     with pytest.raises(OutOfMemory):
         await g.compile(runner)
     assert (await plan(x=np.arange(LARGE)))["y"][-1] == LARGE

@@ -16,12 +16,12 @@
 
 AB_LIBRARY_1(library_exp, exp)
 AB_LIBRARY_1(library_log, log)
+AB_LIBRARY_1(library_log1p, log1p)
 AB_LIBRARY_1(library_tanh, tanh)
 AB_LIBRARY_1(np_exp2, exp2)
 AB_LIBRARY_1(np_expm1, expm1)
 AB_LIBRARY_1(np_log2, log2)
 AB_LIBRARY_1(np_log10, log10)
-AB_LIBRARY_1(np_log1p, log1p)
 AB_LIBRARY_1(np_cbrt, cbrt)
 AB_LIBRARY_1(np_sin, sin)
 AB_LIBRARY_1(np_cos, cos)
@@ -68,12 +68,14 @@ AB_INLINE f64 np_remainder(f64 a, f64 b) { return float_divmod(a, b).second; }
 
 template <class T> AB_INLINE T np_exp(T x) { return library_exp(x); }
 template <class T> AB_INLINE T np_log(T x) { return library_log(x); }
+template <class T> AB_INLINE T np_log1p(T x) { return library_log1p(x); }
 template <class T> AB_INLINE T np_tanh(T x) { return library_tanh(x); }
 
 // The `wide_` functions are `math`'s of values that come from float32. See analysis/precision.py.
 #if AB_ON_DEVICE
 AB_INLINE f64 wide_exp(f64 x) { return library_exp(x); }
 AB_INLINE f64 wide_log(f64 x) { return library_log(x); }
+AB_INLINE f64 wide_log1p(f64 x) { return library_log1p(x); }
 AB_INLINE f64 wide_tanh(f64 x) { return library_tanh(x); }
 #else
 // A call into the library would keep a loop scalar. These have no branch and no table, so they
@@ -140,11 +142,19 @@ template <class T> AB_INLINE T inline_log(T x) {
   return (x > 0) & (x < highest<T>()) ? multiply_add(n, LN2_HIGH<T>, rest) : special;
 }
 
+template <class T> AB_INLINE T inline_log1p(T x) {
+  T sum = 1 + x, kept = sum - 1;
+  T corrected = inline_log(sum) + (x - kept) / sum;  // adds back what rounding the sum lost
+  return kept == 0 ? x : x == -1 ? lowest<T>() : x == highest<T>() ? x : corrected;
+}
+
 AB_INLINE f32 np_exp(f32 x) { return inline_exp<f32>(x, -104, 89); }
 AB_INLINE f32 np_log(f32 x) { return inline_log<f32>(x); }
+AB_INLINE f32 np_log1p(f32 x) { return inline_log1p<f32>(x); }
 AB_INLINE f32 np_tanh(f32 x) { return inline_tanh<f32>(x, 10); }
 AB_INLINE f64 wide_exp(f64 x) { return inline_exp<f64>(x, -746, 710); }
 AB_INLINE f64 wide_log(f64 x) { return inline_log<f64>(x); }
+AB_INLINE f64 wide_log1p(f64 x) { return inline_log1p<f64>(x); }
 AB_INLINE f64 wide_tanh(f64 x) { return inline_tanh<f64>(x, 20); }
 #endif
 

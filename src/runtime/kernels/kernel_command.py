@@ -32,6 +32,8 @@ from runtime.model.size import MAXIMA, Dim, FoundSize, Size, Sizes, elements, le
 
 _MOST_FUSED_HOST_BUFFERS = 24
 """A loop over more arrays than this compiles very slowly, and runs no faster than several loops."""
+_FULL_STATE = 128
+"""Bytes of a GPU thread's partial results. They stay in registers, and twice as many already spill."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,18 @@ class FusionProfile(NamedTuple):
     own_words: int
     checked: bool
     """Whether its items make checks as they run."""
+    state_bytes: int
+    """The registers that its reducers hold on a GPU. On the host it is 0."""
     # These shape the host's loops over items, and keep their defaults on a GPU.
     strip: int = 0
     has_boundary: bool = False
     reduces: bool = False
     most_buffers: int = MAX_WORDS
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a further sibling might find no room for the reducer that follows it."""
+        return self.state_bytes >= _FULL_STATE
 
     def combined(
         self, other: FusionProfile, buffers: Sequence[Buffer], saves_memory: bool
@@ -74,12 +83,16 @@ class FusionProfile(NamedTuple):
             return None
         if len({each.storage for each in buffers if each.ndim}) > self.most_buffers:
             return None
+        state_bytes = self.state_bytes + other.state_bytes
+        if self.state_bytes and other.state_bytes and state_bytes >= _FULL_STATE + STATE_BYTES:
+            return None
         if self._slows(other, saves_memory) or other._slows(self, saves_memory):
             return None
         return FusionProfile(
             self.free_words,
             words,
             self.checked or other.checked,
+            state_bytes,
             self.strip or other.strip,
             self.has_boundary or other.has_boundary,
             self.reduces or other.reduces,
@@ -170,9 +183,9 @@ class KernelCommand(LaunchCommand):
         checked = program.checks_interior or self._may_fail_a_check
         common = MAX_WORDS - layout.common_words, layout.own_words, checked
         if not launch_model(target).runs_strips:
-            return FusionProfile(*common)
+            return FusionProfile(*common, program.state_bytes)
         loops = program.strip, program.has_boundary, bool(self.results)
-        return FusionProfile(*common, *loops, _MOST_FUSED_HOST_BUFFERS)
+        return FusionProfile(*common, 0, *loops, _MOST_FUSED_HOST_BUFFERS)
 
     @property
     def overwrites(self) -> tuple[Buffer, ...]:  # type: ignore[override]

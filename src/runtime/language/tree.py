@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from runtime.language.types import INT, Type
+from runtime.language.types import FLOAT64, INT, Type
 
 Interval: TypeAlias = tuple[float, float]
 """The least and greatest values of a number."""
@@ -244,6 +244,16 @@ class Reduction:
     @property
     def gives_index(self) -> bool:
         return self.rule in ARG_RULES
+
+    @property
+    def is_compensated(self) -> bool:
+        """Whether it is a sum that keeps its rounding errors, having no wider type to add in."""
+        return self.rule == "Sum" and self.result == FLOAT64
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a partial result."""
+        return 16 if self.gives_index or self.is_compensated else self.operand.size
 
 
 class Check(NamedTuple):

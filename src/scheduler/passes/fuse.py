@@ -29,6 +29,7 @@ MAX_CHECKED_PARTS = 16
 """For a launch with run-time checks. Their branches make each part far slower to compile."""
 _MAX_ITEM_COST = 4096  # costlier kernels gain more by running side by side than by sharing a launch
 _LARGE_COST = 10_000_000  # fusing must not make other work wait for a command this costly
+_CHEAP_ITEM = 128
 _MAX_CANDIDATES = 64
 
 
@@ -170,9 +171,10 @@ def _form_groups(
             _describe(group, kernel, target)
             group = _join_predecessors(group, before, users)
             for buffer in kernel.reads:
-                if buffer.ndim:
+                if buffer.ndim and _is_worth_sharing(buffer, kernel, costs[index]):
                     sibling = readers.get((buffer.storage, group.kind), group).current()
-                    if sibling is not group and sibling.level == group.level:
+                    has_room = sibling.profile and not sibling.profile.is_full
+                    if sibling is not group and sibling.level == group.level and has_room:
                         group = _commit(_combine(sibling, group, users), [sibling, group]) or group
                     readers[buffer.storage, group.kind] = group
         group.has_successor |= index in awaited
@@ -180,6 +182,12 @@ def _form_groups(
             each.current().has_successor |= each.current() is not group
         group_of.append(group)
     return list(dict.fromkeys([group.current() for group in group_of]))
+
+
+def _is_worth_sharing(buffer: Buffer, kernel: KernelCommand, item_cost: float) -> bool:
+    """Kernels that read one small table save nothing but a launch by fusing. Costly ones lose more
+    than that, since they compete for registers and can no longer run side by side."""
+    return item_cost <= _CHEAP_ITEM or math.prod(buffer.layout().shape) >= kernel.items
 
 
 def _describe(group: _Group, command: KernelCommand, target: Target) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import add, bump, gather, shift
 
-from runtime import Max, Sum, copy, fill, host_task, kernel, read
+from runtime import Max, Sum, copy, fill, host_task, kernel, normal, read
 from runtime.backends.interface import gpu_target, host_target
 from scheduler import Graph
 from scheduler.ir.dag import walk
@@ -33,6 +33,11 @@ def wave(i, x, k, y):
 def moments(i, x, y, total, top):
     total.combine(x[i] * y[i])
     top.combine(x[i] - y[i])
+
+
+@kernel
+def draw(i, seed, table, y):
+    y[i] = table[i % 4] * normal(seed, i)
 
 
 def launches(g, target=HOST, optimize=True):
@@ -121,6 +126,21 @@ def test_siblings_that_read_the_same_data_are_fused():
     assert launches(g, GPU) == [("wave", "moments") * 8]
     (inlet,) = PlanLayout(g.snapshot(), GPU, True).inputs
     assert inlet.mirror is None, "read once, so read straight from pinned memory"
+
+
+def test_siblings_stay_apart_where_they_would_compete_for_registers():
+    g = Graph()
+    x = g.input("x", 1000, "float32")
+    for k in range(40):
+        g.output(f"sum {k}", (x * k).sum())
+    assert [names.count("reduce") for names in launches(g, GPU)] == [16, 16, 8]
+
+    g = Graph()
+    table = g.constant(np.ones(4))
+    for k in range(3):
+        g.add(draw.command(1000, k, table, y := g.zeros(1000, "float64")))
+        g.output(f"y{k}", y)
+    assert launches(g, GPU) == launches(g, HOST) == [("draw",)] * 3
 
 
 def test_a_neighbour_or_a_result_that_is_needed_ends_a_fusion():

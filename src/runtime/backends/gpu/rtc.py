@@ -40,14 +40,17 @@ class RuntimeCompiler(ABC):
     def destroy(self, program: Any) -> None: ...
 
     def compile(self, source: str) -> bytes:
+        return self.compile_with_log(source)[0]
+
+    def compile_with_log(self, source: str) -> tuple[bytes, str]:
         text = (self._prelude + source).encode()
         program = expect("starting a compile", self.create(text, SOURCE_NAME.encode(), 0, [], []))
         try:
             (status,) = self.build(program, len(self._options), self._options)
+            log = _read(program, *self.log).rstrip(b"\0").decode(errors="replace").strip()
             if status:
-                log = _read(program, *self.log).rstrip(b"\0").decode(errors="replace").strip()
                 raise KernelError(f"the kernel does not compile ({describe(status)}):\n{log}")
-            return _read(program, *self.binary)
+            return _read(program, *self.binary), log
         finally:
             self.destroy(program)
 
@@ -71,7 +74,7 @@ def check_architecture(architecture: str) -> None:
 class Nvrtc(RuntimeCompiler):
     """Makes a cubin, which unlike PTX loads on a driver that is older than the compiler."""
 
-    def __init__(self, architecture: str) -> None:
+    def __init__(self, architecture: str, *more_options: str) -> None:
         self._nvrtc = nvrtc = import_extra("cuda.bindings.nvrtc", "cuda-python", "cuda")
         try:
             major, minor = expect("starting NVRTC", nvrtc.nvrtcVersion())
@@ -88,7 +91,7 @@ class Nvrtc(RuntimeCompiler):
         self.log = nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog
         self.binary = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
         options = [f"--gpu-architecture={architecture}", "--std=c++17", "--fmad=false"]
-        options += ["--prec-div=true", "--prec-sqrt=true", "--ftz=false"]
+        options += ["--prec-div=true", "--prec-sqrt=true", "--ftz=false", *more_options]
         super().__init__("cuda", f"NVRTC {major}.{minor}", options)
 
     def destroy(self, program: Any) -> None:

@@ -330,7 +330,7 @@ def reducer(fold: tree.Reduction, name: str) -> tuple[str, list[str]]:
         return name, braced(f"struct {name} : Plain<{type}>", members, "};")
     if type == "bool":
         return {"Sum": "Max", "Prod": "Min"}.get(rule, rule) + "<u8>", []
-    return "CompensatedSum" if rule == "Sum" and fold.result == FLOAT64 else f"{rule}<{type}>", []
+    return "CompensatedSum" if fold.is_compensated else f"{rule}<{type}>", []
 
 
 def result(fold: tree.Reduction, reducer: str, state: str) -> str:

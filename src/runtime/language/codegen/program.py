@@ -96,7 +96,9 @@ class KernelProgram:
         self.entry = f"{stem(self.name)}_kernel"
         self.rank, self.group_size = max(kernel.rank, 1), kernel.group_size
         self.scalars = [scalar.type for each in summaries for scalar in each.scalars]
-        self.results = [fold.result for each in summaries for fold in each.kernel.reductions]
+        folds = [fold for each in summaries for fold in each.kernel.reductions]
+        self.results = [fold.result for fold in folds]
+        self.state_bytes = sum(fold.state_bytes for fold in folds)
         self.flat = kernel.rank > 1 and not found and all(each.flat for each in summaries)
         self.small = sum(each.size for each in summaries) <= _SMALL
         self.has_boundary = any(each.has_boundary for each in summaries)

@@ -18,7 +18,10 @@ from scheduler import Graph
 class Classifier:
     def __init__(self, runner, architecture, weights=None):
         """`weights` is a file from `torch.save(model.state_dict())`. Without it they are random."""
-        self.model = torchvision.models.get_model(architecture).to(device_of(runner)).eval()
+        # These two were trained on other scaling, which torchvision undoes only if it is told to.
+        options = {"transform_input": True} if architecture in ("googlenet", "inception_v3") else {}
+        self.model = torchvision.models.get_model(architecture, **options)
+        self.model.to(device_of(runner)).eval()
         published = torchvision.models.get_model_weights(architecture).DEFAULT  # downloads nothing
         self.recipe, self.labels = published.transforms(), published.meta.get("categories", ())
         if not hasattr(self.recipe, "crop_size") or len(self.labels) != 1000:

@@ -36,8 +36,10 @@ def _check_count(name: str, value: object, least: int, most: int) -> None:
 def _default_instances(factory: ExecutableFactory) -> int:
     layout, nodes = factory.layout, len(factory.layout.commands)
     each = layout.device_bytes + layout.library_bytes + sum(layout.pooled)
+    # A library keeps a cache and a workspace for each stream that it records on, beside its pool.
+    is_light = factory.mode == "replay" and not any(task.is_task for task in layout.recorded)
     affordable = min(
-        layout.target.concurrent_runs if factory.mode == "replay" else 4,
+        layout.target.concurrent_runs if is_light else 4,
         factory.resources.pool.capacity // _SHARE_OF_MEMORY // each,
         max(_PINNED_BYTES // layout.pinned_bytes, 2),
         max(_NODES // (nodes + 1), 2 if nodes < 8 * _NODES else 1),

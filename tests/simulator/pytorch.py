@@ -55,6 +55,11 @@ def stand_in(device):
             device.free(dropped.pop(), "device")
 
     class Tensor:
+        _version = 0
+
+        def is_inference(self):
+            return False
+
         def __init__(self, shape, dtype, storage=None):
             self.shape, self.dtype = shape, dtype
             self.nbytes = math.prod(shape) * np.dtype(dtype.removeprefix("torch.")).itemsize
@@ -68,6 +73,7 @@ def stand_in(device):
 
         def copy_(self, source):
             current().copy(source.data_ptr(), self.data_ptr(), self.nbytes)
+            self._version += 1
             return self
 
         def zero_(self):

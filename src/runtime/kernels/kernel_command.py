@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from runtime.backends.interface import Target
 from runtime.language.analysis.linear import holds
-from runtime.language.analysis.rows import keeps_to_one_row
+from runtime.language.analysis.rows import affects_results, keeps_to_one_row
 from runtime.language.codegen.arguments import (
     ALL_UNCHECKED,
     EMPTY_EXTENT,
@@ -24,6 +24,7 @@ from runtime.language.codegen.arguments import (
 from runtime.language.codegen.launch import STATE_BYTES, WARP, launch_model
 from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
+from runtime.language.tree import Index
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
 from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RowAxis
@@ -33,7 +34,7 @@ from runtime.model.size import MAXIMA, Dim, FoundSize, Size, Sizes, elements, le
 _MOST_FUSED_HOST_BUFFERS = 24
 """A loop over more arrays than this compiles very slowly, and runs no faster than several loops."""
 _FULL_STATE = 128
-"""Bytes of a GPU thread's partial results. They stay in registers, and twice as many already spill."""
+"""Bytes of a GPU thread's partial results. They stay in registers, and twice as many spill."""
 
 
 @dataclass(frozen=True)
@@ -238,15 +239,26 @@ class KernelCommand(LaunchCommand):
     def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
         if self.program.group_size and self.shape == (size,) and self.program.shares_memory:
             return False  # each item is a row, and those of a group work together
+        axes = [axis_of(buffer) for buffer in self.buffers]
+        lengths = {b.shape[k] for b, k in zip(self.buffers, axes, strict=True) if k is not None}
+        # Where rows are flattened into a longer axis, an index does not show its row. It is then
+        # safe only as the item's own, in a kernel that has an item for each.
+        if len(lengths) > 1 or not lengths <= {size, *self.shape}:
+            return False
+        numbering = [Index(axis) for axis, dim in enumerate(self.shape) if dim == size]
+        scalars = iter(self.scalars)
         for summary, numbers in self.program.parts:
-            by_length: dict[Dim, dict[int, int]] = {}
-            for use, number in zip(summary.uses, numbers, strict=True):
-                axis = axis_of(buffer := self.buffers[number])
-                # Where rows are flattened into a longer axis, its indices do not show the row. Only
-                # a kernel with an item for each of them is held to the item's own.
-                if axis is not None and (length := buffer.shape[axis]) in (size, *self.shape):
-                    by_length.setdefault(length, {})[use.memory.position] = axis
-            if not all(keeps_to_one_row(summary.kernel, axes) for axes in by_length.values()):
+            number_at = {u.memory.position: k for u, k in zip(summary.uses, numbers, strict=True)}
+            row_axes = {at: axis for at, k in number_at.items() if (axis := axes[k]) is not None}
+            along_batch = {  # those, and the axes along which other buffers are broadcast
+                (at, axis)
+                for at, k in number_at.items()
+                for axis, dim in enumerate(self.buffers[k].shape)
+                if size in variables([dim])
+            }
+            sized = [each for each in summary.scalars if size in variables([next(scalars)])]
+            uses_place = affects_results(summary.kernel, {*numbering, *sized}, along_batch)
+            if uses_place or not keeps_to_one_row(summary.kernel, row_axes):
                 return False
         return super().keeps_rows_apart(size, axis_of)
 

@@ -61,6 +61,8 @@ class RunCommand:
     """Whether it does nothing when its guard flag is set. See `CONTEXT`."""
     awaited: bool = False
     """Whether the host waits for the work before it."""
+    batching_advice: str = ""
+    """What to add to the error if it does not keep rows apart."""
     captured: bool = False
     """Whether a replay records its work once, with the addresses that it had then."""
     prepared: Mapping[int, Any] = MappingProxyType({})
@@ -105,8 +107,8 @@ class RunCommand:
         return False
 
     def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
-        """False if it is seen to let one row of a batch of `size` affect another. Code that cannot
-        be read is trusted, provided that it has a row for each result."""
+        """False if a result for one row of a batch is seen to depend on another row, on the row's
+        number or on `size`. Code that cannot be read is trusted if all that it writes has rows."""
         return all(axis_of(buffer) is not None for buffer in self.writes)
 
     def workspace(self, target: Target) -> int:

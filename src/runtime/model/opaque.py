@@ -40,6 +40,8 @@ def write(buffer: Buffer) -> Access:
 
 
 class OpaqueCommand(RunCommand):
+    batching_advice = ". It writes a buffer that has no rows; if it only reads it, pass read(...)"
+
     def __init__(self, name: str, args: Sequence[object]) -> None:
         self.name = name
         self.args = tuple(Access(a, True, True) if isinstance(a, Buffer) else a for a in args)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
 
 from runtime.backends.interface import Stream
 from runtime.device.array import Array
 from runtime.device.host_command import Placement
 from runtime.model.buffer import Buffer
+from runtime.model.command import RowAxis
 from runtime.model.opaque import Access, is_reversed, read, write
+from runtime.model.size import Size
 from runtime.tasks.libraries import CuPy, Library, PyTorch
 from runtime.tasks.tasks import StreamTask, TaskStream, name_of
+from runtime.tasks.weights import normalises_over_batch
 
 Outputs: TypeAlias = Buffer | Sequence[Buffer]
 
@@ -71,7 +74,8 @@ class _StoresResults:
 
 class LibraryTask(StreamTask):
     function: _StoresResults
-    essential = True
+    essential = is_pure = True
+    batching_advice = ". Its results must all have rows, and a model must be in .eval() mode"
 
     def __init__(
         self, function: _StoresResults, args: Sequence[object], capture: bool, waits: bool = False
@@ -82,6 +86,9 @@ class LibraryTask(StreamTask):
 
     def _given(self) -> list[object]:
         return [self.function.function, *self.args]
+
+    def keeps_rows_apart(self, size: Size, axis_of: RowAxis) -> bool:
+        return super().keeps_rows_apart(size, axis_of) and not normalises_over_batch(self._given())
 
     def call(self, stream: Stream, placement: Placement) -> None:
         if stream.handle:
@@ -110,6 +117,14 @@ def _library_task(
             raise ValueError(f"{name} cannot store a result in {output!r}, which is {kind}")
 
     def only_read(argument: object) -> object:
+        inside = argument.values() if isinstance(argument, dict) else argument
+        if isinstance(argument, tuple | list | dict) and any(
+            isinstance(each, Buffer | Access | Size) for each in cast("Iterable[object]", inside)
+        ):
+            raise TypeError(
+                f"{name} was given a buffer or a size inside a {type(argument).__name__}. Make "
+                "each an argument of its own, as with `lambda a, b: torch.cat([a, b])`"
+            )
         access = read(argument) if isinstance(argument, Buffer) else argument
         if isinstance(access, Access) and access.writes:
             raise TypeError(f"the arguments of {name} are only read; give its results as `out`")

@@ -18,7 +18,7 @@ from runtime.device.transfer import copy_of
 from runtime.errors import KernelError
 from runtime.model.buffer import Buffer, Storage
 from runtime.tasks.libraries import CupyPool
-from runtime.tasks.weights import weights_of
+from runtime.tasks.weights import WriteWatch, weights_of
 
 _Call: TypeAlias = Callable[[Stream, Placement], None]
 _ValuesOf: TypeAlias = Callable[[Storage], Buffer | None]
@@ -94,10 +94,12 @@ class TaskRecorder(Recorder):
         writes: Sequence[Buffer],
         node: Hashable,
         given: Sequence[object],
+        is_pure: bool,
     ) -> None:
-        """`given` is the function and its arguments."""
+        """`given` is the function and its arguments. One that `is_pure` is held to changing none of
+        the tensors that those lead to."""
         super().__init__(resources, call, writes)
-        self._node, self._given = node, given
+        self._node, self._given, self._is_pure = node, given, is_pure
         self._torch, self._cupy = TorchPool(), CupyPool()
         self._weights: dict[int, object] = {}
 
@@ -118,7 +120,14 @@ class TaskRecorder(Recorder):
             stream.wait(uploaded)
         self._warm_up(placement, values_of)
         with device, self._cupy.in_use():
+            writes = WriteWatch(self._given if self._is_pure else ())
             self._warm_up(placement, values_of)  # CuPy's pool cannot grow during a capture
+            if writes.has_seen_one():
+                raise KernelError(
+                    f"the task {self._node!r} cannot be recorded: it changes a tensor of its own, "
+                    "which recording would spoil. Call the model's .eval(), keep what it must "
+                    "remember in g.state, or pass capture=False."
+                )
             work = partial(self._call, stream, placement)
             try:
                 return graph.add_captured(stream, work, after, self._torch)

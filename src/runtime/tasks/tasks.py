@@ -130,6 +130,8 @@ class TaskStream:
 
 class StreamTask(_Task):
     caption = "stream task"
+    is_pure = False
+    """Whether its function is meant only to compute its results."""
 
     def __init__(
         self,
@@ -164,7 +166,7 @@ class StreamTask(_Task):
         return type(self)(self.function, list(map(swapped, self.args)), self.captured, self._waits)
 
     def recorder(self, resources: Resources, node: Hashable) -> Recorder:
-        return TaskRecorder(resources, self.call, self.writes, node, self._given())
+        return TaskRecorder(resources, self.call, self.writes, node, self._given(), self.is_pure)
 
     def _given(self) -> list[object]:
         """What the user gave, through which the function may reach tensors."""

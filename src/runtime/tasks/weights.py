@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 _MAX_OBJECTS = 200_000  # the nearest come first, and a large model has a tenth as many
 _DEAD_ENDS = frozenset(["runtime", "scheduler", "logging", "asyncio", "threading"])
@@ -20,23 +21,48 @@ _LIBRARIES = frozenset(["torch", "cupy", "cupyx", "numpy", "triton", *sys.stdlib
 """Packages whose objects may hold weights, but whose globals and classes do not."""
 
 
-def weights_of(roots: Iterable[object]) -> dict[int, object]:
-    """By address, what owns the memory of each PyTorch or CuPy tensor that `roots` lead to."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    array = getattr(sys.modules.get("cupy"), "ndarray", ())
-    owners: dict[int, object] = {}
-    found = list(roots) if tensor or array else []
+def _reachable(roots: Iterable[object], kinds: Any) -> list[Any]:
+    """The objects of these classes that `roots` lead to."""
+    found = list(roots) if kinds else []
     seen = set(map(id, found))
     for each in islice(found, _MAX_OBJECTS):  # the list grows as it is read
-        if issubclass(type(each), tensor):
-            owners |= _torch_memory(each)
-        elif issubclass(type(each), array):
-            owners[each.data.ptr] = each.data  # type: ignore[attr-defined]
         for member in _members(each):
             if id(member) not in seen and type(member) not in (str, int, float):
                 seen.add(id(member))
                 found.append(member)
+    return [each for each in found if issubclass(type(each), kinds)]
+
+
+def _class(module: str, name: str) -> Any:
+    """If its module has not been imported, this is a class that nothing belongs to."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def weights_of(roots: Iterable[object]) -> dict[int, object]:
+    """By address, what owns the memory of each PyTorch or CuPy tensor that `roots` lead to."""
+    tensor, array = _class("torch", "Tensor"), _class("cupy", "ndarray")
+    owners: dict[int, object] = {}
+    for each in _reachable(roots, tuple(filter(None, (tensor, array)))):
+        is_torch = issubclass(type(each), tensor)
+        owners |= _torch_memory(each) if is_torch else {each.data.ptr: each.data}
     return owners
+
+
+class WriteWatch:
+    """Notices when PyTorch changes, in place, a tensor that `roots` lead to."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        tensors = _reachable(roots, _class("torch", "Tensor"))
+        self._versions = [(each, each._version) for each in tensors if not each.is_inference()]
+
+    def has_seen_one(self) -> bool:
+        return any(each._version != before for each, before in self._versions)
+
+
+def normalises_over_batch(roots: Iterable[object]) -> bool:
+    """Whether they lead to a batch normalisation that takes its statistics from its input."""
+    layers = _reachable(roots, _class("torch.nn.modules.batchnorm", "_BatchNorm"))
+    return any(each.training or each.running_mean is None for each in layers)
 
 
 def _torch_memory(tensor: object) -> dict[int, object]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextvars
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import aclosing, nullcontext
+from inspect import isasyncgen
 from itertools import starmap
 from typing import Any, Self, TypeAlias
 
 import anyio
 
+from runtime import Busy
 from runtime.lowlevel import Condition, checkpoint, start_detached
 from scheduler.execution.run import SubmittedRun
 from scheduler.execution.signature import Signature
@@ -38,11 +41,15 @@ class Results:
             raise ValueError(f"depth must be an integer of 1 or more, not {depth!r}")
         self._submit, self._signature = submit, signature
         self._source, self._depth = source, depth
-        self._pending: deque[SubmittedRun | Exception] = deque()
+        self._pending: deque[SubmittedRun | BaseException] = deque()
         """For each item whose result has not been taken: its run, or why it has none."""
         self._changed = Condition()
         self._scope: anyio.CancelScope | None = None
         self._feeding = False
+        self._ending: BaseException | None = RuntimeError(
+            "the map's source was cancelled before it had ended"
+        )
+        """What the reader gets after the last item's result."""
         self._one_reader = anyio.ResourceGuard("reading from")
 
     async def __aenter__(self) -> Self:
@@ -70,16 +77,22 @@ class Results:
     async def _feed(self) -> None:
         assert self._scope
         source = self._source
-        with self._scope:
-            try:
-                items = aiter(source) if isinstance(source, AsyncIterable) else _as_async(source)
+        try:
+            with self._scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                async for item in items:
-                    await self._start(item)
-                    await self._changed.until(self._has_room)
-                    await checkpoint()
-            except Exception as error:  # the source's, which ends the stream
-                self._pending.append(error)
+                items = aiter(source) if isinstance(source, AsyncIterable) else _as_async(source)
+                # A generator may be inside a cancel scope, which only this task can leave.
+                closed: Any = aclosing(items) if isasyncgen(items) else nullcontext()
+                async with closed:
+                    async for item in items:
+                        await self._start(item)
+                        await self._changed.until(self._has_room)
+                        await checkpoint()
+                self._ending = None
+        except anyio.get_cancelled_exc_class():
+            pass
+        except BaseException as error:
+            self._ending = error
 
     def _has_room(self) -> bool:
         pending = self._pending
@@ -91,7 +104,7 @@ class Results:
             if not isinstance(item, Mapping):
                 raise TypeError(f"map needs dicts of inputs, and got {type(item).__name__}")
             in_place = any(starmap(self._signature.is_read_in_place, item.items()))
-            self._pending.append(run := await self._submit(dict(item)))
+            self._pending.append(run := await self._submit_in_turn(item))
         except Exception as error:
             self._pending.append(error)
             in_place = False
@@ -99,8 +112,22 @@ class Results:
         if in_place:  # the source may refill that memory for the next item
             await run.wait()
 
+    async def _submit_in_turn(self, item: Mapping[str, object]) -> SubmittedRun:
+        """A plan that is busy with this stream's own runs is no reason to refuse an item."""
+        while True:
+            try:
+                return await self._submit(dict(item))
+            except Busy:
+                own = (each for each in self._pending if isinstance(each, SubmittedRun))
+                if not (oldest := next((run for run in own if run.in_flight), None)):
+                    raise
+            await oldest.wait()
+
     def _end(self) -> None:
-        self._feeding = False
+        assert self._scope
+        if self._ending and not self._scope.cancel_called:
+            self._pending.append(self._ending)
+        self._feeding, self._ending = False, None
         self._changed.notify()
 
     def __aiter__(self) -> Self:
@@ -117,9 +144,10 @@ class Results:
             await self._changed.until(lambda: pending or not self._feeding)
             if not pending:
                 raise StopAsyncIteration
+            if isinstance(first := pending[0], BaseException):
+                self._take()
+                raise first
             try:
-                if isinstance(first := pending[0], Exception):
-                    raise first
                 await first.wait()
                 outputs = await first.results()
             except Exception:

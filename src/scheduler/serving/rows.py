@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
+import anyio
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,11 +23,8 @@ _LARGE = 1 << 16  # bytes
 _QUICK_COPY = 1 << 20  # bytes
 
 
-def _rows_of(result: Any) -> Iterator[Any]:
-    """Small ones are copied, so that no caller's row keeps the others alive."""
-    if isinstance(result, np.ndarray) and result.nbytes <= _QUICK_COPY:
-        return map(np.array, result)
-    return (result[index, ...] for index in range(len(result)))
+def _copied_rows(result: NDArray[Any]) -> list[NDArray[Any]]:
+    return list(map(np.array, result))
 
 
 def _converted(converter: Converter, values: NDArray[Any]) -> NDArray[Any]:
@@ -117,5 +115,14 @@ class Rows:
         self.runs += 1
         if not (outputs := await self._call(**inputs)):
             return [{} for _ in rows]
-        by_row = zip(*map(_rows_of, outputs.values()), strict=True)
+        by_row = zip(*[await self._split(each) for each in outputs.values()], strict=True)
         return list(map(dict, map(zip, repeat(outputs), by_row)))
+
+    async def _split(self, result: NDArray[Any] | Array) -> Sequence[Any]:
+        """NumPy rows are copied, so that none leads to the other callers' or keeps them alive."""
+        if isinstance(result, Array) or len(result) == 1:
+            return [result[index, ...] for index in range(len(result))]
+        if result.nbytes <= _QUICK_COPY:
+            return _copied_rows(result)
+        # Not one of the runner's jobs, since the results outlive a runner that closes meanwhile.
+        return await anyio.to_thread.run_sync(_copied_rows, result, abandon_on_cancel=True)

@@ -66,15 +66,16 @@ def row_inputs(snapshot: Snapshot, size: Size, target: Target) -> list[str]:
                 f"{refusal}: node {key!r} writes an Array, and a batch that fails is run again"
             )
         try:
-            holds_rows = [axis_of(each) is not None for each in command.reads + command.writes]
+            for buffer in command.reads + command.writes:
+                axis_of(buffer)
         except _CrossesRows as crossing:
             raise ValueError(
                 f"{refusal}: node {key!r} mixes rows, since its view {crossing} does not take "
                 "each row once and in order"
             ) from None
-        if any(holds_rows) and not command.keeps_rows_apart(size, axis_of):
+        if size in command.variables and not command.keeps_rows_apart(size, axis_of):
             raise ValueError(
                 f"{refusal}: node {key!r} mixes rows, so one caller's result would depend on "
-                "another's input"
+                "the others in its batch" + command.batching_advice
             )
     return names

@@ -256,3 +256,15 @@ async def test_an_argument_changed_in_place_harms_nobody(simulated, torch):
     plan = await g.compile(simulated, instances=1)
     for count in (8, 3, 3):
         same((await plan(x=values[:count]))["sum"], 7 * values[:count] + 2)
+
+
+async def test_a_function_that_keeps_state_in_a_tensor_is_refused(simulated, torch):
+    previous = await anyio.to_thread.run_sync(torch.Tensor, (8, 4), "torch.int64")
+
+    def delayed(x):
+        result = previous.clone()
+        previous.copy_(x)
+        return result
+
+    with pytest.raises(KernelError, match=r"'model' cannot be recorded: it changes a tensor"):
+        await graph_of(delayed).compile(simulated)

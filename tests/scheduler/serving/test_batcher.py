@@ -252,6 +252,7 @@ async def test_rows_as_people_bring_them_give_the_same_results(runner, shape):
     brought = [await forms[number % 6](row) for number, row in enumerate(rows)]
     for row, outputs in zip(rows, await asyncio.gather(*(call(x=x) for x in brought)), strict=True):
         same(outputs["y"], np.asarray(row * scale))
+        assert outputs["y"].base is None or outputs["y"].base.size == row.size
         assert outputs["total"].shape == () and outputs["total"] == row.sum()
     assert call.statistics().runs < len(rows) or shape == (300_000,)
 

@@ -143,6 +143,56 @@ async def test_leaving_the_block_cancels_the_rest(runner):
     assert plan.statistics().abandoned == 2 and [out async for out in results] == []
 
 
+async def test_a_source_that_is_cancelled_does_not_look_finished(runner):
+    async def source():
+        yield {"x": [1, 2, 3]}
+        (dropped := asyncio.Future()).cancel()
+        await dropped
+
+    async with (await doubling().compile(runner)).map(source()) as results:
+        assert (await anext(results))["y"][0] == 2
+        with pytest.raises(RuntimeError, match="source was cancelled"):
+            await anext(results)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_source_inside_a_scope_is_closed_by_the_task_that_ran_it(backend, caplog):
+    closed = []
+
+    async def source(scope):
+        try:
+            with scope:
+                while True:
+                    yield {"x": [1, 2, 3]}
+        finally:
+            closed.append(scope)
+
+    async def main():
+        async with Runner("thread") as runner:
+            plan = await doubling().compile(runner)
+            async with plan.map(source(scope := anyio.CancelScope())) as results:
+                await anext(results)
+            assert closed == [scope]
+            async with plan.map(source(scope := anyio.CancelScope())) as results:
+                await anext(results)
+                scope.cancel()
+                with pytest.raises(RuntimeError, match="source was cancelled"):
+                    [outputs async for outputs in results]
+
+    anyio.run(main, backend=backend)
+    assert not caplog.records
+
+
+async def test_its_own_runs_never_make_it_busy(runner):
+    async def slowly(x):
+        await anyio.sleep(0.002)
+
+    (g := doubling()).add(host_task(slowly, read(g.zeros(1, "int64"))))
+    plan = await g.compile(runner, instances=1, max_waiting=0)
+    async with plan.map(items(5), depth=3) as results:
+        assert [outputs["y"][0] async for outputs in results] == [0, 2, 4, 6, 8]
+
+
 async def test_one_plan_carries_each_connections_own_state(runner):
     g = Graph()
     total = g.state("total", (), "int64")

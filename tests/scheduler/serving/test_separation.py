@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from runtime import Runner, Sum, WorkGroups, atomic_add, host_task, kernel, read
+from runtime import Runner, Sum, WorkGroups, atomic_add, host_task, kernel, read, torch_task
 from scheduler import Graph
 
 WIDTH = 6
@@ -77,6 +77,19 @@ def row_chosen_by_data(index, x, y):
     y[index] = x[int(x[index]) % len(x), index[1]]
 
 
+def plus_its_number(index, x, y):
+    number = 2 * index[0]
+    y[index] = x[index] + number
+
+
+def by_the_length(index, x, y):
+    y[index] = x[index] / len(x)
+
+
+def within_bounds(index, x, y):
+    y[index] = x[index] if index[0] < len(x) else 0
+
+
 def running_total(column, x, y):
     total = np.float32(0)
     for row in range(len(x)):
@@ -128,6 +141,7 @@ APART = {
     "a row as a view": by_kernel(row_as_a_view, lambda n: n),
     "numbered across rows": by_kernel(numbered_across_rows, lambda n: n * WIDTH),
     "a group for each row": by_kernel(a_group_for_each_row, lambda n: WorkGroups(n * 64, 64)),
+    "within bounds": by_kernel(within_bounds),
     "a task": by_task(lambda x: x.shape),
 }
 MIXED = {
@@ -155,6 +169,11 @@ MIXED = {
     "a row chosen by data": by_kernel(row_chosen_by_data),
     "a running total": by_kernel(running_total, lambda n: WIDTH),
     "rows in one group": by_kernel(rows_in_one_group, lambda n: WorkGroups(n, 64)),
+    "a flat gather": lambda g, x: np.take(x, x.astype("int64")),
+    "divided by the size": lambda g, x: x / x.shape[0],
+    "a pass for each row": lambda g, x: halved(g, x, lambda y: {"max_iterations": x.shape[0]}),
+    "plus its number": by_kernel(plus_its_number),
+    "by the length": by_kernel(by_the_length),
     "a reducer": with_a_reducer,
     "a task that sums": by_task(lambda x: WIDTH),
 }
@@ -189,6 +208,24 @@ async def test_a_graph_that_mixes_rows_is_refused(host, name):
     plan = await g.compile(host)
     with pytest.raises(ValueError, match=r"cannot be batched along batch: node .* mixes rows"):
         plan.batched(n)
+
+
+async def test_a_model_that_normalises_over_its_batch_is_refused(host):
+    nn = pytest.importorskip("torch").nn
+    model = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU())
+
+    def build(g, x):
+        g.add(torch_task(lambda x: model(x), x, out=(y := np.empty_like(x))))
+        return y
+
+    g, n = graph(build)
+    plan = await g.compile(host)
+    with pytest.raises(ValueError, match=r"mixes rows.*\.eval\(\)"):
+        plan.batched(n)
+    model.eval()
+    np.testing.assert_allclose((await plan.batched(n)(x=[2] * WIDTH))["y"], 2, rtol=1e-4)
+    with pytest.raises(TypeError, match="a buffer or a size inside a tuple"):
+        torch_task(nn.functional.interpolate, x := g.zeros(n, "float32"), (n, 4), out=x + 1)
 
 
 async def test_other_refusals_name_their_cause(host):

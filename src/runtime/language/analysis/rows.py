@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 
 from runtime.language import tree
 from runtime.language.analysis.integer_flow import Evaluated, IntegerFlow, PathState
@@ -47,6 +47,30 @@ class _RowFinder(IntegerFlow):
             if any(not self._steps.isdisjoint(form.varying) for form in filter(None, forms)):
                 self._steps.update(result.varying)
         return Evaluated(apply, self._results[key])
+
+
+def affects_results(kernel: tree.Tree, given: Set[Hashable], exempt: Set[tuple[int, int]]) -> bool:
+    """Whether a value from `given` is stored, or is an index along an axis that is not `exempt`
+    (by its argument's position and its number). Comparing it, as with a bound, does not count."""
+    derived, steps = set(given), list(tree.statements(kernel.body))
+
+    def is_derived(value: tree.Expression | None) -> bool:
+        if isinstance(value, tree.Apply):
+            return value.type.kind != "b" and any(map(is_derived, value.operands))
+        return value in derived
+
+    assignments = [each for each in steps if isinstance(each, tree.Assign)]
+    while found := {each.target for each in assignments if is_derived(each.value)} - derived:
+        derived |= found
+    for access in steps:
+        if isinstance(access, tree.Access) and access.memory.space == "argument":
+            position = access.memory.position
+            within = [
+                index for k, index in enumerate(access.indices) if (position, k) not in exempt
+            ]
+            if any(map(is_derived, [access.value, *within])):
+                return True
+    return False
 
 
 def keeps_to_one_row(kernel: tree.Tree, axes: Mapping[int, int]) -> bool:

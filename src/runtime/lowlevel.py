@@ -3,11 +3,9 @@
 These names may change in any release.
 """
 
-from runtime import algorithms
+from runtime import algorithms, concurrency
 from runtime.backends.interface import Event, Launch, NativeGraph, Target
-from runtime.concurrency.caller import Caller, start_detached
-from runtime.concurrency.jobs import Activity
-from runtime.concurrency.wakeups import Condition, Signal, checkpoint, running_event_loop
+from runtime.concurrency.wakeups import checkpoint
 from runtime.device.array import array_maker
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.resources import Resources
@@ -25,7 +23,6 @@ from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
-from runtime.model.opaque import is_reversed
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
 from runtime.streams.host_step import HostStep
@@ -39,10 +36,7 @@ from runtime.tasks.recording import Recorder
 __all__ = [
     "BLAS_DTYPES",
     "UFUNCS",
-    "Activity",
     "Block",
-    "Caller",
-    "Condition",
     "Converter",
     "Event",
     "FoundSize",
@@ -61,7 +55,6 @@ __all__ = [
     "Recorder",
     "Regions",
     "Resources",
-    "Signal",
     "Sizes",
     "Storage",
     "Submission",
@@ -69,17 +62,15 @@ __all__ = [
     "algorithms",
     "array_maker",
     "checkpoint",
+    "concurrency",
     "copy_of",
     "finite_scalar",
     "found_rows",
     "fuse",
     "install_hint",
-    "is_reversed",
     "matrix_product",
     "require",
     "resources_of",
-    "running_event_loop",
     "stack",
-    "start_detached",
     "steer",
 ]

@@ -324,6 +324,12 @@ class Buffer:
                 return span.step == 1
         return self.layout().strides[-1] == 1 and (self.fixed or last == len(self.spans) - 1)
 
+    @property
+    def is_reversed(self) -> bool:
+        """Whether it runs backwards along some axis, which other libraries cannot take."""
+        _, shape, strides = self.layout()
+        return any(length > 1 and step < 0 for length, step in zip(shape, strides, strict=True))
+
     @cached_property
     def first_byte(self) -> int:
         """Where its first element is in its storage, with every size at its maximum."""

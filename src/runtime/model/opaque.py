@@ -66,12 +66,6 @@ class OpaqueCommand(RunCommand):
         return super().variables | variables(self.args)
 
 
-def is_reversed(buffer: Buffer) -> bool:
-    """Whether it runs backwards along some axis, which other libraries cannot take."""
-    _, shape, strides = buffer.layout()
-    return any(length > 1 and step < 0 for length, step in zip(shape, strides, strict=True))
-
-
 def refuse_host_array(name: str, argument: object) -> None:
     if isinstance(argument, np.ndarray):
         raise TypeError(

@@ -12,7 +12,7 @@ from runtime.device.array import Array
 from runtime.device.host_command import Placement
 from runtime.model.buffer import Buffer
 from runtime.model.command import RowAxis
-from runtime.model.opaque import Access, is_reversed, read, write
+from runtime.model.opaque import Access, read, write
 from runtime.model.size import Size
 from runtime.tasks.libraries import CuPy, Library, PyTorch
 from runtime.tasks.tasks import StreamTask, TaskStream, name_of
@@ -112,7 +112,7 @@ def _library_task(
         if first.overlaps(second):
             raise ValueError(f"the results of {name}, {first!r} and {second!r}, overlap")
     for output in outputs:
-        if output.readonly or is_reversed(output):
+        if output.readonly or output.is_reversed:
             kind = "read-only" if output.readonly else "a reversed view"
             raise ValueError(f"{name} cannot store a result in {output!r}, which is {kind}")
 

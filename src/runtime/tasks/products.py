@@ -21,7 +21,7 @@ from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
 from runtime.model.buffer import Buffer, Shape, Storage
 from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand
-from runtime.model.opaque import is_reversed, read, write
+from runtime.model.opaque import read, write
 from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.streams.host_step import HostStep
 from runtime.tasks.recording import Recorder
@@ -93,7 +93,7 @@ def _suits_blas(view: Buffer) -> bool:
     """What holds with the sizes at their maxima holds at all others, since no stride falls as a
     size grows, and the lines of a matrix never come to overlap."""
     _, shape, strides = view.layout()
-    return not is_reversed(view) and storing(shape, strides) is not None
+    return not view.is_reversed and storing(shape, strides) is not None
 
 
 def _restacked(view: Buffer, change: Callable[[Buffer], Buffer]) -> Buffer:

@@ -17,7 +17,7 @@ from typing import Any, Self
 import anyio
 
 from runtime import Policy, Runner
-from runtime.lowlevel import Condition
+from runtime.lowlevel import concurrency
 from scheduler.extras import from_extra
 from scheduler.graph import Graph
 from scheduler.ir.dag import walk
@@ -73,7 +73,7 @@ class ClusterPlan:
         """That of its worker plugin, and the prefix of its tasks' keys."""
         self._runs: set[Future[Any]] = set()
         self._calls, self._cancelled = 0, False
-        self._call_ended, self._suspects = Condition(), anyio.Lock()
+        self._call_ended, self._suspects = concurrency.Condition(), anyio.Lock()
         assert client.loop
         self._dropped = weakref.finalize(self, client.loop.add_callback, _evict, client, self.name)
         self._dropped.atexit = False

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import anyio
 
 from runtime import Busy, DeviceError
-from runtime.lowlevel import Caller, Condition, Resources
+from runtime.lowlevel import Resources, concurrency
 from scheduler.execution.instance import Instance
 
 _LOOK_EVERY = 0.05  # seconds; an event loop tells nobody when it stops
@@ -35,8 +35,8 @@ class Statistics(NamedTuple):
 class _Ticket:
     """A caller's place in line. If it is answered and was lent nothing, it must ask again."""
 
-    def __init__(self, caller: Caller) -> None:
-        self.caller, self.changed, self.answered = caller, Condition(), False
+    def __init__(self, caller: concurrency.Caller) -> None:
+        self.caller, self.changed, self.answered = caller, concurrency.Condition(), False
 
     def is_answered(self) -> bool:
         return self.answered
@@ -57,13 +57,13 @@ class Admission:
         keep_order: bool,
     ) -> None:
         self._engine, self.max_waiting, self._keep_order = resources.engine, max_waiting, keep_order
-        self.closing = Condition()
+        self.closing = concurrency.Condition()
         """It is notified when callers begin to be refused."""
         self.capacity = self._owned = len(instances)
         self.free = list(instances)
         self.ready = self.free
         """Instances that a caller may simply pop. It is empty while callers must `take` one."""
-        self.turns: dict[Instance, Caller] = {}
+        self.turns: dict[Instance, concurrency.Caller] = {}
         """The callers that are holding up later ones, by the instance that each has."""
         self.abandoned = self.failed = self.completed = 0
         self.lock = threading.RLock()
@@ -72,7 +72,7 @@ class Admission:
         self._lent: dict[_Ticket, Instance] = {}  # until the ticket's task wakes and takes it
         self._closed = self.has_waiters = self._many_loops = False
         self._last_loop = 0
-        self._returned = Condition()
+        self._returned = concurrency.Condition()
         resources.engine.dependents.add(self)
 
     def check_open(self) -> None:
@@ -112,8 +112,8 @@ class Admission:
             if instance := self._lent.pop(ticket, None):
                 return instance
 
-    def _caller(self) -> Caller:
-        caller = Caller()
+    def _caller(self) -> concurrency.Caller:
+        caller = concurrency.Caller()
         if (event_loop := id(caller.event_loop)) != self._last_loop:
             self._many_loops, self._last_loop = bool(self._last_loop), event_loop
         return caller
@@ -131,7 +131,7 @@ class Admission:
                     self._take_back(ticket)
             self._serve()
 
-    def begin_turn(self, instance: Instance, caller: Caller | None = None) -> None:
+    def begin_turn(self, instance: Instance, caller: concurrency.Caller | None = None) -> None:
         """The caller that has this instance is about to await something."""
         if self._keep_order:
             with self.lock:

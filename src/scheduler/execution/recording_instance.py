@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from runtime.lowlevel import Activity, Sizes
+from runtime.lowlevel import Sizes, concurrency
 from scheduler.execution.executable import Executable
 from scheduler.execution.instance import Build, Instance, Variant
 from scheduler.execution.signature import Signature
@@ -27,7 +27,7 @@ class RecordingInstance(Instance):
         layout, self._recorders = memory.layout, Recorders(memory.resources)
         self._recorded_sizes = list({s for each in layout.recorded for s in each.recorded_sizes})
         self._by_sizes = {self._key({}): self.executables}
-        self._built, self._building = 0, Activity()
+        self._built, self._building = 0, concurrency.Activity()
         affordable = max(_REMEMBERED_NODES // len(layout.commands), _FEWEST_EXECUTABLES)
         self._room = min(affordable, _MOST_EXECUTABLES)
 

@@ -7,14 +7,7 @@ from functools import partial
 from typing import Any
 
 from runtime import Array
-from runtime.lowlevel import (
-    Caller,
-    HostStep,
-    OrderedStream,
-    Placement,
-    Point,
-    Submission,
-)
+from runtime.lowlevel import HostStep, OrderedStream, Placement, Point, Submission, concurrency
 from scheduler.execution.admission import Admission
 from scheduler.execution.instance import Instance, Variant
 from scheduler.execution.ports import Copy
@@ -132,7 +125,7 @@ class RunState(Submission):
     def enqueue_steps(self) -> None:
         instance, stream = self.instance, self.stream
         executable = instance.current
-        self._caller, self._host_steps, self.ready_at = Caller(), set(), {}
+        self._caller, self._host_steps, self.ready_at = concurrency.Caller(), set(), {}
         if instance.dirty:
             instance.dirty = False
             instance.memory.reset()

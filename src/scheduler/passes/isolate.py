@@ -11,7 +11,7 @@ from collections import Counter
 from functools import partial
 
 from runtime import Buffer, copy
-from runtime.lowlevel import Storage, is_reversed
+from runtime.lowlevel import Storage
 from scheduler.ir.dag import Added, Dag, Node, leaves, map_bodies
 from scheduler.ir.storage import Input, Temporary, writes_array
 
@@ -45,7 +45,7 @@ def _isolate(dag: Dag, readers: Counter[Storage]) -> Dag:
         storage = buffer.storage
         unshared = isinstance(storage, Temporary) and readers[storage] == 1
         # Libraries take no reversed view, and cannot change a broadcast one in place.
-        unshared = unshared and not (buffer.readonly or is_reversed(buffer))
+        unshared = unshared and not (buffer.readonly or buffer.is_reversed)
         # A captured task needs fixed addresses, and an input's address changes between runs.
         if (unshared or not untrusted) and not isinstance(storage, Input):
             return buffer

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from runtime import Busy
-from runtime.lowlevel import Signal, checkpoint, running_event_loop, start_detached
+from runtime.lowlevel import checkpoint, concurrency
 from scheduler.execution.admission import Admission
 from scheduler.serving.rows import Rows, Values, describe
 
@@ -37,7 +37,7 @@ class _Batch:
         """Of the callers who have not given up, in order of arrival."""
         self.outputs: dict[int, Values] = {}
         self.errors: dict[int, Exception] = {}
-        self.settled = Signal()
+        self.settled = concurrency.Signal()
         """A caller that then has neither outputs nor an error is refused."""
         self.due = due
         """Whether `max_delay` has passed."""
@@ -103,7 +103,7 @@ class _Lane:
         if self._max_delay:
             batch.timer = anyio.CancelScope()
             wait = partial(self._wait_until_due, batch.timer, anyio.current_time())
-            start_detached(wait, contextvars.Context(), partial(self._make_due, batch))
+            concurrency.start_detached(wait, contextvars.Context(), partial(self._make_due, batch))
         self._dispatch()
         return batch
 
@@ -130,7 +130,7 @@ class _Lane:
             self._running += 1
             # With an empty context, its tasks see no caller's context variables.
             serve = partial(self._serve, batch)
-            start_detached(serve, contextvars.Context(), partial(self._end, batch))
+            concurrency.start_detached(serve, contextvars.Context(), partial(self._end, batch))
         self.idle = not (self._running or self._max_delay)
 
     def _close(self, batch: _Batch) -> None:
@@ -211,9 +211,9 @@ class Batcher:
         if kind not in self._rows.known:
             kind = await self._rows.admit(row)
         try:
-            lane = self._lanes[running_event_loop()]
+            lane = self._lanes[concurrency.running_event_loop()]
         except KeyError:
-            lane = self._lanes[running_event_loop()] = self._new_lane()
+            lane = self._lanes[concurrency.running_event_loop()] = self._new_lane()
         self._calls += 1
         if lane.idle:
             return await lane.run_alone(row)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 import anyio
 
 from runtime import Busy
-from runtime.lowlevel import Condition, checkpoint, start_detached
+from runtime.lowlevel import checkpoint, concurrency
 from scheduler.execution.run import SubmittedRun
 from scheduler.execution.signature import Signature
 
@@ -43,7 +43,7 @@ class Results:
         self._source, self._depth = source, depth
         self._pending: deque[SubmittedRun | BaseException] = deque()
         """For each item whose result has not been taken: its run, or why it has none."""
-        self._changed = Condition()
+        self._changed = concurrency.Condition()
         self._scope: anyio.CancelScope | None = None
         self._feeding = False
         self._ending: BaseException | None = RuntimeError(
@@ -56,7 +56,7 @@ class Results:
         if self._scope:
             raise RuntimeError("the results of a map can be entered only once")
         self._scope, self._feeding = anyio.CancelScope(), True
-        start_detached(self._feed, contextvars.copy_context(), self._end)
+        concurrency.start_detached(self._feed, contextvars.copy_context(), self._end)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -64,12 +64,25 @@ class Size:
             return NotImplemented
         if not isinstance(other, Size) and operator.index(other) < 0:
             return self - (-other)
-        return _dim(_combined([(self, 1), (as_dim(other), 1)]))
+        terms = _combined([(self, 1), (as_dim(other), 1)])
+        for part, rest, whole in _splits(terms):  # (n - k) + min(n, k) is n
+            if count := min(terms.get(_alone(part), 0), terms.get(_alone(rest), 0)):
+                terms = _combined(
+                    [(_dim(terms), 1), (part, -count), (rest, -count), (whole, count)]
+                )
+        return _dim(terms)
 
     def __sub__(self, other: Dim) -> Dim:
         if _is_array(other):
             return NotImplemented
         difference = _combined([(self, 1), (other, -1)])
+        for part, other_part, whole in _splits(
+            difference
+        ):  # n - (n - k) is min(n, k), and the reverse
+            if (count := difference.get(_alone(part), 0)) < 0:
+                change = _combined([(part, -count), (other_part, -count), (whole, count)])
+                for product, weight in change.items():
+                    difference[product] = difference.get(product, 0) + weight
         constant = difference.pop(_ONE, 0)
         if any(weight < 0 for weight in difference.values()):
             raise ValueError(
@@ -191,7 +204,22 @@ def _value(product: _Product, sizes: Sizes) -> int:
 def _terms(dim: Dim) -> _Terms:
     if isinstance(dim, _Polynomial):
         return dict(dim.terms)
-    return {frozenset([(dim, 1)]): 1} if isinstance(dim, Size) else {_ONE: operator.index(dim)}
+    return {_alone(dim): 1} if isinstance(dim, Size) else {_ONE: operator.index(dim)}
+
+
+def _alone(size: Size) -> _Product:
+    return frozenset([(size, 1)])
+
+
+def _splits(terms: _Terms) -> list[tuple[Size, Size, Size]]:
+    """Each `n - k` or `min(n, k)` in the terms, the other of the two, and their sum `n`."""
+    other = {"-": "min", "min": "-"}
+    return [
+        (size, _Operation(other[size.symbol], size.left, size.right), size.left)
+        for product in terms
+        for size, _ in product
+        if isinstance(size, _Operation) and size.symbol in other and isinstance(size.right, int)
+    ]
 
 
 def _combined(parts: Iterable[tuple[Dim, int]]) -> dict[_Product, int]:

@@ -78,7 +78,7 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
     is_scalar = False
     """Whether NumPy would have a scalar here, which `+=` replaces and does not change."""
     indexed_at: Moment | None = None
-    """For an element, when it was taken. Expressions see the value that it had then."""
+    """For an element, or a view of a scalar, when it was taken. Expressions see its value then."""
     earlier_value: GraphBuffer | None = None
     formula: Any = None
     """For a scalar that an element-wise operation gave, how to compute it again."""
@@ -108,6 +108,9 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
     def _view(self, *parts: Any) -> Self:
         view = super()._view(*parts)
         view._builder = self._builder
+        if self.is_scalar or self.indexed_at:  # NumPy would give a copy
+            view.is_scalar = self.is_scalar and not view.ndim
+            view.indexed_at = self.indexed_at or self.now()
         return view
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,6 +141,11 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
     def __ne__(self, other: object) -> Any:
         return np.not_equal(self, other) if isinstance(other, OPERANDS) else NotImplemented  # type: ignore[arg-type]
 
+    def __pow__(self, other: Any) -> Any:
+        """NumPy squares an array for `** 2`, which gives booleans another dtype than `np.power`."""
+        squares = type(other) is int and other == 2 and not self.is_scalar
+        return np.square(self) if squares else super().__pow__(other)
+
     def __imatmul__(self, other: Any) -> Any:
         return np.matmul(self, other, out=self)  # type: ignore[call-overload]
 
@@ -163,6 +171,11 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Self:
         one_sequence = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
         return super().transpose(*(axes[0] or ()) if one_sequence else axes)
+
+    def copy(self) -> GraphBuffer:
+        result = _method(np.copy)(self)
+        result.is_scalar = self.is_scalar
+        return result
 
     def flatten(self) -> GraphBuffer:
         return self.copy().reshape(-1)
@@ -199,7 +212,7 @@ class GraphBuffer(Buffer, NDArrayOperatorsMixin):
     conj = conjugate
     all, any = _method(np.all), _method(np.any)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
-    clip, copy, round = _method(np.clip), _method(np.copy), _method(np.round)
+    clip, round = _method(np.clip), _method(np.round)
     cumprod, cumsum = _method(np.cumprod), _method(np.cumsum)
     dot, searchsorted, take = _method(np.dot), _method(np.searchsorted), _method(np.take)
     max, min, prod, sum = _method(np.max), _method(np.min), _method(np.prod), _method(np.sum)

@@ -63,7 +63,7 @@ def _carry(call: Operation, new: Sequence[Any], carried: list[GraphBuffer]) -> N
         if isinstance(value, GraphBuffer):
             if value.same_view(old):
                 continue
-            if any(map(value.overlaps, carried)):
+            if value.storage in call.builder.mirrors or any(map(value.overlaps, carried)):
                 value = converted(call, value, dtype)
         moves.append((value, old))
     for value, old in moves:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from runtime import Kernel, Size
 from runtime.lowlevel import UFUNCS, Storage, finite_scalar
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
-from scheduler.arrays.lengths import with_one_length
+from scheduler.arrays.lengths import trimmed, with_one_length
 from scheduler.arrays.operands import (
     Operand,
     Operation,
@@ -69,9 +69,8 @@ def _inlined(call: Operation, value: Operand, shape: Shape) -> Operand:
     """
     if not isinstance(value, GraphBuffer) or not shape:
         return value
-    if value.shape == shape and (window := call.builder.remembered.get(value.storage)):
-        result: GraphBuffer = window(call, value)
-        return result
+    if value.shape == shape and (window := call.builder.paddings.get(value.storage)):
+        return call.array(window(call, value))
     if not (formula := value.formula):
         return value
     buffers = [each for each in (value, *formula.operands) if isinstance(each, GraphBuffer)]
@@ -94,9 +93,11 @@ def apply(
 ) -> GraphBuffer:
     """Add the kernel for a function in the kernel subset, and give the buffer that it writes."""
     given = [*operands, *([] if out is None else [out])]
-    ndim = max([each.ndim for each in given if isinstance(each, GraphBuffer)], default=0)
-    given = with_one_length(call, given, ndim)
     buffers = [each for each in given if isinstance(each, GraphBuffer)]
+    if not all(each.fixed for each in buffers):
+        given[: len(operands)] = [trimmed(each, buffers) for each in operands]
+        given = with_one_length(call, given, max([each.ndim for each in buffers]))
+        buffers = [each for each in given if isinstance(each, GraphBuffer)]
     shape = broadcast_shapes((), *[each.shape for each in buffers])
     if out is not None and buffers[-1].shape != shape:
         raise ValueError(f"{call.label} cannot store values of shape {shape} in {out!r}")
@@ -182,11 +183,17 @@ def call_ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, dtype: Any = None
     for place, each in enumerate(operands):
         if ufunc in _COMPARISONS and kinds[place] is int and dtypes[place].kind in "iu":
             casts[place] = None  # it need not fit the other's dtype
-            too_large = isinstance(each, int) and each >= 1 << 63
-            operands[place] = np.uint64(each) if too_large else each  # type: ignore[arg-type]
+            operands[place] = _comparable(each) if isinstance(each, int) else each
         else:
             operands[place] = as_dtype(call, each, dtypes[place])
     return apply(call, ufunc, operands, casts, result, target)
+
+
+def _comparable(number: int) -> Operand:
+    """What a kernel can take, and compares with any integer of 64 bits as this does."""
+    if not -(1 << 63) <= number < 1 << 64:
+        return np.float64(np.inf if number > 0 else -np.inf)
+    return np.uint64(number) if number >= 1 << 63 else number
 
 
 @implements("outer")
@@ -201,12 +208,16 @@ def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
     return np.floor_divide(a, b), np.remainder(a, b)
 
 
+def check_cast(call: Operation, value: Operand, dtype: _DType) -> None:
+    if dtype.kind not in "bc" and common_dtype(value).kind == "c":
+        raise TypeError(f"{call.label} would drop the imaginary part: take .real or abs() first")
+
+
 def converted(
     call: Operation, value: Operand, dtype: _DType, out: GraphBuffer | None = None
 ) -> GraphBuffer:
     """A copy in a dtype, cast as NumPy's assignments cast."""
-    if common_dtype(value).kind == "c" and dtype.kind not in "bc":
-        raise TypeError(f"{call.label} would drop the imaginary part: take .real or abs() first")
+    check_cast(call, value, dtype)
     return apply(call, _same, [as_dtype(call, value, dtype)], [None], dtype, out)
 
 
@@ -214,14 +225,16 @@ def converted(
 def astype(x: Any, dtype: DTypeLike, /, *, copy: bool = True) -> GraphBuffer:
     call, wanted = Operation("astype", x), Storage.declare((), dtype, "astype").dtype
     source = call.array(x)
-    return source if source.dtype == wanted and not copy else converted(call, source, wanted)
+    result = source if source.dtype == wanted and not copy else converted(call, source, wanted)
+    result.is_scalar = source.is_scalar
+    return result
 
 
 @implements(np.copy)
 def copy(a: Any) -> GraphBuffer:
     call = Operation("copy", a)
     result = converted(call, source := call.array(a), source.dtype)
-    result.is_scalar = a.is_scalar
+    result.is_scalar = False
     return result
 
 
@@ -230,7 +243,9 @@ def where(condition: Any, x: Any, y: Any, /) -> GraphBuffer:
     test, *arms = map(call.operand, (condition, x, y))
     dtype = common_dtype(*arms)
     operands = [test, *[as_dtype(call, each, dtype) for each in arms]]
-    return apply(call, np.where, operands, [np.dtype(bool), dtype, dtype], dtype)
+    result = apply(call, np.where, operands, [np.dtype(bool), dtype, dtype], dtype)
+    result.is_scalar = False
+    return result
 
 
 @implements(np.clip)
@@ -254,13 +269,18 @@ def clip(
             result = call_ufunc(ufunc, result, bound)
     if out is not None:
         return call_ufunc(np.maximum, result, result, out=(out,))
-    return copy(source) if result is source else result
+    return source.copy() if result is source else result
 
 
 @implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0) -> Any:
     if a.dtype.kind in "iu" and decimals >= 0:
-        return copy(a)
+        return a.copy()
+    if a.dtype.kind == "c":
+        result = copy(a)
+        result.real, result.imag = _round(a.real, decimals), _round(a.imag, decimals)
+        result.is_scalar = not a.ndim
+        return result
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
         return (np.rint(a / scale) * scale).astype(a.dtype, copy=False)
@@ -272,8 +292,11 @@ def _part(place: int) -> Callable[[Any], Any]:
         call = Operation("imag" if place else "real", val)
         x = call.array(val)
         if x.dtype.kind == "c":
-            return x[..., None].view(np.finfo(x.dtype).dtype)[..., place]
-        return call.array(x.dtype.type(0)).broadcast_to(x.shape) if place else x
+            result = x[..., None].view(np.finfo(x.dtype).dtype)[..., place]
+        else:
+            result = call.array(x.dtype.type(0)).broadcast_to(x.shape) if place else x
+        result.is_scalar = x.is_scalar
+        return result
 
     return part
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runtime import Buffer, Kernel, atomic_max
+from runtime import Buffer, Kernel, Size, atomic_max
 from runtime.lowlevel import UFUNCS, FoundSize, algorithms
 from scheduler.arrays import elementwise
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
-from scheduler.arrays.elementwise import as_dtype, common_dtype, converted
+from scheduler.arrays.elementwise import as_dtype, check_cast, common_dtype, converted
 from scheduler.arrays.lengths import (
     at_capacity,
     found_length,
@@ -35,6 +35,7 @@ from scheduler.arrays.operands import (
     spread,
 )
 from scheduler.arrays.shapes import along, reshape
+from scheduler.ir.storage import Constant
 
 _ALL = slice(None)
 _LARGEST_INDEX = 2**63 - 1  # a uint64 must not wrap to a negative index
@@ -81,37 +82,63 @@ def _expanded(parts: Sequence[Any], ndim: int) -> list[Any]:
     return [*parts[:gap], *[_ALL] * missing, *parts[gap + 1 :]]
 
 
+def _has_ellipsis(key: Any) -> bool:
+    return any(each is ... for each in _parts(key))
+
+
 @implements(operator.getitem)
 def subscript(x: GraphBuffer, key: Any) -> GraphBuffer:
     if _is_basic(x, key):
         view = Buffer.__getitem__(x, key)
-        if not view.ndim and not any(each is ... for each in _parts(key)):
-            view.is_scalar = True
-            view.indexed_at = x.indexed_at or view.now()
+        view.is_scalar = not view.ndim and not _has_ellipsis(key)
+        if view.is_scalar:
+            view.indexed_at = view.indexed_at or view.now()
         return view
     call = Operation("index", x)
+    x = call.array(x)
     if (mask := _whole_mask(call, x, key)) is not None:
         return _chosen(call, mask, x)
     if all(isinstance(each, _BASIC) for each in _parts(key)):
-        return _along_found_length(call, x, _expanded(_parts(key), x.ndim))
-    return _gathered(call, _selection(call, x, key))
+        parts = _expanded(_parts(key), x.ndim)
+        if parts[0] is None:
+            out = subscript(x, (*parts[1:], ...))[None]
+            found_length(out.shape)
+            return out
+        if isinstance(parts[0], slice):
+            return _along_found_length(call, x, parts)
+    chosen = _selection(call, x, key)
+    out = _gathered(call, chosen)
+    out.is_scalar = not out.ndim and not _has_ellipsis(key)
+    if not out.is_scalar and all(_is_integer_or_basic(call, each) for each in _parts(key)):
+        call.builder.mirrors[out.storage] = _Mirror(call, chosen, out)
+    return out
+
+
+def _is_integer_or_basic(call: Operation, part: Any) -> bool:
+    """Whether NumPy gives a view for it. It does for a scalar, but not for a 0-d array."""
+    if isinstance(part, GraphBuffer):
+        return part.is_scalar or part.storage in call.builder.counters
+    return isinstance(part, (*_BASIC, Size))
 
 
 @implements(operator.setitem)
 def assign(x: GraphBuffer, key: Any, value: Any) -> None:
     call = Operation("assign", x)
     x, source = call.target(x), call.operand(value)
-    if isinstance(value, list | tuple) and isinstance(source, GraphBuffer) and source.readonly:
+    if isinstance(value, list | tuple) and isinstance(getattr(source, "storage", None), Constant):
         source = call.operand(np.asarray(value, x.dtype))  # Python's numbers must fit
     if _is_basic(x, key):
         target = Buffer.__getitem__(x, key)
         if not (isinstance(source, Buffer) and source.same_view(target)):  # as after x[key] += 1
             converted(call, _without_extra_axes(source, target.ndim), x.dtype, target)
     elif (mask := _whole_mask(call, x, key)) is not None and not ndim_of(source):
+        check_cast(call, source, x.dtype)
         operands = [mask, as_dtype(call, source, x.dtype), x]
         elementwise.apply(call, np.where, operands, [None, x.dtype, None], x.dtype, x)
     else:
-        _scatter(call, _selection(call, x, key), source, None)
+        chosen = _selection(call, x, key)
+        if not _is_mirror_of(call, source, chosen):  # as after x[key] += 1
+            _scatter(call, chosen, source, None)
 
 
 def _without_extra_axes(value: Operand, ndim: int) -> Operand:
@@ -135,11 +162,12 @@ def _chosen(call: Operation, mask: GraphBuffer, source: GraphBuffer | None) -> G
     """The elements of a source where the mask is set, or with no source their indices."""
     # What one mask selects has one length, so that `a[mask] + b[mask]` needs no check.
     builder, flat = call.builder, reshape(padded(call, mask, False), -1)
-    length, then = builder.remembered.get(mask.key, (None, None))
-    count = call.result((), np.int64)
-    if length is None or not builder.is_unchanged(mask, then):
+    known, count = builder.mask_lengths.get(mask.key), call.result((), np.int64)
+    if known and builder.is_unchanged(mask, known[1]):
+        length = known[0]
+    else:
         length = FoundSize(flat.shape[0], count, f"length of {call.label}")
-        builder.remembered[mask.key] = length, builder.now(mask)
+        builder.mask_lengths[mask.key] = length, builder.now(mask)
     out = call.result([length], np.int64 if source is None else source.dtype)
     source = None if source is None else reshape(at_capacity(source), -1)
     call.add(*algorithms.compact(flat, source, at_capacity(out), count, call.result))
@@ -181,8 +209,6 @@ def _along_found_length(call: Operation, x: GraphBuffer, parts: list[Any]) -> Gr
     """Where its elements lie is known only on the device, so this is a read-only copy."""
     first, *rest = parts
     x = subscript(x, (_ALL, *rest))
-    if not isinstance(first, slice):
-        return _gathered(call, _selection(call, x, first))
     measure, take = _slicers(operator.index(first.step or 1))
     length = new_length(call, x.shape[0])
     out = call.result((length, *x.shape[1:]), x.dtype)
@@ -292,12 +318,51 @@ def _gather(index: Any, place: Any, x: Any, indices: Any, out: Any) -> None:
     out[index] = x[place(index, indices)]
 
 
-def _gathered(call: Operation, chosen: _Selection) -> GraphBuffer:
-    out = call.result(chosen.shape, chosen.x.dtype)
+def _gathered(call: Operation, chosen: _Selection, out: GraphBuffer | None = None) -> GraphBuffer:
+    out = call.result(chosen.shape, chosen.x.dtype) if out is None else out
     found_length(out.shape)
     place = _locator(*chosen.form)
     call.add(named(_gather, call.name).command(out.shape, place, chosen.x, chosen.indices, out))
     return out
+
+
+class _Mirror:
+    """Makes the copy that `x[j]` gives for a scalar buffer `j` behave as NumPy's view does."""
+
+    def __init__(self, call: Operation, chosen: _Selection, out: GraphBuffer) -> None:
+        # As elements, the indices keep the values that they have now.
+        indices = tuple(e[()] if isinstance(e, GraphBuffer) else e for e in chosen.indices)
+        self.chosen, self.out = chosen._replace(indices=indices), out
+        self.agreed_at = call.builder.now(chosen.x)
+
+    def selection(self, call: Operation) -> _Selection:
+        return self.chosen._replace(indices=tuple(map(call.operand, self.chosen.indices)))
+
+    def refresh(self) -> None:
+        x, builder = self.chosen.x, self.out.builder
+        if not (x.storage.readonly or builder.is_unchanged(x, self.agreed_at)):
+            call = Operation("index", builder)
+            _gathered(call, self.selection(call), self.out)
+            self.agreed_at = builder.now(x)
+
+    def write_back(self) -> None:
+        call = Operation("assign", self.out)
+        call.target(self.chosen.x)
+        _scatter(call, self.selection(call), self.out, None)
+        self.agreed_at = call.builder.now(self.chosen.x)
+
+
+def _is_mirror_of(call: Operation, value: Operand, chosen: _Selection) -> bool:
+    if not isinstance(value, GraphBuffer):
+        return False
+    mirror = call.builder.mirrors.get(value.storage)
+    if not isinstance(mirror, _Mirror) or value is not mirror.out:
+        return False
+    first, second = (
+        [each.key if isinstance(each, Buffer) else each for each in (x, before, *indices)]
+        for x, before, indices, *_ in (mirror.selection(call), chosen)
+    )
+    return first == second
 
 
 def _store(index: Any, place: Any, x: Any, indices: Any, value: Any) -> None:
@@ -332,8 +397,7 @@ def _scatter(call: Operation, chosen: _Selection, value: Operand, ufunc: np.ufun
     """Store the value in the selection, or with a ufunc update it once for each index."""
     x, shape, place = chosen.x, chosen.shape, _locator(*chosen.form)
     value = _without_extra_axes(value, len(shape))
-    if not ufunc and common_dtype(value).kind == "c" and x.dtype.kind not in "bc":
-        raise TypeError(f"{call.label} would drop the imaginary part: take .real or abs() first")
+    check_cast(call, value, x.dtype)
     if isinstance(value, GraphBuffer) and value.ndim:
         first = value.shape[0] if value.ndim == len(shape) else 1
         if first not in (1, shape[0]) and (found_length(shape) or found_length(value.shape)):

@@ -79,6 +79,20 @@ def require_equal(call: Operation, first: int | Size, second: int | Size) -> Fou
     return both
 
 
+def trimmed(value: Operand, others: list[GraphBuffer]) -> Operand:
+    """With each length `(n - 1) + 1` cut to the `n` that one of the others has along that axis.
+
+    The two differ only when `n` is 0, and there NumPy broadcasts the 1 to 0.
+    """
+    for other in others:
+        for back, dim in enumerate(reversed(other.shape)):
+            if isinstance(value, GraphBuffer) and isinstance(dim, Size) and back < value.ndim:
+                own = value.shape[-1 - back]
+                if own != dim and own == (dim - 1) + 1:
+                    value = value[(..., slice(dim), *[slice(None)] * back)]
+    return value
+
+
 def with_one_length(call: Operation, values: list[Operand], ndim: int) -> list[Operand]:
     """If one's first axis is found on the device, a run checks that the others' are as long."""
     if all(each.fixed for each in values if isinstance(each, GraphBuffer)):

@@ -25,13 +25,18 @@ _NUMBERS = int, float, complex, np.generic, Size
 
 
 def constant(builder: Builder, values: object, dtype: DTypeLike | None = None) -> GraphBuffer:
+    return GraphBuffer.of(builder, _declare_constant(builder, values, dtype))
+
+
+def _declare_constant(builder: Builder, values: object, dtype: DTypeLike | None) -> Constant:
     name = f"constant#{len(builder.storages)}"
     converter = Converter(None if dtype is None else Storage.declare((), dtype, name).dtype, name)
     source = converter.as_numpy(values)
     storage = Constant.declare(source.shape, converter.dtype or source.dtype, name, True)
     storage.values = np.empty(source.shape, storage.dtype)
     converter.store(source, storage.values)
-    return GraphBuffer.of(builder, builder.declare(storage))
+    builder.declare(storage)
+    return storage
 
 
 def _builder_in(values: Iterable[object]) -> Builder | None:
@@ -74,11 +79,12 @@ class Operation:
             if value.builder is not builder and not value.storage.resident:
                 raise ValueError(f"{self.label} uses {value!r} of another graph")
             then = value.indexed_at
-            if then is None or value.readonly or builder.is_unchanged(value, then):
+            if then is None or value.storage.readonly or builder.is_unchanged(value, then):
                 return value if value.builder is builder else GraphBuffer.of(builder, value)
             if value.earlier_value is None:
                 kept = builder.as_it_was(value, then, f"element for {self.label}")
                 value.earlier_value = GraphBuffer.of(builder, kept)
+                value.earlier_value.is_scalar = value.is_scalar
             return value.earlier_value
         if isinstance(value, _NUMBERS):
             return value
@@ -96,11 +102,10 @@ class Operation:
         """An array that is used again with the same values is uploaded only once."""
         content = np.ascontiguousarray(values).tobytes()
         key = values.dtype, values.shape, hash(content)
-        old = self.builder.remembered.get(key)
-        if old is None or old.storage.values.tobytes() != content:
-            old = self.builder.remembered[key] = constant(self.builder, values)
-        result: GraphBuffer = old
-        return result
+        old = self.builder.constants.get(key)
+        if old is None or old.values.tobytes() != content:
+            old = self.builder.constants[key] = _declare_constant(self.builder, values, None)
+        return GraphBuffer.of(self.builder, old)
 
     def array(self, value: Any) -> GraphBuffer:
         """As a buffer, even if it is a number."""
@@ -121,7 +126,14 @@ class Operation:
                 f"{self.label} writes to {value!r}, but inputs, constants and broadcast views are "
                 "read-only: write to a .copy(), or use g.state"
             )
-        return value if isinstance(value, GraphBuffer) else GraphBuffer.of(self.builder, value)
+        if not isinstance(value, GraphBuffer):
+            return GraphBuffer.of(self.builder, value)
+        if value.indexed_at:
+            raise ValueError(
+                f"{self.label} writes to {value!r}, but an element such as x[0], or a view of a "
+                "scalar, is a value: write to x[0, ...] to change x, or else to a .copy()"
+            )
+        return value
 
     def result(self, shape: Iterable[int | Size], dtype: DTypeLike) -> GraphBuffer:
         """A new buffer, which is zero until it is written."""
@@ -153,7 +165,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[place] == 1:
                 result[place] = dim
             elif dim not in (1, result[place]):
-                raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+                listed = " and ".join(str(each) for each in shapes if each)
+                raise ValueError(f"the shapes {listed} do not broadcast")
     return tuple(result)
 
 

@@ -59,7 +59,10 @@ def _reduced(
     fold(call, reducer, x, axis, out)
     axes = _axes(x, axis)
     new = [None if place in axes else slice(None) for place in range(x.ndim)]
-    return out[tuple(new)] if keepdims and new else out
+    if not (keepdims and new):
+        return out
+    out.is_scalar = False
+    return out[tuple(new)]
 
 
 @implements(np.sum)

@@ -12,14 +12,15 @@ from runtime import Size
 from runtime.lowlevel import Storage
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import common_dtype, converted
-from scheduler.arrays.lengths import found_length
-from scheduler.arrays.operands import Operation, broadcast_shapes, named
+from scheduler.arrays.elementwise import copy as copied
+from scheduler.arrays.lengths import found_length, with_one_length
+from scheduler.arrays.operands import Operation, broadcast_shapes, longest, named
 
 
 def _source(call: Operation, a: Any) -> GraphBuffer:
     """What a view is taken of. A scalar is not a place, so that is a copy of it."""
     array = call.array(a)
-    return converted(call, array, array.dtype) if array.indexed_at else array
+    return copied(array) if array.is_scalar or array.indexed_at else array
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -52,8 +53,13 @@ def reshape(a: Any, /, shape: Any, *, copy: bool | None = None) -> GraphBuffer:
 
 @implements(np.ravel)
 def ravel(a: Any) -> GraphBuffer:
-    packed = a.contiguous or not a.fixed
-    return reshape(a, -1, copy=None if packed else True)
+    """A view only of elements that are packed in C order, with every size at its maximum."""
+    step = a.dtype.itemsize
+    for length, stride in zip(map(longest, a.shape[::-1]), a.strides[::-1], strict=True):
+        if length > 1 and stride != step:
+            return reshape(a, -1, copy=True)
+        step *= length
+    return reshape(a, -1)
 
 
 @implements(np.squeeze)
@@ -167,6 +173,10 @@ def _arange(stop: int | Size, /, *, dtype: Any = np.int64, like: Any) -> GraphBu
 # Joining
 
 
+def _of_one_length(call: Operation, parts: Sequence[GraphBuffer]) -> list[GraphBuffer]:
+    return [call.array(each) for each in with_one_length(call, [*parts], parts[0].ndim)]
+
+
 @implements(np.concatenate)
 def concatenate(arrays: Sequence[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Any:
     call = Operation("concatenate", arrays)
@@ -174,6 +184,8 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0, *, dtype: Any = 
     if axis is None:
         parts, axis = [reshape(each, -1) for each in parts], 0
     axis = normalize_axis_index(axis, parts[0].ndim)
+    if axis:
+        parts = _of_one_length(call, parts)
     rests = {(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}
     if len(rests) > 1:
         shapes = ", ".join(str(each.shape) for each in parts)
@@ -193,7 +205,7 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0, *, dtype: Any = 
 @implements(np.stack)
 def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Any:
     call = Operation("stack", arrays)
-    parts = [call.array(each) for each in arrays]
+    parts = _of_one_length(call, [call.array(each) for each in arrays])
     if len({each.shape for each in parts}) > 1:
         raise ValueError(f"{call.label} needs one shape, not {[each.shape for each in parts]}")
     shape, axis = parts[0].shape, normalize_axis_index(axis, parts[0].ndim + 1)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from runtime import Size
+from runtime.lowlevel import require
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import as_dtype, common_dtype
 from scheduler.arrays.lengths import found_length
@@ -39,15 +41,17 @@ _PADDINGS = {"wrap": _wrapped, "edge": _clamped, "reflect": _reflected, "symmetr
 
 
 @cache
-def _reader(mode: str, axes: tuple[int, ...]) -> Callable[..., Any]:
+def _reader(mode: str, axes: tuple[int, ...], may_be_empty: bool) -> Callable[..., Any]:
     """A function for kernels that reads `x` at a place which is shifted along these axes."""
     if not axes:
         return lambda x, at, shifts, filler: x[at]
-    axis, inner, rule = axes[0], _reader(mode, axes[1:]), _PADDINGS.get(mode)
+    axis, inner, rule = axes[0], _reader(mode, axes[1:], may_be_empty), _PADDINGS.get(mode)
 
     def read(x: Any, at: Any, shifts: Any, filler: Any) -> Any:
         k = at[axis] - shifts[axis]
         if rule is not None:
+            if may_be_empty:
+                require(x.shape[axis] > 0, ValueError, "cannot extend an empty axis")
             k = rule(k, x.shape[axis])
         elif k < 0 or k >= x.shape[axis]:
             return filler
@@ -66,7 +70,10 @@ def _shifted(
     pairs = enumerate(zip(shifts, x.shape, shape, strict=True))
     axes = tuple(k for k, (by, have, need) in pairs if type(by) is not int or by or have != need)
     out, kernel = call.result(shape, x.dtype), named(_shift, "shift")
-    call.add(kernel.command(shape, _reader(mode, axes), x, tuple(shifts), filler, out))
+    may_be_empty = any(isinstance(x.shape[k], Size) and x.shape[k] != shape[k] for k in axes)
+    call.add(
+        kernel.command(shape, _reader(mode, axes, may_be_empty), x, tuple(shifts), filler, out)
+    )
     return out
 
 
@@ -100,7 +107,7 @@ class _Padding(NamedTuple):
     moments: tuple[Moment, Moment]
     """When `x` and the padded array had their values."""
 
-    def __call__(self, call: Operation, window: GraphBuffer) -> GraphBuffer:
+    def read(self, call: Operation, window: GraphBuffer) -> GraphBuffer:
         origin = window.origin
         if origin is None or not all(
             map(call.builder.is_unchanged, (self.x, window), self.moments)
@@ -121,12 +128,14 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         raise lacking(f"np.pad with the mode {mode!r}")
     if found_length(x.shape) and any(widths[0]):
         raise lacking("np.pad along a length that is found on the device")
+    if mode != "constant" and any(n == 0 and any(e) for n, e in zip(x.shape, widths, strict=True)):
+        raise ValueError(f"{call.label} cannot extend an empty axis in the mode {mode!r}")
     shape = tuple(dim + sum(e) if any(e) else dim for dim, e in zip(x.shape, widths, strict=True))
     values = np.broadcast_to(constant_values, (x.ndim, 2)).tolist()
     filler, shifts = as_dtype(call, values[0][0], x.dtype), [before for before, _ in widths]
     out, builder = _shifted(call, x, mode, shifts, filler, shape), call.builder
     moments = builder.now(x), builder.now(out)
-    builder.remembered[out.storage] = _Padding(x, mode, shifts, filler, moments)
+    builder.paddings[out.storage] = _Padding(x, mode, shifts, filler, moments).read
     for axis, (before, after) in enumerate(widths) if np.ndim(constant_values) else ():
         if before:
             out[along(axis, slice(before))] = values[axis][0]

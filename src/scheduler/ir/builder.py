@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import networkx as nx
 
@@ -15,7 +15,7 @@ from scheduler.ir.control import Conditional, Loop, LoopTest
 from scheduler.ir.dag import Added
 from scheduler.ir.rebinding import RebindingCheck
 from scheduler.ir.snapshot import flatten
-from scheduler.ir.storage import Temporary
+from scheduler.ir.storage import Constant, Temporary
 from scheduler.limits import MAX_NESTING, MAX_NODES
 
 
@@ -38,6 +38,16 @@ class Moment(NamedTuple):
     """How many writes to the storage had been added."""
 
 
+class Mirror(Protocol):
+    """A copy that stands for a view which only the device can locate, such as `m[x.argmax()]`."""
+
+    def refresh(self) -> None:
+        """Add the node that copies it again, if its source may have changed."""
+
+    def write_back(self) -> None:
+        """Add the node that stores it in its source."""
+
+
 def _made_inside(body: Body, subject: str) -> ValueError:
     return ValueError(
         f"{subject} is the result of an expression inside {body.key!r}, and has no value outside "
@@ -56,8 +66,15 @@ class Builder:
         self.storages: dict[Storage, Body | None] = {}
         """For an expression's result, the body outside which it must not be used."""
         self.writes: defaultdict[Storage, list[tuple[Hashable, Buffer]]] = defaultdict(list)
-        self.remembered: dict[Hashable, Any] = {}
-        """What expressions have made that later ones can use again, such as constants."""
+        self.constants: dict[Hashable, Constant] = {}
+        """Those that expressions have made, by dtype, shape and a hash of the values."""
+        self.mask_lengths: dict[Hashable, tuple[Size, Moment]] = {}
+        """By a mask's `key`, how many elements it selects, and when they were counted."""
+        self.paddings: dict[Storage, Callable[..., Buffer]] = {}
+        """For a padded array, how to read a window of it from what was padded."""
+        self.mirrors: dict[Storage, Mirror] = {}
+        self.counters: set[Storage] = set()
+        """Each loop's `iterations`."""
         self._loops: tuple[str, ...] = ()  # the keys of those open bodies that repeat
 
     def declare(self, storage: Storage, *, is_result: bool = False) -> Storage:
@@ -67,6 +84,7 @@ class Builder:
         return storage
 
     def check_command(self, what: str, command: object) -> None:
+        """Raise unless it can be added here, and bring the mirrors that it uses up to date."""
         if not isinstance(command, RunCommand):
             raise TypeError(f"{what} needs a command, such as f.command(n, ...), not {command!r}")
         for buffer in command.reads + command.writes:
@@ -74,6 +92,16 @@ class Builder:
                 raise ValueError(f"{what} ({command.name}) uses {buffer!r} of another graph")
             if (body := self.storages.get(buffer.storage)) and body not in self.open:
                 raise _made_inside(body, f"{what} uses {buffer!r}, which")
+            if buffer.storage in self.mirrors:
+                self._with_mirror(buffer.storage, lambda mirror: mirror.refresh())
+
+    def _with_mirror(self, storage: Storage, act: Callable[[Mirror], None]) -> None:
+        """If the storage is a mirror's. The nodes that `act` adds treat it as any other."""
+        if mirror := self.mirrors.pop(storage, None):
+            try:
+                act(mirror)
+            finally:
+                self.mirrors[storage] = mirror
 
     def check_node_limit(self, count: int) -> None:
         if len(self.parents) + count > MAX_NODES:
@@ -106,6 +134,8 @@ class Builder:
         earlier = [self.locate(key) for key in after]
         self.check_node_limit(1)
         self.insert(key := self.new_key(name, command.name), command, earlier)
+        for buffer in command.writes if self.mirrors else ():
+            self._with_mirror(buffer.storage, lambda mirror: mirror.write_back())
         return key
 
     def insert(
@@ -150,6 +180,7 @@ class Builder:
         loop = Loop(key, flag, limit, repeat)
         for state in loop.iterations, loop.exhausted:
             self.writes[self.declare(state.storage)].append((key, state))
+        self.counters.add(loop.iterations.storage)
         self.check_command(key, LoopTest(loop, first=True))
         self.parents[key] = self.open[-1].key
         self.open.append(body := Body(loop))
@@ -167,10 +198,12 @@ class Builder:
         self.insert(key, Conditional(loop, flatten(body.dag)), earlier)
 
     def now(self, buffer: Buffer) -> Moment:
+        self._with_mirror(buffer.storage, lambda mirror: mirror.refresh())
         return Moment(self.open[-1], len(self.writes.get(buffer.storage, ())))
 
     def is_unchanged(self, buffer: Buffer, since: Moment) -> bool:
         """Whether it is sure to have the values now that it had then."""
+        self._with_mirror(buffer.storage, lambda mirror: mirror.refresh())
         later = self.writes.get(buffer.storage, [])[since.writes :]
         return since.body is self.open[-1] and not any(buffer.overlaps(e) for _, e in later)
 

@@ -119,6 +119,32 @@ async def test_an_element_keeps_its_value_through_a_loop(runner):
     assert (result["x"].tolist(), result["place"], result["value"]) == ([37, 38, 2], 37, 1)
 
 
+async def test_a_row_at_a_scalar_index_is_a_view_in_loops_and_commands(runner):
+    g = Graph()
+    m = g.input("m", (3, 2), "int64").copy()
+    best, total = m[m[:, 0].argmax()], g.zeros(2, "int64")
+    with g.loop(max_iterations=3) as loop:
+        total += best
+        m[loop.iterations][1] += 10
+    g.add(fill(best[0][None], -1))
+    _, row = g.iterate(lambda a, _: (a + 1, a[a[:, 0].argmax()]), (m, total), max_iterations=2)
+    for name, each in {"m": m, "total": total, "row": row}.items():
+        g.output(name, each)
+    result = await g.run(runner, m=[[1, 2], [5, 6], [3, 4]])
+    assert result["m"].tolist() == [[1, 12], [-1, 16], [3, 14]]
+    assert (result["total"].tolist(), result["row"].tolist()) == ([15, 28], [4, 15])
+
+
+async def test_empty_arrays(runner):
+    g = Graph()
+    x = g.input("x", g.size(max=4), "int64")
+    g.output("before", np.concatenate([[0], x[:-1]]) + x)
+    assert (await g.run(runner, x=np.zeros(0, "int64")))["before"].shape == (0,)
+    g.output("padded", np.pad(x, 1, "edge")[1:] + 1)
+    with pytest.raises(ValueError, match="empty axis"):
+        await g.run(runner, x=np.zeros(0, "int64"))
+
+
 def launches(plan):
     return sum(not str(step.node).startswith("output") for step in plan.schedule.steps)
 
@@ -195,13 +221,20 @@ REFUSED = [
     ("x[: k[0]]", TypeError, "use a mask"),
     ("x += 1; x", ValueError, "read-only.*copy"),
     ("np.broadcast_to(x + 1, (2, 3))[0, 0] = 1; x", ValueError, "read-only"),
-    ("x + k", ValueError, r"\(3,\) and \(2,\) do not broadcast"),
+    ("x + k", ValueError, r"shapes \(3,\) and \(2,\) do not broadcast"),
     ("x @ k", ValueError, "do not fit"),
     ("v = k + 1; v += 0.5; v", TypeError, "float64, which cannot be stored"),
     ("k.astype('uint8') + 300", OverflowError, "300"),
     ("x.astype('float16') * 70000", ValueError, "too large for float16"),
     ("k ** -1", ValueError, "negative power"),
     ("(x * 1j).astype('float32')", TypeError, r"\.real"),
+    ("y = x + 1; y[x > 0] = x[0] * 1j; y", TypeError, r"\.real"),
+    ("y = x + 1; np.add.at(y, k, 1j); y", TypeError, r"\.real"),
+    ("t = (x + 1)[0][None]; t += 1; t", ValueError, r"write to x\[0, \.\.\.\]"),
+    ("t = x.sum()[None]; t[0] = 1; t", ValueError, "view of a scalar"),
+    ("x[None][k[0]][0] = 1; x", ValueError, "read-only"),
+    ("np.pad(x[:0], 1, 'edge')", ValueError, "empty axis"),
+    ("x[x > 0][None, 1:]", TypeError, "must stay the first axis"),
     ("x[x]", IndexError, "not float32"),
     ("x[k > 0]", IndexError, "does not fit"),
     ("x[3]", IndexError, "out of range"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime import Kernel, Size
+from runtime import Kernel, KernelError, Size
 from runtime.lowlevel import UFUNCS, Storage, finite_scalar
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.lengths import trimmed, with_one_length
@@ -111,7 +111,10 @@ def apply(
     kernel = _kernel(
         "copy" if function is _same else call.name, function, tuple(dtypes), target.dtype
     )
-    command, first = kernel.command(shape, target, *operands), operands[0]
+    try:
+        command, first = kernel.command(shape, target, *operands), operands[0]
+    except KernelError as error:
+        raise call.refusal(error) from None
     if function is _same and isinstance(first, GraphBuffer):
         command.is_plain_copy = (first.shape, first.dtype) == (shape, target.dtype)
     call.add(command)

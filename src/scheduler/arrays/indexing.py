@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runtime import Buffer, Kernel, Size, atomic_max
+from runtime import Buffer, Kernel, KernelError, Size, atomic_max
 from runtime.lowlevel import UFUNCS, FoundSize, algorithms
 from scheduler.arrays import elementwise
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
@@ -416,7 +416,10 @@ def _scatter(call: Operation, chosen: _Selection, value: Operand, ufunc: np.ufun
         as_dtype(call, value, x.dtype if not ufunc else common_dtype(x, value)),
     )
     if ufunc:
-        call.add(named(_update, call.name).command(shape, *given, ufunc))
+        try:
+            call.add(named(_update, call.name).command(shape, *given, ufunc))
+        except KernelError as error:
+            raise call.refusal(error) from None
     elif chosen.is_unique or not ndim_of(value):
         call.add(named(_store, call.name).command(shape, *given))
     else:  # the last of the values for an element is kept
@@ -426,11 +429,11 @@ def _scatter(call: Operation, chosen: _Selection, value: Operand, ufunc: np.ufun
 
 
 @implements("at")
-def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any, /) -> None:
+def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     call = Operation(f"{ufunc.__name__}.at", a, indices, b)
-    x, value = call.target(a), call.operand(b)
-    if ufunc.__name__ not in UFUNCS:
+    if ufunc.__name__ not in UFUNCS or ufunc.nin != 2:
         raise lacking(f"np.{ufunc.__name__}.at")
+    x, value = call.target(a), call.operand(b)
     if _is_basic(x, indices):
         view = Buffer.__getitem__(x, indices)
         converted(call, elementwise.call_ufunc(ufunc, view, value), x.dtype, view)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from runtime import Buffer, Kernel, RunCommand, Size
+from runtime import Buffer, Kernel, KernelError, RunCommand, Size
 from runtime.lowlevel import Converter, Storage
 from scheduler.arrays.buffer import GraphBuffer
 from scheduler.ir.builder import Builder
@@ -141,6 +141,11 @@ class Operation:
         buffer = GraphBuffer.of(self.builder, self.builder.declare(storage, is_result=True))
         buffer.is_scalar = not buffer.ndim
         return buffer
+
+    def refusal(self, error: KernelError) -> TypeError:
+        """For a kernel of ours that does not take the operands' dtypes. It omits our source."""
+        reason = str(error).splitlines()[0].partition(": ")[2]
+        return TypeError(f"{self.label}: {reason}")
 
     def add(self, *commands: RunCommand) -> None:
         for command in commands:

@@ -18,6 +18,7 @@ from scheduler.arrays.lengths import (
     found_length,
     padded,
     require_length,
+    with_one_length,
 )
 from scheduler.arrays.operands import Operation, longest, named
 from scheduler.arrays.shapes import moveaxis, reshape
@@ -107,7 +108,7 @@ def top_k(call: Operation, a: Any, k: int) -> tuple[GraphBuffer, GraphBuffer]:
 
 
 def partition(call: Operation, a: Any, chosen: Any) -> tuple[GraphBuffer, GraphBuffer]:
-    x, mask = call.array(a), call.array(chosen)
+    x, mask = map(call.array, with_one_length(call, [call.array(a), call.array(chosen)], 1))
     if x.ndim != 1 or mask.shape != x.shape or mask.dtype != bool:
         raise ValueError(
             f"{call.label} takes a vector and a mask of its shape, not {x!r}, {mask!r}"

@@ -63,6 +63,13 @@ async def test_top_k_and_partition(runner):
         await plan(x=[1, 0, 0, 1])
 
 
+async def test_partition_of_lengths_that_were_found_separately(runner):
+    g = Graph()
+    x = g.input("x", 5, "int64")
+    g.output("parted", g.partition(x[x > 1], x[x > 1] > 3)[0])
+    assert (await g.run(runner, x=[2, 0, 5, 3, 4]))["parted"].tolist() == [5, 4, 2, 3]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 async def test_large_products(runner, dtype):
     rng, g = np.random.default_rng(0), Graph()
@@ -235,6 +242,9 @@ REFUSED = [
     ("x[None][k[0]][0] = 1; x", ValueError, "read-only"),
     ("np.pad(x[:0], 1, 'edge')", ValueError, "empty axis"),
     ("x[x > 0][None, 1:]", TypeError, "must stay the first axis"),
+    ("np.tanh(x * 1j)", TypeError, r"^tanh at <string>:1: .*complex numbers.*abs\(\)$"),
+    ("np.bitwise_and.at(x + 1, k, 1)", TypeError, "at <string>:1: .*does not take float32"),
+    ("np.negative.at(x + 1, k)", TypeError, "do not support np.negative.at"),
     ("x[x]", IndexError, "not float32"),
     ("x[k > 0]", IndexError, "does not fit"),
     ("x[3]", IndexError, "out of range"),

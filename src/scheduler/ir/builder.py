@@ -134,8 +134,6 @@ class Builder:
         earlier = [self.locate(key) for key in after]
         self.check_node_limit(1)
         self.insert(key := self.new_key(name, command.name), command, earlier)
-        for buffer in command.writes if self.mirrors else ():
-            self._with_mirror(buffer.storage, lambda mirror: mirror.write_back())
         return key
 
     def insert(
@@ -163,6 +161,9 @@ class Builder:
                 self.writes[buffer.storage].append((key, buffer))
             if body.rebinding:
                 body.rebinding.note(command)
+            if self.mirrors and not isinstance(command, Conditional):  # its body has done this
+                for buffer in command.writes:
+                    self._with_mirror(buffer.storage, lambda mirror: mirror.write_back())
 
     @contextmanager
     def nested(
@@ -188,7 +189,8 @@ class Builder:
         try:
             yield loop
             if repeat:
-                self.insert(Added(f"test of {key}"), LoopTest(loop, first=False), [])
+                self.check_command(key, test := LoopTest(loop, first=False))
+                self.insert(Added(f"test of {key}"), test, [])
         finally:
             self.open.pop()
             self._loops = outer

@@ -142,6 +142,18 @@ async def test_a_row_at_a_scalar_index_is_a_view_in_loops_and_commands(runner):
     assert (result["total"].tolist(), result["row"].tolist()) == ([15, 28], [4, 15])
 
 
+async def test_a_row_at_a_scalar_index_is_a_view_for_flags_and_dags(runner):
+    g, dag = Graph(), nx.DiGraph()
+    m = g.input("m", (2, 2), "int64").copy()
+    row = m[m[:, 0].argmax()]
+    with g.loop(row[0], max_iterations=9):
+        m -= 1
+    dag.add_node("fill", command=fill(row[1:], 99))
+    g.add_networkx(dag)
+    g.output("m", m)
+    assert (await g.run(runner, m=[[1, 2], [3, 4]]))["m"].tolist() == [[-2, -1], [0, 99]]
+
+
 async def test_empty_arrays(runner):
     g = Graph()
     x = g.input("x", g.size(max=4), "int64")

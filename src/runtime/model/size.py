@@ -75,14 +75,7 @@ class Size:
     def __sub__(self, other: Dim) -> Dim:
         if _is_array(other):
             return NotImplemented
-        difference = _combined([(self, 1), (other, -1)])
-        for part, other_part, whole in _splits(
-            difference
-        ):  # n - (n - k) is min(n, k), and the reverse
-            if (count := difference.get(_alone(part), 0)) < 0:
-                change = _combined([(part, -count), (other_part, -count), (whole, count)])
-                for product, weight in change.items():
-                    difference[product] = difference.get(product, 0) + weight
+        difference = _without_negative_splits(_combined([(self, 1), (other, -1)]))
         constant = difference.pop(_ONE, 0)
         if any(weight < 0 for weight in difference.values()):
             raise ValueError(
@@ -222,6 +215,15 @@ def _splits(terms: _Terms) -> list[tuple[Size, Size, Size]]:
     ]
 
 
+def _without_negative_splits(terms: dict[_Product, int]) -> dict[_Product, int]:
+    """With `-(n - k)` written as `min(n, k) - n`, and `-min(n, k)` as `(n - k) - n`."""
+    for part, rest, whole in _splits(terms):
+        if (count := terms.get(_alone(part), 0)) < 0:
+            change = _combined([(part, -count), (rest, -count), (whole, count)])
+            terms = terms | {each: terms.get(each, 0) + by for each, by in change.items()}
+    return terms
+
+
 def _combined(parts: Iterable[tuple[Dim, int]]) -> dict[_Product, int]:
     total: dict[_Product, int] = {}
     for dim, factor in parts:
@@ -277,13 +279,23 @@ def variables(dims: Iterable[object]) -> frozenset[Size]:
 
 
 def minimum(first: Dim, second: Dim) -> Dim:
-    for small, large in ((first, second), (second, first)):
+    orders = (first, second), (second, first)
+    for small, large in orders:
+        if _has_all_terms(large, small):
+            return small
+    for small, large in orders:
         if least(0, [(large, 1), (small, -1)]) >= 0:
             return small
     if isinstance(first, int):
         first, second = second, first
     assert isinstance(first, Size)
     return _Operation("min", first, second)
+
+
+def _has_all_terms(large: Dim, small: Dim) -> bool:
+    """Whether `large` is `small` plus other sizes, none of which can be negative."""
+    difference = _without_negative_splits(_combined([(large, 1), (small, -1)]))
+    return all(weight >= 0 for weight in difference.values())
 
 
 def as_dim(value: object) -> Dim:

@@ -43,6 +43,7 @@ SHAPES = [
     "v = m[:, 0].ravel(); v += 1; v = x[::-1].ravel(); v += 1; v = y[1:].ravel(); v += 1; m, x, y",
     "np.concatenate([x[1:], x[:1]]) + x, np.stack([np.concatenate([x[-2:], x[:-2]]), y])",
     "np.concatenate([x[1:], y, x[:1]]), np.concatenate([[0], np.cumsum(k)[:-1]]) + k",
+    "np.concatenate([x[:1], y[2:], x[1:-1], k[-2:]]), np.concatenate([m[1:], m[2:2], m[:1]])",
     "x[None, :, None].squeeze(), np.expand_dims(m, (0, 2)), c[..., 0], c.swapaxes(0, 2)",
     "np.broadcast_to(x, (2, *x.shape)), np.flip(m), np.flip(c, 1), np.moveaxis(c, 0, -1)",
     "v = m.view('int32'); v[:, 0] = 0; m, m.view('uint8'), z.view('float32'), m.view('float64')",

@@ -64,12 +64,18 @@ class Size:
             return NotImplemented
         if not isinstance(other, Size) and operator.index(other) < 0:
             return self - (-other)
-        return _dim(_combined([(self, 1), (as_dim(other), 1)]))
+        terms = _combined([(self, 1), (as_dim(other), 1)])
+        for part, rest, whole in _splits(terms):  # (n - k) + min(n, k) is n
+            if count := min(terms.get(_alone(part), 0), terms.get(_alone(rest), 0)):
+                terms = _combined(
+                    [(_dim(terms), 1), (part, -count), (rest, -count), (whole, count)]
+                )
+        return _dim(terms)
 
     def __sub__(self, other: Dim) -> Dim:
         if _is_array(other):
             return NotImplemented
-        difference = _combined([(self, 1), (other, -1)])
+        difference = _without_negative_splits(_combined([(self, 1), (other, -1)]))
         constant = difference.pop(_ONE, 0)
         if any(weight < 0 for weight in difference.values()):
             raise ValueError(
@@ -191,7 +197,31 @@ def _value(product: _Product, sizes: Sizes) -> int:
 def _terms(dim: Dim) -> _Terms:
     if isinstance(dim, _Polynomial):
         return dict(dim.terms)
-    return {frozenset([(dim, 1)]): 1} if isinstance(dim, Size) else {_ONE: operator.index(dim)}
+    return {_alone(dim): 1} if isinstance(dim, Size) else {_ONE: operator.index(dim)}
+
+
+def _alone(size: Size) -> _Product:
+    return frozenset([(size, 1)])
+
+
+def _splits(terms: _Terms) -> list[tuple[Size, Size, Size]]:
+    """Each `n - k` or `min(n, k)` in the terms, the other of the two, and their sum `n`."""
+    other = {"-": "min", "min": "-"}
+    return [
+        (size, _Operation(other[size.symbol], size.left, size.right), size.left)
+        for product in terms
+        for size, _ in product
+        if isinstance(size, _Operation) and size.symbol in other and isinstance(size.right, int)
+    ]
+
+
+def _without_negative_splits(terms: dict[_Product, int]) -> dict[_Product, int]:
+    """With `-(n - k)` written as `min(n, k) - n`, and `-min(n, k)` as `(n - k) - n`."""
+    for part, rest, whole in _splits(terms):
+        if (count := terms.get(_alone(part), 0)) < 0:
+            change = _combined([(part, -count), (rest, -count), (whole, count)])
+            terms = terms | {each: terms.get(each, 0) + by for each, by in change.items()}
+    return terms
 
 
 def _combined(parts: Iterable[tuple[Dim, int]]) -> dict[_Product, int]:
@@ -249,13 +279,23 @@ def variables(dims: Iterable[object]) -> frozenset[Size]:
 
 
 def minimum(first: Dim, second: Dim) -> Dim:
-    for small, large in ((first, second), (second, first)):
+    orders = (first, second), (second, first)
+    for small, large in orders:
+        if _has_all_terms(large, small):
+            return small
+    for small, large in orders:
         if least(0, [(large, 1), (small, -1)]) >= 0:
             return small
     if isinstance(first, int):
         first, second = second, first
     assert isinstance(first, Size)
     return _Operation("min", first, second)
+
+
+def _has_all_terms(large: Dim, small: Dim) -> bool:
+    """Whether `large` is `small` plus other sizes, none of which can be negative."""
+    difference = _without_negative_splits(_combined([(large, 1), (small, -1)]))
+    return all(weight >= 0 for weight in difference.values())
 
 
 def as_dim(value: object) -> Dim:

@@ -274,6 +274,8 @@ class Graph:
         """The graph as plain data, which later changes leave alone."""
         if len(self._builder.open) > 1:
             raise RuntimeError(f"the graph is still inside {self._builder.open[-1].key!r}")
+        for name, ready in self._outputs.items():  # a row such as `m[j]` may have changed since
+            self._builder.check_command(f"output {name!r}", ready)
         nodes = flatten(self.dag)
         for key, command, _, _ in nodes:  # users may have added some to `dag` directly
             if command is not None and key not in self._builder.parents:

@@ -338,8 +338,15 @@ class KernelCommand(LaunchCommand):
     def error(self, code: int) -> Exception:
         if code == EMPTY_EXTENT:
             return ValueError(self.if_empty)
-        kernel, (error, problem, file, line) = self.program.failed_check(code)
-        return error(f'kernel {kernel} {problem} (file "{file}", line {line})')
+        part, (error, problem, file, line) = self.program.failed_check(code)
+        return error(f'kernel {self.names[part]} {problem} (file "{file}", line {line})')
+
+    def failed_part(self, code: int) -> int:
+        if code != EMPTY_EXTENT:
+            return self.program.failed_check(code)[0]
+        return next(
+            k for k, part in enumerate(self.program.parts) if part.summary.kernel.reductions
+        )
 
 
 def first_element(buffer: Buffer, address: Callable[[Storage], int], sizes: Sizes) -> int:

@@ -157,6 +157,10 @@ class RunCommand:
         """The exception that a nonzero status stands for. None if it only passes a failure on."""
         return None
 
+    def failed_part(self, code: int) -> int:
+        """Which of the commands that were fused into it a status with an `error` comes from."""
+        return 0
+
     def __repr__(self) -> str:
         return f"<command {self.name}>"
 

@@ -114,7 +114,8 @@ class Instance:
         """The first error in the status words, with its node. A loop that only stopped has none."""
         for (key, command), code in zip(self.memory.layout.fallible, self.statuses, strict=True):
             if code and (error := command.error(code)):
-                return key, error
+                members = self.memory.layout.members.get(key)
+                return members[command.failed_part(code)] if members else key, error
             if code and key in self.size_errors:
                 return self.memory.layout.loops[key].key, copy.copy(self.size_errors[key])
         return None, None

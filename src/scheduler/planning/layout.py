@@ -80,6 +80,8 @@ class PlanLayout:
             for node in block.body
         }
         """For each command in a loop, the key of the test that enters the innermost one."""
+        self.members = {node.key: node.members for node in walk(dag) if node.members}
+        """The keys of the nodes that each fused node stands for, in order."""
         self.covered = {key for node in walk(dag) for key in node.members or [node.key]}
         """The keys of the graph's nodes that the passes have kept."""
         ready = {command.name: command for command in top if isinstance(command, Ready)}

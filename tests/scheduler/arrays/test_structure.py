@@ -1,6 +1,7 @@
 """Expressions among kernels, loops, scopes and state, and what is refused."""
 
 import gc
+import inspect
 import weakref
 from typing import NamedTuple
 
@@ -306,3 +307,22 @@ def test_buffers_do_not_keep_their_graph_alive():
     assert dag() is None
     with pytest.raises(ValueError, match="no longer exists"):
         y + 1
+
+
+async def test_a_fused_launchs_error_names_the_line_that_failed(runner):
+    g = Graph()
+    x = g.input("x", 4, "int64")
+    y = x + 1
+    g.output("z", x[y] * 2)
+    line = inspect.currentframe().f_lineno - 1
+    with pytest.raises(IndexError) as caught:
+        await g.run(runner, x=[0, 1, 2, 3])
+    assert f"'index at test_structure.py:{line}'" in caught.value.__notes__[0]
+
+
+async def test_an_output_row_at_a_scalar_index_has_its_final_values(runner):
+    g = Graph()
+    m = g.input("m", (3, 2), "int64").copy()
+    g.output("row", m[m[:, 0].argmax()])
+    m += 10
+    assert (await g.run(runner, m=[[1, 2], [5, 6], [3, 4]]))["row"].tolist() == [15, 16]

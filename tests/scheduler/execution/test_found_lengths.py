@@ -94,7 +94,7 @@ async def test_kernels_see_the_true_length(runner, optimize):
         "count": count,
         "sum": g.sum(x),
     }
-    for name, result in {**results, "unwritten": like(g, x)}.items():
+    for name, result in {**results, "unwritten": np.zeros_like(like(g, x))}.items():
         g.output(name, result)
     plan = await g.compile(runner, optimize=optimize, instances=1)
     for n, k in [(3000, 3000), (3000, 1), (3000, 0), (3000, 2), (700, 65), (700, 699), (0, 0)]:

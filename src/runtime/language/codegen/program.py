@@ -229,11 +229,11 @@ class KernelProgram:
         except Unpredictable:
             return None
 
-    def failed_check(self, code: int) -> tuple[str, Check]:
-        """The kernel and the check that a status code stands for."""
-        for summary, _ in self.parts:
+    def failed_check(self, code: int) -> tuple[int, Check]:
+        """The number of the part, and its check, that a status code stands for."""
+        for number, (summary, _) in enumerate(self.parts):
             if code <= len(summary.kernel.checks):
-                return summary.kernel.name, summary.kernel.checks[code - 1]
+                return number, summary.kernel.checks[code - 1]
             code -= len(summary.kernel.checks)
         raise ValueError(f"kernel {self.name} has no such status code")
 

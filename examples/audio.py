@@ -7,17 +7,20 @@ passes it with every chunk. The result is as if each had been filtered whole.
 import anyio
 import cli
 import numpy as np
+from numpy.typing import NDArray
 from scipy import signal
 
 from runtime import Runner, kernel
 from scheduler import Graph
 
+Samples = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 RATE, CHANNELS, LONGEST_CHUNK = 48_000, 2, 4096
 SECTIONS = signal.butter(8, 150, "highpass", fs=RATE, output="sos")
 
 
 @kernel
-def cascade(channel, sections, chunk, memory, out):
+def cascade(channel: int, sections: Doubles, chunk: Samples, memory: Doubles, out: Samples) -> None:
     """Second-order sections in transposed direct form II, as `scipy.signal.sosfilt` has them."""
     for t in range(len(chunk)):
         value = np.float64(chunk[t, channel])

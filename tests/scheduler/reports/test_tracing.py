@@ -199,5 +199,5 @@ def test_the_command_behind_the_readmes_picture_draws_it(tmp_path):
     pytest.importorskip("matplotlib")
     pytest.importorskip("skimage")
     command = [sys.executable, ROOT / "examples" / "timeline.py", "--policy", "thread"]
-    assert "combine" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "fine/gradient" in subprocess.check_output(command, cwd=tmp_path, text=True)
     assert {"stream 0", "stream 1"} < set(texts((tmp_path / "timeline.svg").read_text("utf-8")))

@@ -137,7 +137,7 @@ async def compile_plan(
     def build_plan() -> Plan:
         admission = Admission(resources, built, max_waiting, layout.has_effects)
         if layout.states:
-            check = StateCheck(resources, snapshot, signature)
+            check = StateCheck(resources, signature)
             return PlanWithStates(factory, signature, admission, check)
         return (PlanWithEffects if layout.has_effects else Plan)(factory, signature, admission)
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
 from runtime.backends.interface import Target
-from runtime.language.codegen.arguments import EntryPoint, Word, grid_words
+from runtime.language.codegen.arguments import EntryPoint, Word, grid_words, header
 from runtime.language.codegen.emit import stored_type
 from runtime.language.codegen.launch import launch_model
 from runtime.language.types import type_of
@@ -89,12 +87,7 @@ class RowProgram:
         words += [Word(f"i64 {name}") for name in self.numbers]
         absent = [f"Absent {each.name} = {{}};" for each in self.parameters if not each.element]
         names = "rows", "rows_{side}", *self.headers
-        headers = [_header(name.format(side=model.side)) for name in names]
+        headers = [header(name.format(side=model.side), "runtime.algorithms") for name in names]
         space = f"RowTiling<{rank - 1}>"
         entry = EntryPoint(self.entry, self.launch, space, words, BLOCK, grouped=True)
         return entry.source(model, chained, headers, [*absent, *self.declarations])
-
-
-@cache
-def _header(name: str) -> str:
-    return files("runtime.algorithms").joinpath("include", f"{name}.hpp").read_text("utf-8")

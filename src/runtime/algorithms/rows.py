@@ -137,10 +137,6 @@ def place_dtype(source: Buffer) -> np.dtype[np.unsignedinteger]:
     return np.dtype(np.uint32 if longest(source) < 1 << 32 else np.uint64)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def check_buffers(
     name: str, sources: Sequence[Buffer | None], results: Sequence[Buffer | None], shape: Shape
 ) -> None:

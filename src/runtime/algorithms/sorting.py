@@ -20,10 +20,10 @@ from runtime.algorithms.rows import (
     longest,
     most_long_units,
     place_dtype,
-    power_of_two,
 )
 from runtime.backends.interface import Target
 from runtime.language.codegen.emit import stored_type
+from runtime.language.codegen.launch import power_of_two
 from runtime.language.types import type_of
 from runtime.model.buffer import Buffer, Layout, Shape
 from runtime.model.command import COUNTER_BYTES, LaunchCommand

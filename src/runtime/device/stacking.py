@@ -13,6 +13,7 @@ from runtime.backends.interface import Memory
 from runtime.concurrency.wakeups import checkpoint
 from runtime.device.array import Array
 from runtime.device.resources import Resources, address_of
+from runtime.language.codegen.launch import power_of_two
 from runtime.limits import MAX_INLINE_COPY
 from runtime.streams.claims import Results
 from runtime.streams.pool import host_view
@@ -30,7 +31,7 @@ async def stack(resources: Resources, rows: Sequence[Any]) -> NDArray[Any] | Arr
     nbytes, on_device = len(rows) * first.nbytes, isinstance(first, Array)
     if not on_device and nbytes <= _UNPINNED_BYTES:
         return np.array(rows)
-    room = 1 << (nbytes - 1).bit_length()  # so that batches of many lengths reuse a few blocks
+    room = power_of_two(nbytes)  # so that batches of many lengths reuse a few blocks
     memory: Memory = "device" if on_device else "pinned"
     array = Array(await resources.empty((len(rows), *first.shape), first.dtype, memory, room))
     if on_device:

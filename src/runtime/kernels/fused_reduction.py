@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence, Set
 
 from runtime.backends.interface import Target
 from runtime.kernels.fusion import fuse
-from runtime.kernels.kernel_command import KernelCommand, first_element
+from runtime.kernels.kernel_command import KernelCommand
 from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
 from runtime.language.codegen.axis_program import AxisProgram, Traits
@@ -72,8 +72,8 @@ class FusedReduction(LaunchCommand):
         self.reads, self.writes = producer.reads, producer.writes + reduction.writes
         self.overwrites = producer.overwrites + reduction.overwrites
         pairs = zip(producer.buffers, producer.program.buffers, strict=True)
-        self._views = [(buffer, each.unit_stride) for buffer, each in pairs if not each.private]
-        self.program = _program(producer, reduction, [each for each, _ in self._views], target)
+        in_memory = [buffer for buffer, each in pairs if not each.private]
+        self.program = _program(producer, reduction, in_memory, target)
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -87,13 +87,8 @@ class FusedReduction(LaunchCommand):
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
         producer = self._producer
-        extent = [resolve(dim, sizes) for dim in producer.shape]
-        scalars = [each.at(sizes) if isinstance(each, Size) else each for each in producer.scalars]
-        layouts = {id(buffer): buffer.layout(sizes) for buffer in producer.buffers}
-        views = [
-            (first_element(buffer, address, sizes), *layouts[id(buffer)][1:], unit_stride)
-            for buffer, unit_stride in self._views
-        ]
+        extent, scalars, layouts, _ = producer.resolved(sizes)
+        views = producer.views(layouts, address)
         space = space_words(extent, [0] * len(extent) + extent, 0, 0)
         words = producer.program.layout.pack(space, views, scalars, [])
         return self._reduction.bind_with(words, self.program.kept, target, address, sizes)
@@ -101,9 +96,6 @@ class FusedReduction(LaunchCommand):
 
 def _can_fuse(producer: KernelCommand, reduction: FusableReduction) -> bool:
     (source,), (result,), program = reduction.reads, reduction.writes, producer.program
-    values = [*producer.shape, *producer.scalars]
-    for buffer in producer.buffers:
-        values += buffer.shape
     unchecked = all_of(program.cannot_fail, program.unchecked_valid, program.requirements)
     return (
         producer.fusable
@@ -113,7 +105,7 @@ def _can_fuse(producer: KernelCommand, reduction: FusableReduction) -> bool:
         and any(source.same_view(each) for each in producer.overwrites)
         and all(map(producer.pointwise, producer.writes))
         and not any(map(result.overlaps, producer.reads + producer.writes))
-        and holds(unchecked, tuple(values), producer.shape)
+        and holds(unchecked, producer.values(), producer.shape)
         and program.layout.total_words + len(reduction.program.words) <= MAX_WORDS
     )
 

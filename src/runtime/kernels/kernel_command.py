@@ -204,10 +204,10 @@ class KernelCommand(LaunchCommand):
     @property
     def _may_fail_a_check(self) -> bool:
         return 0 not in self.shape and not holds(
-            self.program.cannot_fail, self._values(), self.shape
+            self.program.cannot_fail, self.values(), self.shape
         )
 
-    def _values(self) -> tuple[Any, ...]:
+    def values(self) -> tuple[Any, ...]:
         """The program's `values`, with sizes left as they are."""
         values = [*(self.shape or (1,)), *self.scalars]
         for buffer in self.buffers:
@@ -218,7 +218,7 @@ class KernelCommand(LaunchCommand):
         """`values`, with a size in place of each found length's capacity. So what is proved about
         them holds whatever the device finds."""
         unknowns = {size: Size(size.at(sizes), size.name) for size in self.lengths}
-        return tuple([unknowns.get(*pair) for pair in zip(self._values(), values, strict=True)])
+        return tuple([unknowns.get(*pair) for pair in zip(self.values(), values, strict=True)])
 
     @property
     def variables(self) -> frozenset[Size]:
@@ -253,8 +253,7 @@ class KernelCommand(LaunchCommand):
             along_batch = {  # those, and the axes along which other buffers are broadcast
                 (at, axis)
                 for at, k in number_at.items()
-                for axis, dim in enumerate(self.buffers[k].shape)
-                if size in variables([dim])
+                for axis in size.axes_in(self.buffers[k].shape)
             }
             sized = [each for each in summary.scalars if size in variables([next(scalars)])]
             uses_place = affects_results(summary.kernel, {*numbering, *sized}, along_batch)
@@ -268,7 +267,7 @@ class KernelCommand(LaunchCommand):
         given = self.program, self.shape, self.buffers, self.scalars
         return KernelCommand(*given, results, self.if_empty)
 
-    def _resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
+    def resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
         """The extent, the scalars and the layouts at these sizes, and the program's `values`."""
         extent = [dim.at(sizes) if isinstance(dim, Size) else dim for dim in self.shape] or [1]
         scalars = [each.at(sizes) if isinstance(each, Size) else each for each in self.scalars]
@@ -279,7 +278,7 @@ class KernelCommand(LaunchCommand):
         return extent, scalars, layouts, values
 
     def cost(self, sizes: Sizes = MAXIMA) -> float | None:
-        extent, _, _, values = self._resolved(sizes)
+        extent, _, _, values = self.resolved(sizes)
         each = self.program.item_cost(values)
         return None if each is None else float(each * math.prod(extent))
 
@@ -291,7 +290,7 @@ class KernelCommand(LaunchCommand):
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
         program, model = self.program, launch_model(target)
-        extent, scalars, layouts, values = self._resolved(sizes)
+        extent, scalars, layouts, values = self.resolved(sizes)
         items = math.prod(extent)
         if not items and self.if_empty:
             raise ValueError(self.if_empty)
@@ -321,12 +320,7 @@ class KernelCommand(LaunchCommand):
         if model.runs_strips and program.gains_by_strips(values):
             flags |= USE_STRIPS
 
-        views, results = [], []
-        for number, (type, _, unit_stride, private) in enumerate(program.buffers):
-            if not private:
-                offset, shape, strides = layouts[number]
-                start = address(self.buffers[number].storage) + offset * type.size
-                views.append((start, shape, strides, unit_stride))
+        views, results = self.views(layouts, address), []
         for buffer in self.results:
             results.append(first_element(buffer, address, sizes))
         if self.lengths:
@@ -334,6 +328,16 @@ class KernelCommand(LaunchCommand):
             flags |= NEEDS_ITEMS if self.if_empty else 0
         words = program.layout.pack(space_words(extent, box, grain, flags), views, scalars, results)
         return Bound((blocks, 1, 1), (threads, 1, 1), words)
+
+    def views(self, layouts: list[Layout], address: Callable[[Storage], int]) -> list[Any]:
+        """The buffers that are in memory, as `ArgumentLayout.pack` takes them."""
+        views = []
+        for number, (type, _, unit_stride, private) in enumerate(self.program.buffers):
+            if not private:
+                offset, shape, strides = layouts[number]
+                start = address(self.buffers[number].storage) + offset * type.size
+                views.append((start, shape, strides, unit_stride))
+        return views
 
     def error(self, code: int) -> Exception:
         if code == EMPTY_EXTENT:

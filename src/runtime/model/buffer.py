@@ -87,7 +87,7 @@ def quotient(whole: Dim, part: Dim) -> Dim | None:
 
 def _only_axis_of(size: Size, shape: Shape) -> int | None:
     """The axis whose length is a multiple of `size`, if nothing else in the shape depends on it."""
-    axes = [axis for axis, dim in enumerate(shape) if size in variables([dim])]
+    axes = size.axes_in(shape)
     each = quotient(shape[axes[0]], size) if len(axes) == 1 else None
     return None if each is None or size in variables([each]) else axes[0]
 

@@ -50,6 +50,10 @@ class Size:
         """The sizes that this one is computed from."""
         return frozenset([self])
 
+    def axes_in(self, shape: Iterable[Dim]) -> list[int]:
+        """Those whose lengths depend on it."""
+        return [k for k, dim in enumerate(shape) if isinstance(dim, Size) and self in dim.variables]
+
     def require_known(self, user: str) -> None:
         """Raise TypeError if the host cannot know its value, which `user` needs."""
         if self.found:

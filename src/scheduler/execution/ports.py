@@ -22,7 +22,7 @@ from scheduler.launching.memory import InstanceMemory, Location
 from scheduler.planning.layout import InputPlan
 
 Copy = tuple[int, int, int]
-_describe = attrgetter("__class__", "shape", "dtype")
+describe = attrgetter("__class__", "shape", "dtype")
 
 
 class PortUser(Protocol):
@@ -56,7 +56,7 @@ class InputPort:
         if plan.inbox is not None and self._nbytes <= plan.room:
             self._inbox = memory.pinned_view(storage, plan.inbox, sizes)
             self._expected, self._inbox_address = (
-                _describe(self._inbox),
+                describe(self._inbox),
                 memory.pinned_base + plan.inbox,
             )
             self._scalars = self._scalars if self._shape else Converter.plain_scalars(self._dtype)
@@ -74,7 +74,7 @@ class InputPort:
 
     def stage(self, value: Any, run: PortUser) -> Awaitable[None] | None:
         try:
-            fits_inbox = _describe(value) == self._expected
+            fits_inbox = describe(value) == self._expected
         except AttributeError:
             fits_inbox = False
         if not fits_inbox:

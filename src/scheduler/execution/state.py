@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from runtime import Array, Buffer, Size, copy
 from runtime.lowlevel import Converter, LaunchCommand, Resources, Sizes, Storage
 from scheduler.execution.signature import Signature
-from scheduler.ir.snapshot import Snapshot
 from scheduler.ir.storage import State
 from scheduler.launching.memory import InstanceMemory
 from scheduler.planning.layout import StatePlan
@@ -20,7 +19,8 @@ _Step = Callable[[], object]
 class StateCheck:
     """Refuses a call whose states cannot be updated in place, before it takes an instance."""
 
-    def __init__(self, resources: Resources, snapshot: Snapshot, signature: Signature) -> None:
+    def __init__(self, resources: Resources, signature: Signature) -> None:
+        snapshot = signature.snapshot
         self._resources, self._signature, self._inputs = resources, signature, snapshot.inputs
         self._states = {name: s for name, s in self._inputs.items() if isinstance(s, State)}
         self._others = [name for name in self._inputs if name not in self._states]

@@ -14,7 +14,8 @@ import anyio
 from runtime import Busy
 from runtime.lowlevel import checkpoint, concurrency
 from scheduler.execution.admission import Admission
-from scheduler.serving.rows import Rows, Values, describe
+from scheduler.execution.ports import describe
+from scheduler.serving.rows import Rows, Values
 
 _MOST_RUNNING = 2  # batches; the host gathers one while the device works on the other
 

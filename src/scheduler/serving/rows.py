@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import anyio
@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from runtime import Array, Runner
 from runtime.lowlevel import Converter, Resources, stack
+from scheduler.execution.ports import describe
 from scheduler.execution.signature import Signature
 
 Values: TypeAlias = dict[str, Any]
-describe = attrgetter("__class__", "shape", "dtype")
 _REMEMBERED_KINDS = 1024
 _LARGE = 1 << 16  # bytes
 _QUICK_COPY = 1 << 20  # bytes
@@ -105,10 +105,9 @@ class Rows:
 
     async def run(self, rows: Sequence[Values]) -> list[Values]:
         """The outputs for each of some admitted rows of one kind."""
-        while self._to_upload:
-            name = self._to_upload[-1]
+        for name in self._to_upload:
             self._shared[name] = await self._runner.array(self._shared[name])
-            self._to_upload = [other for other in self._to_upload if other != name]
+        self._to_upload = []
         inputs = self._shared.copy()
         for name in self._names:
             inputs[name] = await stack(self._resources, list(map(itemgetter(name), rows)))

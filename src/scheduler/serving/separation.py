@@ -17,23 +17,19 @@ class _CrossesRows(Exception):
     """A view takes only some rows, reorders them, or pairs each with the others."""
 
 
-def _sized_axes(shape: tuple[int | Size, ...], size: Size) -> list[int]:
-    return [k for k, dim in enumerate(shape) if isinstance(dim, Size) and size in dim.variables]
-
-
 def _leads(buffer: Buffer, size: Size) -> bool:
     """Whether `size` is its first length, and is in no other."""
-    return _sized_axes(buffer.shape, size) == [0] and buffer.shape[0] == size
+    return size.axes_in(buffer.shape) == [0] and buffer.shape[0] == size
 
 
 def _row_axis(size: Size, buffer: Buffer) -> int | None:
     """The axis along which the batch's rows follow one another. None if it holds no rows."""
-    if not _sized_axes(buffer.storage.shape, size):
-        repeated = buffer.frame and buffer.frame.kind == "broadcast"
-        if size in (buffer.frame.base if buffer.frame and repeated else buffer).variables:
+    if not size.axes_in(buffer.storage.shape):
+        frame = buffer.frame
+        if size in (frame.base if frame and frame.kind == "broadcast" else buffer).variables:
             raise _CrossesRows(buffer)  # what a row meets would depend on its place in the batch
         return None
-    axes = _sized_axes(buffer.shape, size)
+    axes = size.axes_in(buffer.shape)
     if len(axes) != 1 or not buffer.keeps_order_along(size):
         raise _CrossesRows(buffer)
     return axes[0]

@@ -161,8 +161,8 @@ class ArgumentLayout:
 
 
 @cache
-def _header(name: str) -> str:
-    return files("runtime.language.codegen").joinpath("include", f"{name}.hpp").read_text("utf-8")
+def header(name: str, package: str = "runtime.language.codegen") -> str:
+    return files(package).joinpath("include", f"{name}.hpp").read_text("utf-8")
 
 
 def _true_value(word: Word, name: str, lengths: dict[int | None, str]) -> str:
@@ -218,4 +218,4 @@ class EntryPoint(NamedTuple):
         headers += ["found"] * bool(lengths)
         lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
         entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
-        return "\n".join([*map(_header, headers), *lines, "using namespace anabranch;", *entry, ""])
+        return "\n".join([*map(header, headers), *lines, "using namespace anabranch;", *entry, ""])

@@ -88,12 +88,12 @@ class ThreadBlocks(NamedTuple):
         return min(items // WARP + 1, _LONG_WAVES * self.processors)
 
     def tile_shape(self, results: int, length: int, across: bool) -> TileShape:
-        team = _power_of_two(-(-length // _UNROLL), AXIS_BLOCK)  # the threads for each result
+        team = min(power_of_two(-(-length // _UNROLL)), AXIS_BLOCK)  # the threads for each result
         width = AXIS_BLOCK // team
         if across:
             # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
-            spare = _power_of_two(results // (8 * self.processors), AXIS_BLOCK)
-            width = max(width, _power_of_two(results, WARP), spare)
+            spare = min(power_of_two(results // (8 * self.processors)), AXIS_BLOCK)
+            width = max(width, min(power_of_two(results), WARP), spare)
         elif team > WARP and results >= 16 * self.processors:
             width = AXIS_BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
         return TileShape(across, width, 8 * self.processors, 4 * _UNROLL * AXIS_BLOCK // width)
@@ -178,8 +178,8 @@ def _parameters(types: Sequence[str]) -> str:
     return ", ".join(f"{type} w{number}" for number, type in enumerate(types))
 
 
-def _power_of_two(least: int, most: int) -> int:
-    return min(1 << max(least - 1, 0).bit_length(), most)
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def _wanted_chunks(count: int, reduces: bool) -> int:

@@ -26,7 +26,7 @@ from runtime import (
 )
 from runtime.backends.interface import gpu_target
 from runtime.lowlevel import Storage, fuse, steer
-from runtime.model.buffer import as_dtype, as_shape
+from runtime.model.storage import as_dtype, as_shape
 
 
 def buffer(shape, dtype="float32", name="x", **options):

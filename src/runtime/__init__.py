@@ -13,10 +13,11 @@ from runtime.kernels.raw_kernel import RawKernel
 from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
 from runtime.language.intrinsics import Group, atomic_add, atomic_max, atomic_min
 from runtime.language.random import normal, uniform
-from runtime.model.buffer import Buffer, ShapeLike
+from runtime.model.buffer import Buffer
 from runtime.model.command import RunCommand
 from runtime.model.opaque import read, write
 from runtime.model.size import Size
+from runtime.model.storage import ShapeLike
 from runtime.streams.engine import Stats
 from runtime.streams.reduce_memory import ReduceMemory
 from runtime.tasks.library_tasks import cupy_task, torch_task

@@ -19,12 +19,12 @@ from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.kernels.reducers import finite_scalar
 from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
-from runtime.model.buffer import Storage
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
+from runtime.model.storage import Storage
 from runtime.streams.host_step import HostStep
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import Point

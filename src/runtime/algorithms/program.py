@@ -11,7 +11,8 @@ from runtime.language.codegen.arguments import EntryPoint, Word, grid_words, hea
 from runtime.language.codegen.emit import stored_type
 from runtime.language.codegen.launch import launch_model
 from runtime.language.types import type_of
-from runtime.model.buffer import Buffer, Layout
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Layout
 
 BLOCK = 256
 """The threads in each block. See rows_gpu.hpp."""

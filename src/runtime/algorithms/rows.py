@@ -23,10 +23,11 @@ from runtime.backends.interface import Target
 from runtime.kernels.kernel import check_writable
 from runtime.kernels.kernel_command import first_element
 from runtime.language.codegen.launch import launch_model
-from runtime.model.buffer import Buffer, Layout, Shape, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RowAxis
 from runtime.model.found import refuse_found
 from runtime.model.size import Size, Sizes, elements, resolve
+from runtime.model.storage import Layout, Shape, Storage
 
 Temporary: TypeAlias = Callable[[Shape, np.dtype[Any]], Buffer]
 Buffers: TypeAlias = Mapping[str, Buffer | None]

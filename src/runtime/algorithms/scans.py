@@ -28,9 +28,10 @@ from runtime.backends.interface import Target
 from runtime.language.codegen.emit import converted, stored_type, value_type
 from runtime.language.codegen.launch import STATE_BYTES, power_of_two
 from runtime.language.types import COMPLEX128, FLOAT64, Type, type_of
-from runtime.model.buffer import Buffer, Layout
+from runtime.model.buffer import Buffer
 from runtime.model.command import LaunchCommand
 from runtime.model.size import elements
+from runtime.model.storage import Layout
 
 _REDUCERS = {"add": "RunningSum", "multiply": "Prod", "minimum": "Min", "maximum": "Max"}
 _SHORT_STRIDED_ROW = 8 * ITEMS  # as `SHORT_ROW`, where each row may have only one thread

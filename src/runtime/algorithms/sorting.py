@@ -25,8 +25,9 @@ from runtime.backends.interface import Target
 from runtime.language.codegen.emit import stored_type
 from runtime.language.codegen.launch import power_of_two
 from runtime.language.types import type_of
-from runtime.model.buffer import Buffer, Layout, Shape
+from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, LaunchCommand
+from runtime.model.storage import Layout, Shape
 
 _SHORT_ROW = 4096  # `SHORT_SORT` in keys.hpp
 _DIGITS = 256

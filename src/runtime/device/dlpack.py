@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.model.buffer import as_dtype, packed_strides
+from runtime.model.storage import as_dtype, packed_strides
 
 CPU = 1
 NO_ORDERING = -1

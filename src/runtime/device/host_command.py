@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from runtime.backends.interface import Stream, Target
 from runtime.device.resources import Resources
-from runtime.model.buffer import Storage
 from runtime.model.opaque import OpaqueCommand
 from runtime.model.size import MAXIMA, Size, Sizes
+from runtime.model.storage import Storage
 from runtime.streams.host_step import HOST_STEP_CALLS, HostStep
 
 _LAUNCH_SECONDS = 3e-6  # the least that a driver takes

@@ -8,7 +8,8 @@ from runtime.backends.interface import Memory
 from runtime.device import dlpack
 from runtime.device.resources import Allocation, Resources, address_of, allocation_of, extent_of
 from runtime.device.values import Converter
-from runtime.model.buffer import Buffer, as_dtype, as_shape, packed_strides
+from runtime.model.buffer import Buffer
+from runtime.model.storage import as_dtype, as_shape, packed_strides
 from runtime.streams.failure import clock
 from runtime.streams.pool import Block, Reuse, host_view
 from runtime.streams.tracked_stream import TrackedStream

@@ -12,9 +12,10 @@ from runtime.concurrency.wakeups import checkpoint
 from runtime.device.host_command import HostCommand, Placement
 from runtime.device.resources import Allocation, Resources
 from runtime.kernels.primitives import copy
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import CONTEXT, LaunchCommand, RunCommand
 from runtime.model.size import MAXIMA
+from runtime.model.storage import Storage
 from runtime.streams.claims import Results
 from runtime.streams.engine import log, may_log_launches
 from runtime.streams.failure import Failure, clock

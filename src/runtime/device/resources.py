@@ -11,7 +11,8 @@ import numpy as np
 
 from runtime.backends.interface import Device, Memory
 from runtime.device.staging import Staging
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Storage
 from runtime.streams.claims import ClaimedStorage
 from runtime.streams.engine import DriverHandles, Engine
 from runtime.streams.loader import Loader

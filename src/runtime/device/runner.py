@@ -21,7 +21,7 @@ from runtime.device.array import Array
 from runtime.device.queue import RunQueue
 from runtime.device.resources import Allocation, Resources, extent_of
 from runtime.errors import DeviceError
-from runtime.model.buffer import ShapeLike, as_dtype, as_shape
+from runtime.model.storage import ShapeLike, as_dtype, as_shape
 from runtime.streams.engine import Engine, Stats
 from runtime.streams.pool import Block, Reuse
 

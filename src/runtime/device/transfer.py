@@ -27,7 +27,8 @@ from runtime.kernels.kernel import kernel
 from runtime.kernels.primitives import copy
 from runtime.kernels.reducers import Max
 from runtime.limits import MAX_INLINE_COPY
-from runtime.model.buffer import Buffer, as_dtype, as_shape
+from runtime.model.buffer import Buffer
+from runtime.model.storage import as_dtype, as_shape
 from runtime.streams.claims import Results
 from runtime.streams.pool import Block, host_view
 from runtime.streams.tracked_stream import DriverCall, TrackedStream

@@ -13,9 +13,10 @@ from runtime.language.analysis.summary import Summary
 from runtime.language.codegen.axis_program import Axis, AxisProgram, Tiling, tiling_words
 from runtime.language.codegen.launch import AXIS_BLOCK, STATE_BYTES, TileShape, launch_model
 from runtime.language.types import type_of
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, Bound
 from runtime.model.size import Sizes, resolve
+from runtime.model.storage import Storage
 
 _MOST_PARTIALS = 1 << 17
 _LEAST_SPAN = 64

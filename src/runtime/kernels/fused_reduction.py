@@ -14,9 +14,10 @@ from runtime.language.codegen.axis_program import AxisProgram, Traits
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
 from runtime.language.codegen.launch import SHORT_AXIS, launch_model
 from runtime.limits import MAX_WORDS
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import Bound, LaunchCommand, RunCommand
 from runtime.model.size import Size, Sizes, resolve
+from runtime.model.storage import Storage
 
 _MOST_PARTS = 64
 _MOST_ITEM_COST = 1024  # a reduction has fewer threads, and costlier items gain little by fusing

@@ -8,7 +8,8 @@ from runtime.kernels.kernel_command import KernelCommand
 from runtime.kernels.specialisation import parameter_for
 from runtime.language.codegen.arguments import BufferParameter
 from runtime.language.codegen.program import Part, program
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Storage
 
 
 def fuse(commands: Sequence[KernelCommand], private: Set[Storage] = frozenset()) -> KernelCommand:

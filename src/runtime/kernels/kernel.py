@@ -28,8 +28,9 @@ from runtime.language.types import (
     Type,
 )
 from runtime.limits import MAX_ELEMENTS
-from runtime.model.buffer import Buffer, Shape, ShapeLike, as_shape
+from runtime.model.buffer import Buffer
 from runtime.model.size import Size, resolve
+from runtime.model.storage import Shape, ShapeLike, as_shape
 
 _REMEMBERED = 24  # sets of outside values and short lengths, for each set of argument types
 _MOST_KEYS = 1024  # sets of argument types

@@ -26,10 +26,11 @@ from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
 from runtime.language.tree import Index
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
-from runtime.model.buffer import Buffer, Layout, Shape, Storage, as_shape, packed_strides
+from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, Bound, LaunchCommand, RowAxis
 from runtime.model.found import found_rows, leading_length
 from runtime.model.size import MAXIMA, Dim, FoundSize, Size, Sizes, elements, least, variables
+from runtime.model.storage import Layout, Shape, Storage, as_shape, packed_strides
 
 _MOST_FUSED_HOST_BUFFERS = 24
 """A loop over more arrays than this compiles very slowly, and runs no faster than several loops."""

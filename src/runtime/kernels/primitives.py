@@ -16,10 +16,11 @@ from runtime.language.intervals import interval
 from runtime.language.intrinsics import store_checked
 from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, stand_ins, type_of, type_of_number
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import LaunchCommand
 from runtime.model.found import at_capacity, found_rows, refuse_found
 from runtime.model.size import Size, resolve
+from runtime.model.storage import Storage
 
 
 class _Kernels:

@@ -12,10 +12,10 @@ from runtime.errors import KernelError
 from runtime.kernels.kernel_command import first_element
 from runtime.kernels.raw_signature import check_arguments, parameters
 from runtime.limits import MAX_WORDS
-from runtime.model.buffer import Shape, ShapeLike, Storage, as_shape
 from runtime.model.command import Bound, LaunchCommand
 from runtime.model.opaque import Access, OpaqueCommand, refuse_host_array
 from runtime.model.size import Size, Sizes, resolve, variables
+from runtime.model.storage import Shape, ShapeLike, Storage, as_shape
 
 
 @dataclass(frozen=True)

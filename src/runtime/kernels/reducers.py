@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 
 from runtime.language.tree import ARG_RULES
 from runtime.language.types import type_of, type_of_number
-from runtime.model.buffer import Buffer, Shape, as_dtype
+from runtime.model.buffer import Buffer
 from runtime.model.size import elements
+from runtime.model.storage import Shape, as_dtype
 
 
 class Reducer:

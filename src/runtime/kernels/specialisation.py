@@ -16,7 +16,8 @@ from runtime.language.codegen.program import KernelProgram, Part, program
 from runtime.language.frontend.translate import Translation
 from runtime.language.tree import Tree
 from runtime.language.types import Type, type_of
-from runtime.model.buffer import Buffer, Shape
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Shape
 
 
 class Version(NamedTuple):

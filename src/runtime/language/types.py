@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime.model.buffer import as_dtype
+from runtime.model.storage import as_dtype
 
 
 class Refusal(Exception):

@@ -9,8 +9,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from runtime.backends.interface import Dim3, Target
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.size import Size, Sizes
+from runtime.model.storage import Storage
 
 CONTEXT = struct.Struct("<3Q")
 """The three words that follow a generated kernel's own: the addresses of its

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.size import Dim, FoundSize, Size
+from runtime.model.storage import Storage
 
 
 class _Trial(Mapping[Size, int]):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.regions import Regions, box_holds
+from runtime.model.storage import Storage
 
 Token = TypeVar("Token")
 

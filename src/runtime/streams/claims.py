@@ -15,8 +15,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.regions import Box, Coverage, Regions, box_holds, boxes_meet
+from runtime.model.storage import Storage
 from runtime.streams.ordered_stream import OrderedStream
 from runtime.streams.point import ErrorCheck, Outcome
 

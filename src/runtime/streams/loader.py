@@ -9,9 +9,9 @@ from runtime.backends.cache import compiled
 from runtime.backends.interface import Function, Launch
 from runtime.concurrency.jobs import Job
 from runtime.concurrency.workers import CORES
-from runtime.model.buffer import Storage
 from runtime.model.command import CONTEXT, LaunchCommand, Program
 from runtime.model.size import Sizes
+from runtime.model.storage import Storage
 from runtime.streams.engine import Engine, log
 
 

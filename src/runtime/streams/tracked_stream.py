@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from runtime.concurrency.caller import Caller
 from runtime.concurrency.wakeups import checkpoint
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Storage
 from runtime.streams.claims import Claims, Results, claims_on, order
 from runtime.streams.failure import Failure, clock
 from runtime.streams.host_step import HostStep

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from runtime.device.array import Array, numpy_view
-from runtime.model.buffer import as_dtype
+from runtime.model.storage import as_dtype
 
 _NOTHING = nullcontext()
 

@@ -19,10 +19,11 @@ from runtime.backends.matrices import (
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
 from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
-from runtime.model.buffer import Buffer, Shape, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand
 from runtime.model.opaque import read, write
 from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
+from runtime.model.storage import Shape, Storage
 from runtime.streams.host_step import HostStep
 from runtime.tasks.recording import Recorder
 

@@ -16,7 +16,8 @@ from runtime.device.host_command import Placement
 from runtime.device.resources import Resources, address_of
 from runtime.device.transfer import copy_of
 from runtime.errors import KernelError
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
+from runtime.model.storage import Storage
 from runtime.tasks.libraries import CupyPool
 from runtime.tasks.weights import WriteWatch, weights_of
 

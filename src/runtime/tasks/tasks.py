@@ -18,10 +18,11 @@ from runtime.device.host_command import HostCommand, Placement, enqueue_on_strea
 from runtime.device.resources import Resources, extent_of
 from runtime.device.values import Converter
 from runtime.kernels.primitives import copy
-from runtime.model.buffer import Buffer, Storage
+from runtime.model.buffer import Buffer
 from runtime.model.command import Program
 from runtime.model.opaque import Access, read
 from runtime.model.size import Size
+from runtime.model.storage import Storage
 from runtime.streams.host_step import HostStep
 from runtime.tasks.host_copies import HostCopies
 from runtime.tasks.libraries import current_stream

@@ -4,7 +4,7 @@ import numpy as np
 from samples import buffer
 from support import run
 
-from runtime.model.buffer import as_dtype
+from runtime.model.storage import as_dtype
 
 
 def random_values(shape, dtype, seed=0):

@@ -14,7 +14,7 @@ from runtime.language.analysis.summary import Summary
 from runtime.language.intervals import interval, within
 from runtime.language.operations import COMPARISONS, OPERATORS
 from runtime.language.types import FLOAT32, FLOAT64, INT32, INT64, Type
-from runtime.model.buffer import packed_strides
+from runtime.model.storage import packed_strides
 
 _SPELLINGS = {
     "widen": "f64({})",

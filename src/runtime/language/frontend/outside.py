@@ -20,7 +20,7 @@ from runtime.language.frontend.source import signature
 from runtime.language.tree import Constant, Expression, Scalar
 from runtime.language.types import INT, Refusal, type_of_number
 from runtime.limits import MAX_KERNEL_OPERATIONS, MAX_VECTOR_LENGTH
-from runtime.model.buffer import Shape
+from runtime.model.storage import Shape
 
 _MISSING = object()
 _LIBRARIES = (math, cmath, np, np.linalg, operator)

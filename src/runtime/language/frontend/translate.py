@@ -33,7 +33,7 @@ from runtime.language.frontend.variables import RESULT
 from runtime.language.operations import cast, constant
 from runtime.language.types import Refusal, TooLarge, Type, same_kind
 from runtime.limits import MAX_KERNEL_NESTING, MAX_LOCAL_BYTES
-from runtime.model.buffer import Shape
+from runtime.model.storage import Shape
 
 _REDUCER_BYTES = 32 * 16 + 16  # one state for each warp of the largest block, and padding
 

@@ -20,7 +20,7 @@ from runtime.language.operations import apply_operator, cast, constant, float_fu
 from runtime.language.tree import Apply, Constant, Expression
 from runtime.language.types import BOOL, COMPLEX, FLOAT, INT, Refusal, Type, type_of
 from runtime.limits import MAX_RANK
-from runtime.model.buffer import as_dtype
+from runtime.model.storage import as_dtype
 
 _Handler = Callable[..., Value]
 

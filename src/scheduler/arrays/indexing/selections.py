@@ -1,8 +1,7 @@
-"""Subscripts and assignments: slices, elements, integer buffers and masks."""
+"""Elements chosen by integer buffers: gathering them, and storing to them."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,16 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from runtime import Buffer, Kernel, KernelError, Size, atomic_max
-from runtime.lowlevel import UFUNCS, FoundSize, algorithms
+from runtime import Buffer, Kernel, KernelError, atomic_max
+from runtime.lowlevel import UFUNCS
 from scheduler.arrays import elementwise
 from scheduler.arrays.buffer import GraphBuffer, implements, lacking
 from scheduler.arrays.elementwise import as_dtype, check_cast, common_dtype, converted
+from scheduler.arrays.indexing.keys import ALL, axes_taken, expanded, is_basic, parts_of
+from scheduler.arrays.indexing.masks import nonzero
 from scheduler.arrays.lengths import (
-    at_capacity,
     found_length,
-    new_length,
-    padded,
     require_equal,
     with_one_length,
 )
@@ -35,193 +33,11 @@ from scheduler.arrays.operands import (
     spread,
 )
 from scheduler.arrays.shapes import along, reshape
-from scheduler.ir.storage import Constant
 
-_ALL = slice(None)
 _LARGEST_INDEX = 2**63 - 1  # a uint64 must not wrap to a negative index
-_BASIC = int, np.integer, slice, type(None), type(...)
 
 
-def _parts(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
-
-
-def _is_basic(x: GraphBuffer, key: Any) -> bool:
-    """Whether `x[key]` is a view."""
-    parts = _parts(key)
-    for each in parts:
-        if not isinstance(each, _BASIC):
-            return False
-        if isinstance(each, slice) and any(isinstance(e, Buffer) for e in (each.start, each.stop)):
-            raise TypeError(
-                "a slice cannot end at a buffer's value: use a mask, such as "
-                "x[np.arange(n, like=x) < stop]"
-            )
-    if not found_length(x.shape):
-        return True
-    first = next(each for each in _expanded(parts, x.ndim) if each is not None)
-    return (
-        isinstance(first, slice)
-        and first.start in (None, 0)
-        and (first.stop, first.step or 1) == (None, 1)
-    )
-
-
-def _taken(part: Any) -> int:
-    """How many axes a part of a subscript indexes."""
-    is_mask = isinstance(part, GraphBuffer) and part.dtype == bool
-    return part.ndim if is_mask else int(part is not None and part is not ...)
-
-
-def _expanded(parts: Sequence[Any], ndim: int) -> list[Any]:
-    """With a slice for each axis that it leaves out."""
-    gaps = [place for place, each in enumerate(parts) if each is ...]
-    missing, gap = ndim - sum(map(_taken, parts)), gaps[0] if gaps else len(parts)
-    if missing < 0 or len(gaps) > 1:
-        raise IndexError(f"too many indices for a buffer of {ndim} dimension(s)")
-    return [*parts[:gap], *[_ALL] * missing, *parts[gap + 1 :]]
-
-
-def _has_ellipsis(key: Any) -> bool:
-    return any(each is ... for each in _parts(key))
-
-
-@implements(operator.getitem)
-def subscript(x: GraphBuffer, key: Any) -> GraphBuffer:
-    if _is_basic(x, key):
-        view = Buffer.__getitem__(x, key)
-        view.is_scalar = not view.ndim and not _has_ellipsis(key)
-        if view.is_scalar:
-            view.indexed_at = view.indexed_at or view.now()
-        return view
-    call = Operation("index", x)
-    x = call.array(x)
-    if (mask := _whole_mask(call, x, key)) is not None:
-        return _chosen(call, mask, x)
-    if all(isinstance(each, _BASIC) for each in _parts(key)):
-        parts = _expanded(_parts(key), x.ndim)
-        if parts[0] is None:
-            out = subscript(x, (*parts[1:], ...))[None]
-            found_length(out.shape)
-            return out
-        if isinstance(parts[0], slice):
-            return _along_found_length(call, x, parts)
-    chosen = _selection(call, x, key)
-    out = _gathered(call, chosen)
-    out.is_scalar = not out.ndim and not _has_ellipsis(key)
-    if not out.is_scalar and all(_is_integer_or_basic(call, each) for each in _parts(key)):
-        call.builder.mirrors[out.storage] = _Mirror(call, chosen, out)
-    return out
-
-
-def _is_integer_or_basic(call: Operation, part: Any) -> bool:
-    """Whether NumPy gives a view for it. It does for a scalar, but not for a 0-d array."""
-    if isinstance(part, GraphBuffer):
-        return part.is_scalar or part.storage in call.builder.counters
-    return isinstance(part, (*_BASIC, Size))
-
-
-@implements(operator.setitem)
-def assign(x: GraphBuffer, key: Any, value: Any) -> None:
-    call = Operation("assign", x)
-    x, source = call.target(x), call.operand(value)
-    if isinstance(value, list | tuple) and isinstance(getattr(source, "storage", None), Constant):
-        source = call.operand(np.asarray(value, x.dtype))  # Python's numbers must fit
-    if _is_basic(x, key):
-        target = Buffer.__getitem__(x, key)
-        if not (isinstance(source, Buffer) and source.same_view(target)):  # as after x[key] += 1
-            converted(call, _without_extra_axes(source, target.ndim), x.dtype, target)
-    elif (mask := _whole_mask(call, x, key)) is not None and not ndim_of(source):
-        check_cast(call, source, x.dtype)
-        operands = [mask, as_dtype(call, source, x.dtype), x]
-        elementwise.apply(call, np.where, operands, [None, x.dtype, None], x.dtype, x)
-    else:
-        chosen = _selection(call, x, key)
-        if not _is_mirror_of(call, source, chosen):  # as after x[key] += 1
-            _scatter(call, chosen, source, None)
-
-
-def _without_extra_axes(value: Operand, ndim: int) -> Operand:
-    while isinstance(value, GraphBuffer) and value.ndim > ndim and value.shape[0] == 1:
-        value = value[0, ...]
-    return value
-
-
-# Masks
-
-
-def _whole_mask(call: Operation, x: GraphBuffer, key: Any) -> GraphBuffer | None:
-    """The key, if it is a buffer of booleans with an axis for each of `x`'s."""
-    if isinstance(key, Buffer) and key.dtype == bool and key.ndim == x.ndim > 0:
-        mask = call.array(key)
-        return mask if mask.shape == x.shape else None
-    return None
-
-
-def _chosen(call: Operation, mask: GraphBuffer, source: GraphBuffer | None) -> GraphBuffer:
-    """The elements of a source where the mask is set, or with no source their indices."""
-    # What one mask selects has one length, so that `a[mask] + b[mask]` needs no check.
-    builder, flat = call.builder, reshape(padded(call, mask, False), -1)
-    known, count = builder.mask_lengths.get(mask.key), call.result((), np.int64)
-    if known and builder.is_unchanged(mask, known[1]):
-        length = known[0]
-    else:
-        length = FoundSize(flat.shape[0], count, f"length of {call.label}")
-        builder.mask_lengths[mask.key] = length, builder.now(mask)
-    out = call.result([length], np.int64 if source is None else source.dtype)
-    source = None if source is None else reshape(at_capacity(source), -1)
-    call.add(*algorithms.compact(flat, source, at_capacity(out), count, call.result))
-    return out
-
-
-@implements(np.flatnonzero)
-def flatnonzero(a: Any) -> GraphBuffer:
-    return _chosen(Operation("flatnonzero", a), elementwise.astype(a, bool, copy=False), None)
-
-
-@implements(np.nonzero)
-def nonzero(a: Any) -> tuple[Any, ...]:
-    rest: Any = flatnonzero(a)
-    indices = []
-    for length in a.shape[:0:-1]:
-        rest, index = np.divmod(rest, length)
-        indices.append(index)
-    return rest, *reversed(indices)
-
-
-@implements(np.where)
-def _where(condition: Any, /, *arms: Any) -> Any:
-    return elementwise.where(condition, *arms) if arms else nonzero(condition)
-
-
-@cache
-def _slicers(step: int) -> tuple[Kernel, Kernel]:
-    def measure(_: Any, x: Any, start: Any, stop: Any, length: Any) -> None:
-        length[()] = len(x[start:stop:step])
-
-    def take(index: Any, x: Any, start: Any, stop: Any, out: Any) -> None:
-        out[index] = x[start:stop:step][index]
-
-    return named(measure, "slice"), named(take, "slice")
-
-
-def _along_found_length(call: Operation, x: GraphBuffer, parts: list[Any]) -> GraphBuffer:
-    """Where its elements lie is known only on the device, so this is a read-only copy."""
-    first, *rest = parts
-    x = subscript(x, (_ALL, *rest))
-    measure, take = _slicers(operator.index(first.step or 1))
-    length = new_length(call, x.shape[0])
-    out = call.result((length, *x.shape[1:]), x.dtype)
-    given = x, first.start, first.stop
-    call.add(measure.command((), *given, length.length))
-    call.add(take.command(out.shape, *given, out))
-    return out.broadcast_to(out.shape)
-
-
-# Integer buffers
-
-
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     """`x[:, ..., :, *indices]`, with `before` slices. The indices have one shape, or no axes."""
 
     x: GraphBuffer
@@ -242,14 +58,14 @@ class _Selection(NamedTuple):
         return self.before, self.before + len(self.index_shape)
 
 
-def _selection(call: Operation, x: GraphBuffer, key: Any) -> _Selection:
-    given = [_as_index(call, each) for each in _parts(key)]
+def selection(call: Operation, x: GraphBuffer, key: Any) -> Selection:
+    given = [_as_index(call, each) for each in parts_of(key)]
     slices: list[Any] = []
     indices: list[Operand] = []
     places: list[int] = []
     axis = masks = 0
-    for part in _expanded(given, x.ndim):
-        count = _taken(part)
+    for part in expanded(given, x.ndim):
+        count = axes_taken(part)
         if isinstance(part, slice) or part is None:
             slices.append(part)
         else:
@@ -259,9 +75,9 @@ def _selection(call: Operation, x: GraphBuffer, key: Any) -> _Selection:
                 _mask_indices(call, part, x.shape[axis : axis + count]) if is_mask else [part]
             )
             places += range(len(slices), len(slices) + count)
-            slices += [_ALL] * count
+            slices += [ALL] * count
         axis += count
-    if not _is_basic(x, tuple(slices)):
+    if not is_basic(x, tuple(slices)):
         raise lacking("this subscript of a length that is found on the device")
     x = Buffer.__getitem__(x, tuple(slices))
     # NumPy puts the indices' axes first if a slice or a `...` stands between two of them.
@@ -278,7 +94,7 @@ def _selection(call: Operation, x: GraphBuffer, key: Any) -> _Selection:
     except ValueError as error:
         raise IndexError(f"{call.label}: {error}") from None
     spread_out = tuple(spread(each, shape) for each in indices)
-    return _Selection(x, before, spread_out, shape, not shape or masks == len(advanced))
+    return Selection(x, before, spread_out, shape, not shape or masks == len(advanced))
 
 
 def _as_index(call: Operation, part: Any) -> Any:
@@ -318,7 +134,7 @@ def _gather(index: Any, place: Any, x: Any, indices: Any, out: Any) -> None:
     out[index] = x[place(index, indices)]
 
 
-def _gathered(call: Operation, chosen: _Selection, out: GraphBuffer | None = None) -> GraphBuffer:
+def gathered(call: Operation, chosen: Selection, out: GraphBuffer | None = None) -> GraphBuffer:
     out = call.result(chosen.shape, chosen.x.dtype) if out is None else out
     found_length(out.shape)
     place = _locator(*chosen.form)
@@ -326,43 +142,49 @@ def _gathered(call: Operation, chosen: _Selection, out: GraphBuffer | None = Non
     return out
 
 
-class _Mirror:
+class Mirror:
     """Makes the copy that `x[j]` gives for a scalar buffer `j` behave as NumPy's view does."""
 
-    def __init__(self, call: Operation, chosen: _Selection, out: GraphBuffer) -> None:
+    def __init__(self, call: Operation, chosen: Selection, out: GraphBuffer) -> None:
         # As elements, the indices keep the values that they have now.
         indices = tuple(e[()] if isinstance(e, GraphBuffer) else e for e in chosen.indices)
         self.chosen, self.out = chosen._replace(indices=indices), out
         self.agreed_at = call.builder.now(chosen.x)
 
-    def selection(self, call: Operation) -> _Selection:
+    def selection(self, call: Operation) -> Selection:
         return self.chosen._replace(indices=tuple(map(call.operand, self.chosen.indices)))
 
     def refresh(self) -> None:
         x, builder = self.chosen.x, self.out.builder
         if not (x.storage.readonly or builder.is_unchanged(x, self.agreed_at)):
             call = Operation("index", builder)
-            _gathered(call, self.selection(call), self.out)
+            gathered(call, self.selection(call), self.out)
             self.agreed_at = builder.now(x)
 
     def write_back(self) -> None:
         call = Operation("assign", self.out)
         call.target(self.chosen.x)
-        _scatter(call, self.selection(call), self.out, None)
+        scatter(call, self.selection(call), self.out, None)
         self.agreed_at = call.builder.now(self.chosen.x)
 
 
-def _is_mirror_of(call: Operation, value: Operand, chosen: _Selection) -> bool:
+def is_mirror_of(call: Operation, value: Operand, chosen: Selection) -> bool:
     if not isinstance(value, GraphBuffer):
         return False
     mirror = call.builder.mirrors.get(value.storage)
-    if not isinstance(mirror, _Mirror) or value is not mirror.out:
+    if not isinstance(mirror, Mirror) or value is not mirror.out:
         return False
     first, second = (
         [each.key if isinstance(each, Buffer) else each for each in (x, before, *indices)]
         for x, before, indices, *_ in (mirror.selection(call), chosen)
     )
     return first == second
+
+
+def without_extra_axes(value: Operand, ndim: int) -> Operand:
+    while isinstance(value, GraphBuffer) and value.ndim > ndim and value.shape[0] == 1:
+        value = value[0, ...]
+    return value
 
 
 def _store(index: Any, place: Any, x: Any, indices: Any, value: Any) -> None:
@@ -393,10 +215,10 @@ def _store_latest(
         x[at] = x.dtype.type(element(value, index))
 
 
-def _scatter(call: Operation, chosen: _Selection, value: Operand, ufunc: np.ufunc | None) -> None:
+def scatter(call: Operation, chosen: Selection, value: Operand, ufunc: np.ufunc | None) -> None:
     """Store the value in the selection, or with a ufunc update it once for each index."""
     x, shape, place = chosen.x, chosen.shape, _locator(*chosen.form)
-    value = _without_extra_axes(value, len(shape))
+    value = without_extra_axes(value, len(shape))
     check_cast(call, value, x.dtype)
     if isinstance(value, GraphBuffer) and value.ndim:
         first = value.shape[0] if value.ndim == len(shape) else 1
@@ -434,11 +256,11 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     if ufunc.__name__ not in UFUNCS or ufunc.nin != 2:
         raise lacking(f"np.{ufunc.__name__}.at")
     x, value = call.target(a), call.operand(b)
-    if _is_basic(x, indices):
+    if is_basic(x, indices):
         view = Buffer.__getitem__(x, indices)
         converted(call, elementwise.call_ufunc(ufunc, view, value), x.dtype, view)
     else:
-        _scatter(call, _selection(call, x, indices), value, ufunc)
+        scatter(call, selection(call, x, indices), value, ufunc)
 
 
 @implements(np.take)
@@ -447,9 +269,7 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> GraphBuffer:
     x = call.array(a) if axis is not None else reshape(call.array(a), -1)
     if common_dtype(index := call.operand(indices)).kind == "b":
         index = converted(call, index, np.dtype(np.int64))
-    return _gathered(
-        call, _selection(call, x, along(normalize_axis_index(axis or 0, x.ndim), index))
-    )
+    return gathered(call, selection(call, x, along(normalize_axis_index(axis or 0, x.ndim), index)))
 
 
 @cache

@@ -26,7 +26,7 @@ from runtime.algorithms.rows import (
 )
 from runtime.backends.interface import Target
 from runtime.language.codegen.emit import converted, stored_type, value_type
-from runtime.language.codegen.launch import STATE_BYTES, power_of_two
+from runtime.language.codegen.launch.geometry import STATE_BYTES, power_of_two
 from runtime.language.types import COMPLEX128, FLOAT64, Type, type_of
 from runtime.model.buffer import Buffer
 from runtime.model.command import LaunchCommand

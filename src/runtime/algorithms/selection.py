@@ -9,7 +9,7 @@ from __future__ import annotations
 from runtime.algorithms.rows import MOST_UNITS, Temporary, longest, most_long_units
 from runtime.algorithms.sorting import OrderCommand, check_results, sort_commands
 from runtime.backends.interface import Target
-from runtime.language.codegen.launch import STATE_BYTES
+from runtime.language.codegen.launch.geometry import STATE_BYTES
 from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, LaunchCommand
 

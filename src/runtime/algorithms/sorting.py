@@ -23,7 +23,7 @@ from runtime.algorithms.rows import (
 )
 from runtime.backends.interface import Target
 from runtime.language.codegen.emit import stored_type
-from runtime.language.codegen.launch import power_of_two
+from runtime.language.codegen.launch.geometry import power_of_two
 from runtime.language.types import type_of
 from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, LaunchCommand

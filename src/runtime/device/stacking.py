@@ -13,7 +13,7 @@ from runtime.backends.interface import Memory
 from runtime.concurrency.wakeups import checkpoint
 from runtime.device.array import Array
 from runtime.device.resources import Resources, address_of
-from runtime.language.codegen.launch import power_of_two
+from runtime.language.codegen.launch.geometry import power_of_two
 from runtime.limits import MAX_INLINE_COPY
 from runtime.streams.claims import Results
 from runtime.streams.pool import host_view

@@ -11,7 +11,8 @@ from runtime.kernels.fused_reduction import FusableReduction
 from runtime.kernels.kernel_command import first_element
 from runtime.language.analysis.summary import Summary
 from runtime.language.codegen.axis_program import Axis, AxisProgram, Tiling, tiling_words
-from runtime.language.codegen.launch import AXIS_BLOCK, STATE_BYTES, TileShape, launch_model
+from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch.geometry import AXIS_BLOCK, STATE_BYTES, TileShape
 from runtime.language.types import type_of
 from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, Bound

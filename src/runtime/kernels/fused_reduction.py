@@ -12,7 +12,8 @@ from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
 from runtime.language.codegen.axis_program import AxisProgram, Traits
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
-from runtime.language.codegen.launch import SHORT_AXIS, launch_model
+from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch.geometry import SHORT_AXIS
 from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Buffer
 from runtime.model.command import Bound, LaunchCommand, RunCommand

@@ -21,7 +21,8 @@ from runtime.language.codegen.arguments import (
     most_buffer_words,
     space_words,
 )
-from runtime.language.codegen.launch import STATE_BYTES, WARP, launch_model
+from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch.geometry import STATE_BYTES, WARP
 from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
 from runtime.language.tree import Index

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from runtime.backends.interface import Target
 from runtime.language.codegen import emit
 from runtime.language.codegen.arguments import EntryPoint, Word, grid_words
-from runtime.language.codegen.launch import AXIS_BLOCK, launch_model
+from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch.geometry import AXIS_BLOCK
 from runtime.language.tree import Reduction
 from runtime.language.types import Type
 

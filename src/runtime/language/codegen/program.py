@@ -15,7 +15,6 @@ from runtime.language.analysis import linear
 from runtime.language.analysis.bounds import Cost, Trips
 from runtime.language.analysis.integer_flow import EXTENT
 from runtime.language.analysis.linear import Linear, Precondition, Unpredictable, all_of, numbered
-from runtime.language.analysis.lockstep import MIN_STEP_SIZE, NARROW_STRIP, WIDE_STRIP, vectorises
 from runtime.language.analysis.summary import Summary
 from runtime.language.codegen import emit
 from runtime.language.codegen.arguments import (
@@ -24,13 +23,14 @@ from runtime.language.codegen.arguments import (
     EntryPoint,
     FoundLengths,
 )
-from runtime.language.codegen.launch import launch_model, most_threads
+from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch.thread_blocks import most_threads
+from runtime.language.codegen.strips import strip_width, strips_pay
 from runtime.language.tree import Access, Check, Scalar, statements, stem
 from runtime.limits import MAX_WORDS
 from runtime.model.size import Size
 
 _SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
-_LONG_ROW = 200  # operations
 
 
 class Part(NamedTuple):
@@ -240,19 +240,11 @@ class KernelProgram:
     @cached_property
     def strip(self) -> int:
         """How many items the host runs in lockstep, or 0."""
-        if self.group_size:
-            return 0
         summaries = [summary for summary, _ in self.parts]
-        if widths := {each.lockstep.width for each in summaries} - {0}:
-            transposed = any(each.ndim > 1 and not each.unit_stride for each in self.buffers)
-            return NARROW_STRIP if transposed else min(widths)
-        # In a strip each part has its own loop, so a part that cannot vectorise holds up no other.
-        vector = [each.size for each in summaries if vectorises(each.interior)]
-        return WIDE_STRIP if len(vector) < len(summaries) and sum(vector) > MIN_STEP_SIZE else 0
+        return 0 if self.group_size else strip_width(summaries, self.buffers)
 
     def gains_by_strips(self, values: Sequence[Any]) -> bool:
-        """A narrow strip does not pay for short rows, which the processor overlaps by itself."""
-        return self.strip != NARROW_STRIP or (self.item_cost(values) or math.inf) > _LONG_ROW
+        return bool(self.strip) and strips_pay(self.strip, self.item_cost(values))
 
     def source(self, target: Target, chained: bool = False) -> str:
         model, size = launch_model(target), self.group_size

@@ -1,0 +1,38 @@
+"""What the two launch models have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+WARP = 32
+STATE_BYTES = 16
+"""The most that one reducer's partial result takes."""
+AXIS_BLOCK = 256
+"""The threads in each block of a reduction along axes."""
+SHORT_AXIS = 31
+"""The host folds rows up to this long side by side, and a fused reduction is unrolled for them."""
+
+
+class Geometry(NamedTuple):
+    blocks: int
+    threads: int
+    grain: int
+    """The items, or work groups, that a thread takes at a time."""
+
+
+class TileShape(NamedTuple):
+    """How to cut up a reduction along axes. See `Tiling` in reducers.hpp."""
+
+    across: bool
+    width: int
+    wanted_blocks: int
+    least_span: int
+
+
+def parameters(types: Sequence[str]) -> str:
+    return ", ".join(f"{type} w{number}" for number, type in enumerate(types))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

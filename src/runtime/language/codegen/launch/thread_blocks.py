@@ -1,0 +1,91 @@
+"""How a GPU divides a launch into blocks of threads. It matches launch_gpu.hpp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runtime.backends.interface import Dim3
+from runtime.language.codegen.launch.geometry import (
+    AXIS_BLOCK,
+    WARP,
+    Geometry,
+    TileShape,
+    parameters,
+    power_of_two,
+)
+
+_UNROLL = 4
+_MOST_BLOCKS = 1 << 21  # times the largest block, this is within HIP's 2^32 threads
+# Reductions launch this many blocks for each multiprocessor. The larger numbers divide evenly
+# however many blocks are resident at once, which depends on the registers that the kernel uses.
+_WAVES, _LONG_WAVES, _AXIS_WAVES = 4, 12, 120
+_LONG = 32  # blocks' worth of items for each multiprocessor
+
+
+def most_threads(reduces: bool) -> int:
+    return 512 if reduces else 256
+
+
+class ThreadBlocks(NamedTuple):
+    """A GPU's model. `HostChunks` has the same methods."""
+
+    processors: int
+    side: str = "gpu"
+    """The suffix of its headers' names."""
+    runs_strips: bool = False
+    """Whether it can run neighbouring items in lockstep. See analysis/lockstep.py."""
+
+    def for_items(self, items: int, reduces: bool, small: bool) -> Geometry:
+        threads, processors = most_threads(reduces), self.processors
+        if items <= threads:
+            return Geometry(1, max(-(-items // WARP), 1) * WARP, 1)
+        if items <= threads // 2 * processors:
+            threads //= 2
+        # Until every multiprocessor is busy, more blocks beat more items to a thread.
+        grain = _UNROLL if items >= 512 * _UNROLL * processors and (small or reduces) else 1
+        tiles = -(-items // (threads * grain))
+        if not reduces:
+            return Geometry(min(tiles, _MOST_BLOCKS), threads, grain)
+        waves = _LONG_WAVES if tiles > _LONG * processors else _WAVES
+        rounds = -(-tiles // (waves * processors))
+        return Geometry(-(-tiles // rounds), threads, grain)
+
+    def for_groups(self, groups: int, size: int, reduces: bool) -> Geometry:
+        most = _LONG_WAVES * self.processors if reduces else _MOST_BLOCKS
+        return Geometry(min(max(groups, 1), most), size, 1)
+
+    def most_partials(self, items: int) -> int:
+        """The most blocks in a reduction over up to this many items."""
+        return min(items // WARP + 1, _LONG_WAVES * self.processors)
+
+    def tile_shape(self, results: int, length: int, across: bool) -> TileShape:
+        team = min(power_of_two(-(-length // _UNROLL)), AXIS_BLOCK)  # the threads for each result
+        width = AXIS_BLOCK // team
+        if across:
+            # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
+            spare = min(power_of_two(results // (8 * self.processors)), AXIS_BLOCK)
+            width = max(width, min(power_of_two(results), WARP), spare)
+        elif team > WARP and results >= 16 * self.processors:
+            width = AXIS_BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
+        return TileShape(across, width, 8 * self.processors, 4 * _UNROLL * AXIS_BLOCK // width)
+
+    def for_tiles(self, tiles: int, splits: int) -> tuple[Dim3, Dim3]:
+        return (min(tiles, _AXIS_WAVES * self.processors), splits, 1), (AXIS_BLOCK, 1, 1)
+
+    def may_restrict(self, shared: bool, chained: bool) -> bool:
+        """Whether a pointer can be `__restrict__`. `shared`: a work group writes through it."""
+        # The compiler could move a load above a barrier, or above the wait for the previous kernel.
+        return not (shared or chained)
+
+    def entry_point(
+        self, name: str, types: Sequence[str], launch: str, call: str, threads: int, chained: bool
+    ) -> list[str]:
+        """The function `name`. It takes words `w0`, `w1`, ... and calls `launch(call)`."""
+        return [
+            f'extern "C" __global__ void __launch_bounds__({threads}) {name}(',
+            f"    {parameters(types)}) {{",
+            *(["  join_chain();"] * chained),
+            f"  {launch}({call});",
+            "}",
+        ]

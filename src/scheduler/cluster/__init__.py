@@ -143,8 +143,9 @@ class ClusterPlan:
 
 
 async def _evict(client: Client, name: str) -> None:
-    # A worker that is lost meanwhile, or a cluster that never had the plan, holds nothing of it.
-    with suppress(OSError, ValueError):
+    # These hold nothing of the plan: a worker that is lost meanwhile (OSError), one that joins too
+    # late to be sent it (KeyError), and a cluster that never had it (ValueError).
+    with suppress(OSError, KeyError, ValueError):
         if client.status == "running":
             await client.unregister_worker_plugin(name)
 

@@ -326,6 +326,17 @@ async def test_a_faulted_worker_is_restarted_and_retries_are_bounded(client, tmp
 
 
 @on_cluster
+async def test_a_plan_closes_although_a_worker_lacks_it(client):
+    async def lose(name, dask_worker):
+        await dask_worker.plugin_remove(name)
+
+    async with await distribute(shifted(), client) as plan:
+        await client.run(lose, plan.name, workers=list(await client.nthreads())[:1])
+    holds = await client.run(lambda name, dask_worker: name in dask_worker.plugins, plan.name)
+    assert list(holds.values()) == [False, False]
+
+
+@on_cluster
 async def test_kernels_and_tasks_with_no_module_reach_the_workers(client, cluster, tmp_path):
     script = """
         import asyncio, sys

@@ -17,8 +17,10 @@ from runtime.errors import install_hint
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.kernels.reducers import finite_scalar
+from runtime.kernels.tails import TailedCommand
 from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
+from runtime.limits import MAX_WORDS
 from runtime.model.command import LaunchCommand, Program
 from runtime.model.found import found_rows
 from runtime.model.hazards import HazardTracker
@@ -35,6 +37,7 @@ from runtime.tasks.recording import Recorder
 
 __all__ = [
     "BLAS_DTYPES",
+    "MAX_WORDS",
     "UFUNCS",
     "Block",
     "Converter",
@@ -58,6 +61,7 @@ __all__ = [
     "Sizes",
     "Storage",
     "Submission",
+    "TailedCommand",
     "Target",
     "algorithms",
     "array_maker",

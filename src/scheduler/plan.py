@@ -164,7 +164,7 @@ class Plan:
 
     def source(self, node: Hashable = None) -> str:
         """The C++ of every kernel, or of the one that runs this node."""
-        return source(self._layout, self._factory.programs(), node)
+        return source(self._layout.target, self._factory.programs(), node)
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Digraph:
         """A picture coloured by stream, with the waits dashed. With a path, it is also saved."""

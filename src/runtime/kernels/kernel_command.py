@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ from runtime.language.codegen.arguments import (
 )
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.geometry import STATE_BYTES, WARP
-from runtime.language.codegen.program import KernelProgram
+from runtime.language.codegen.program import Constants, KernelProgram
 from runtime.language.codegen.program import program as program_of
 from runtime.language.tree import Index
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
@@ -122,6 +123,8 @@ class KernelCommand(LaunchCommand):
     program: KernelProgram
     lengths: tuple[FoundSize, ...] = ()
     """The lengths that it reads from the device's memory as it starts."""
+    crowding = 1
+    """The items of all the launches that run beside it, its own included, over its own."""
 
     def __init__(
         self,
@@ -180,6 +183,10 @@ class KernelCommand(LaunchCommand):
     def fusable(self) -> bool:  # type: ignore[override]
         kernel = self.program.parts[0].summary.kernel
         return not (kernel.group_size or kernel.fastmath)
+
+    def ends_in_one_thread(self, target: Target) -> bool:
+        """Whether some thread learns that all of the items are done, at no further cost."""
+        return not target.thread_blocks or bool(self.results) or self.items <= 1
 
     def fusion_profile(self, target: Target) -> FusionProfile:
         program, layout = self.program, self.program.layout
@@ -263,11 +270,32 @@ class KernelCommand(LaunchCommand):
                 return False
         return super().keeps_rows_apart(size, axis_of)
 
-    def with_result(self, old: Buffer, new: Buffer) -> KernelCommand:
-        """The command, with one reducer's result stored elsewhere."""
-        results = [new if each.same_view(old) else each for each in self.results]
-        given = self.program, self.shape, self.buffers, self.scalars
-        return KernelCommand(*given, results, self.if_empty)
+    def with_buffer(self, old: Buffer, new: Buffer) -> KernelCommand:
+        """The command, using `new` in place of `old`, whose shape, dtype and last stride it has."""
+        buffers, results = [
+            [new if each.same_view(old) else each for each in given]
+            for given in (self.buffers, self.results)
+        ]
+        return KernelCommand(
+            self.program, self.shape, buffers, self.scalars, results, self.if_empty
+        )
+
+    def shape_words(self, target: Target) -> Constants:
+        """The values of the words that only its shapes decide. It must have no `variables`."""
+        words = self.bind(target, lambda storage: 0, MAXIMA).words
+        values = memoryview(words).cast("q")
+        return tuple(
+            [
+                v if w.is_shape else None
+                for w, v in zip(self.program.layout.words, values, strict=True)
+            ]
+        )
+
+    def with_constants(self, constants: Constants) -> KernelCommand:
+        """The command, with some of its `shape_words` compiled in."""
+        fixed, (parts, buffers) = copy.copy(self), (self.program.parts, self.program.buffers)
+        fixed.program = program_of(parts, buffers, None, constants)
+        return fixed
 
     def resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
         """The extent, the scalars and the layouts at these sizes, and the program's `values`."""
@@ -314,6 +342,8 @@ class KernelCommand(LaunchCommand):
                 unchecked = box == [0] * len(extent) + extent
 
         reduces = bool(self.results)
+        if not reduces:  # a reduction's geometry fixes its rounding, so nothing else may affect it
+            model = launch_model(target, self.crowding)
         if size := program.group_size:
             blocks, threads, grain = model.for_groups(-(-items // size), size, reduces)
         else:

@@ -13,7 +13,8 @@ from runtime.model.buffer import Buffer
 from runtime.model.size import Size, Sizes
 from runtime.model.storage import Storage
 
-CONTEXT = struct.Struct("<3Q")
+CONTEXT_WORDS = 3
+CONTEXT = struct.Struct(f"<{CONTEXT_WORDS}Q")
 """The three words that follow a generated kernel's own: the addresses of its
 
 - workspace: `RunCommand.workspace` bytes, aligned to 256, that no running launch shares. The
@@ -173,7 +174,10 @@ class Program(Hashable, Protocol):
     def entry(self) -> str: ...
 
     def source(self, target: Target, chained: bool = False) -> str:
-        """A `chained` kernel may start before its predecessor ends, and waits for it itself."""
+        """A `chained` kernel may start before its predecessor ends, and waits for it itself.
+
+        Its last word is 0 or the address of a gate, a bool. If that is false, it does nothing.
+        """
 
 
 class Bound(NamedTuple):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from runtime.backends.cache import compiled
 from runtime.backends.interface import Function, Launch
 from runtime.concurrency.jobs import Job
 from runtime.concurrency.workers import CORES
-from runtime.model.command import CONTEXT, LaunchCommand, Program
+from runtime.model.command import LaunchCommand, Program
 from runtime.model.size import Sizes
 from runtime.model.storage import Storage
 from runtime.streams.engine import Engine, log
@@ -45,12 +46,13 @@ class Loader:
         command: LaunchCommand,
         address: Callable[[Storage], int],
         sizes: Sizes,
-        context: tuple[int, int, int],
+        context: Sequence[int],
         chained: bool = False,
     ) -> Launch:
+        """`context` has the `CONTEXT` words of the command and of each tail, and then any gate."""
         grid, block, words, shared = command.bind(self._engine.device.target, address, sizes)
         if command.guardable:
-            words += CONTEXT.pack(*context)
+            words += struct.pack(f"<{len(context)}Q", *context)
         cost = None if self._engine.target.thread_blocks else command.cost(sizes)
         return Launch(self._functions[command.program, chained], grid, block, shared, words, cost)
 

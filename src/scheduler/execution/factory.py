@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Literal, TypeAlias
@@ -15,7 +16,7 @@ from scheduler.ir.dag import Dag, Node, successors, without
 from scheduler.launching.memory import InstanceMemory
 from scheduler.launching.parts import ExecutableParts
 from scheduler.launching.recorders import Recorders
-from scheduler.passes.chain import chained_edges
+from scheduler.passes.chain import Chains, find_chains
 from scheduler.planning.layout import PlanLayout
 from scheduler.planning.partition import Partition, Partitioner
 
@@ -35,9 +36,9 @@ class ExecutableFactory:
     ) -> None:
         self.resources, self.layout, self._streams, self._costs = resources, layout, streams, costs
         self.mode: Mode = "replay" if mode == "auto" else mode
-        chaining = self.mode == "replay" and layout.target.early_launch and layout.optimize
+        chaining = self.mode == "replay" and layout.optimize
         plain = self._dag("plain")
-        self._chained = chained_edges(plain) if chaining else {}
+        self._chains = find_chains(plain, layout.target) if chaining else Chains({}, set())
         self.partitions: dict[Variant, Partition] = {"plain": self._partition("plain", plain)}
         self._loaded: set[Variant] = {"plain"}  # compiling loads its kernels
         self.records = self.mode == "replay" and bool(layout.recorded)
@@ -64,16 +65,16 @@ class ExecutableFactory:
         for_host = {ready for ready in outputs if not ready.on_device}
         return any(node.command in for_host and not last <= {*node.after} for node in dag)
 
-    def programs(self, variant: Variant = "plain") -> list[tuple[Program, bool]]:
-        """The kernels to load, each with whether it is one of a chain that starts early."""
-        partition, chained = self.partitions[variant], {*self._chained, *self._chained.values()}
-        return [
-            (p, key in chained) for key, p in self._programs(partition.dag, partition.replay, None)
-        ]
+    def programs(self, variant: Variant = "plain") -> dict[tuple[Program, bool], list[Node]]:
+        """The kernels to load, each with whether it is chained, and the nodes that use them."""
+        partition, users = self.partitions[variant], defaultdict(list)
+        for node, program in self._programs(partition.dag, partition.replay, None):
+            users[program, node.key in self._chains.kernels].append(node)
+        return users
 
     def _programs(
         self, dag: Dag, replay: bool, condition: int | None
-    ) -> Iterator[tuple[Hashable, Program]]:
+    ) -> Iterator[tuple[Node, Program]]:
         target = self.layout.target
         for node in dag:
             if nested := node.nested:
@@ -86,7 +87,7 @@ class ExecutableFactory:
             elif command := node.command:
                 launch = command.as_launch(condition)
                 programs = [launch.program] if launch else command.helpers(target)
-                yield from ((node.key, program) for program in programs)
+                yield from ((node, program) for program in programs)
 
     def instance(self, memory: InstanceMemory, signature: Signature) -> Instance:
         """A new one, with its plain executable. It blocks, so call it from a worker thread."""
@@ -97,7 +98,7 @@ class ExecutableFactory:
     def _executable(
         self, variant: Variant, memory: InstanceMemory, recorders: Recorders | None, sizes: Sizes
     ) -> Executable:
-        parts = ExecutableParts(memory, self._chained, variant == "timed", recorders, sizes)
+        parts = ExecutableParts(memory, self._chains, variant == "timed", recorders, sizes)
         return Executable(parts, self.partitions[variant])
 
     async def build(self, instance: Instance, variant: Variant) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime import Buffer, RunCommand, Size, kernel
-from runtime.lowlevel import LaunchCommand, Storage, Target, steer
-from scheduler.ir.dag import Dag, Nested
+from runtime.lowlevel import KernelCommand, Storage, Target, steer
+from scheduler.ir.dag import Dag, Nested, without
 from scheduler.ir.storage import Temporary, made_in
 
 UNBOUNDED = 2**63 - 1
+MAX_UNROLLED = 8
+"""The most passes of a loop in one body of a native graph."""
 _PASSES_BETWEEN_BRAKE_CHECKS = 16
 
 
@@ -26,6 +29,7 @@ def loop_test(
     brake: Any,
     count: Any,
     exhausted: Any,
+    gates: Any,
     answer: Any,
 ) -> None:
     """Count a pass and decide on the next. `answer` is `Loop.go`, or a conditional's handle."""
@@ -36,10 +40,16 @@ def loop_test(
     exhausted[()] = wanted and done >= limit
     # The brake is in pinned memory, which is slow to read from a GPU, so most passes skip it.
     braked = go and done % _PASSES_BETWEEN_BRAKE_CHECKS == 0 and brake[0] != 0
+    again = go and not braked
     if answer.ndim:
-        answer[0] = go and not braked
-    else:
-        steer(answer, go and not braked)
+        answer[0] = again
+    elif first or not again:  # a condition keeps its value
+        steer(answer, again)
+    if first or not again:
+        for k in range(MAX_UNROLLED):
+            if k < len(gates):
+                # The pass that is ending keeps its gate open, since some of it may be yet to run.
+                gates[k] = done % 2 == 1 if k == 0 else first or k <= (done - 1) % len(gates)
     if braked or stop != 0:
         # Out of range on purpose: that is how a kernel fails, and stops what depends on it.
         brake[1] = 1
@@ -62,6 +72,9 @@ class Loop:
         self.flag, self.limit, self.repeat = flag, limit, repeat
         self.go = Storage((1,), np.dtype(np.bool_), f"{key}.go")
         """In host-visible memory: whether to make another pass."""
+        self.gates = Storage((MAX_UNROLLED,), np.dtype(np.bool_), f"{key}.gates")
+        """For a body of several passes. Each but the first runs only if its gate is true. Gate 0
+        says that the loop has ended after an odd number of passes."""
         self.stop = Storage((), np.dtype(np.uint64), f"{key}.stop")
         """Set on the device once a command in the loop, or before it, has failed."""
         self.brake = Storage((1,), np.dtype(np.uint8), f"{key}.brake")
@@ -74,8 +87,8 @@ class LoopTest(RunCommand):
     name, kind, opaque = "test", "test", False
     essential = can_halt = True
 
-    def __init__(self, loop: Loop, first: bool) -> None:
-        self.loop, self.first = loop, first
+    def __init__(self, loop: Loop, first: bool, unrolled: int = 1) -> None:
+        self.loop, self.first, self.unrolled = loop, first, unrolled
         flag = loop.flag if isinstance(loop.flag, bool) else loop.flag.storage.name
         self.caption = f"{'while' if loop.repeat else 'if'} {flag}"
         given = tuple(each for each in (loop.flag, loop.limit) if isinstance(each, Buffer))
@@ -86,13 +99,25 @@ class LoopTest(RunCommand):
     def variables(self) -> frozenset[Size]:
         return self.as_launch().variables
 
-    def as_launch(self, condition: int | None = None) -> LaunchCommand:
+    def as_launch(self, condition: int | None = None) -> KernelCommand:
         """With no `condition` to set, the kernel writes its answer to `loop.go` for the host."""
         loop = self.loop
         given = self.first, loop.repeat, loop.flag, loop.limit
         control = Buffer(loop.stop), Buffer(loop.brake), loop.iterations, loop.exhausted
         answer = Buffer(loop.go) if condition is None else np.uint64(condition)
-        return loop_test.command(1, *given, *control, answer)
+        return loop_test.command(1, *given, *control, Buffer(loop.gates)[: self.unrolled], answer)
+
+
+class Handover(NamedTuple):
+    """The node that ends a pass by copying its results to where the next pass reads them.
+
+    A replay leaves it out, and has every second pass use each target in place of its source, and
+    the other way about. If the last pass is not one of those, the node runs once, after the loop.
+    """
+
+    key: Hashable
+    exchanged: Mapping[Storage, Storage]
+    """Each source's target, and each target's source."""
 
 
 class Conditional(Nested):
@@ -101,9 +126,14 @@ class Conditional(Nested):
     kind, can_halt = "test", True
     entry: LoopTest
 
-    def __init__(self, loop: Loop, body: Dag) -> None:
+    def __init__(
+        self, loop: Loop, body: Dag, entry: LoopTest | None = None, handover: Handover | None = None
+    ) -> None:
         self.name = "loop" if loop.repeat else "when"
-        self.loop, self.body, self.entry = loop, body, LoopTest(loop, first=True)
+        self.loop, self.body, self.entry = loop, body, entry or LoopTest(loop, first=True)
+        self.handover = handover
+        self.unrolled = self.entry.unrolled
+        """How many passes the body of a native graph holds."""
         self.caption = self.entry.caption
         self._commands = commands = [self.entry, *(node.command for node in body if node.command)]
         self.reads = tuple(dict.fromkeys(b for command in commands for b in command.reads))
@@ -124,4 +154,9 @@ class Conditional(Nested):
         return not native or any(command.needs_host(target, replay) for command in self._commands)
 
     def with_body(self, body: Dag) -> Conditional:
-        return Conditional(self.loop, body)
+        return Conditional(self.loop, body, self.entry, self.handover)
+
+    def replayed_pass(self) -> Dag:
+        """The work of one pass in a native graph."""
+        skipped = self.handover
+        return without(self.body, lambda node: node.key == skipped.key) if skipped else self.body

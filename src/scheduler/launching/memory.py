@@ -85,14 +85,15 @@ class InstanceMemory:
         location = self.locations.get(storage)
         return self._fixed[storage] if location is None else location.address
 
-    def context(self, key: Hashable) -> tuple[int, int, int]:
-        """The workspace, status and guard addresses of one launch."""
+    def context(self, key: Hashable) -> tuple[int, ...]:
+        """The workspace, status and guard addresses of one launch, and then those of its tails."""
         layout = self.layout
-        return (
+        own = (
             self.device_base + layout.workspaces[key] if key in layout.workspaces else 0,
             self.pinned_base + layout.statuses[key] if key in layout.statuses else 0,
             self.device_base + layout.guards[key] if key in layout.guards else 0,
         )
+        return sum(map(self.context, layout.tails[key]), own) if key in layout.tails else own
 
     def pinned_view(self, storage: Storage, offset: int, sizes: Sizes) -> NDArray[Any]:
         return np.ndarray(storage.shape_at(sizes), storage.dtype, self._pinned, offset)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from runtime.lowlevel import Event, Sizes
 from scheduler.launching.memory import InstanceMemory
 from scheduler.launching.recorders import Recorders
 from scheduler.launching.updates import Launches
+from scheduler.passes.chain import Chains
 
 
 class Timer(NamedTuple):
@@ -29,7 +30,7 @@ class ExecutableParts:
     def __init__(
         self,
         memory: InstanceMemory,
-        chained: Mapping[Hashable, Hashable],
+        chains: Chains,
         timed: bool,
         recorders: Recorders | None,
         sizes: Sizes,
@@ -37,9 +38,9 @@ class ExecutableParts:
         self.memory, self.natives = memory, memory.resources.natives()
         self.recorders, self.sizes = recorders, sizes
         """What makes its recordings, if it has any, and the sizes that those are for."""
-        self.chained = chained
+        self.chained = chains.edges
         """The nodes that may start early, each with its predecessor."""
-        self.launches = Launches(memory, {*chained, *chained.values()})
+        self.launches = Launches(memory, chains.kernels)
         self.marks: dict[str, Event] = {}
         """For each output that has one, the event that is recorded once it is ready."""
         self.origin = self.event(timer=True) if timed else None

@@ -7,7 +7,7 @@ their sizes. A run that changes nothing of a group's costs it one comparison.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -24,11 +24,26 @@ Calls: TypeAlias = dict[Any, Callable[[], None]]
 _address = attrgetter("address")
 
 
+class Turn(NamedTuple):
+    """What tells one pass from another, where a native graph's body holds several of a loop's."""
+
+    gate: int = 0
+    """The address of the bool without which its launches do nothing, or 0."""
+    exchanged: Mapping[Storage, Storage] = {}
+    """The storages whose memory it uses in place of some that its commands name."""
+    repeated: bool = False
+    """Whether its commands have launches in another pass too."""
+
+
+ONLY_TURN = Turn()
+
+
 class _Site(NamedTuple):
     """One launch whose arguments may change from run to run."""
 
     key: Hashable
     command: LaunchCommand
+    turn: Turn
     calls: Calls
     entry: Hashable
     prepare: Callable[[Launch], Callable[[], None]]
@@ -58,11 +73,20 @@ class Launches:
         self._groups: dict[tuple[frozenset[Storage], bool], _LaunchGroup] = {}
         self._all_groups, self._updates = self._groups.values(), 0
 
-    def make(self, key: Hashable, command: LaunchCommand, sizes: Sizes | None = None) -> Launch:
-        memory = self._memory
-        return memory.resources.loader.launch(
-            command, memory.address, sizes or {}, memory.context(key), key in self._chained
-        )
+    def make(
+        self,
+        key: Hashable,
+        command: LaunchCommand,
+        turn: Turn = ONLY_TURN,
+        sizes: Sizes | None = None,
+    ) -> Launch:
+        memory, chained = self._memory, key in self._chained
+        context = memory.context(key) + (turn.gate,) * chained
+        address = partial(self._address_in, turn) if turn.exchanged else memory.address
+        return memory.resources.loader.launch(command, address, sizes or {}, context, chained)
+
+    def _address_in(self, turn: Turn, storage: Storage) -> int:
+        return self._memory.address(turn.exchanged.get(storage, storage))
 
     def track(
         self,
@@ -71,15 +95,17 @@ class Launches:
         calls: Calls,
         entry: Hashable,
         prepare: Callable[[Launch], Callable[[], None]],
+        turn: Turn = ONLY_TURN,
     ) -> None:
         """Whenever this launch is out of date, set `calls[entry]` to `prepare` of a new one."""
-        self.names.append(command.name)
+        self.names += [command.name] * (not turn.repeated)
         locations, sized = self._memory.locations, bool(command.variables)
-        movable = frozenset(b.storage for b in command.reads + command.writes) & locations.keys()
+        named = [buffer.storage for buffer in command.reads + command.writes]
+        movable = {turn.exchanged.get(each, each) for each in named} & locations.keys()
         if movable or sized:
             watched = [*map(locations.__getitem__, movable), *[self._memory.sizes] * sized]
             group = self._groups.setdefault((frozenset(movable), sized), _LaunchGroup(watched))
-            group.sites.append(_Site(key, command, calls, entry, prepare))
+            group.sites.append(_Site(key, command, turn, calls, entry, prepare))
 
     def update(self, sizes: Sizes) -> None:
         """Raises ValueError or IndexError if a command outside every loop cannot run."""
@@ -93,9 +119,9 @@ class Launches:
     def _work_out(self, group: _LaunchGroup, state: tuple[int, ...], sizes: Sizes) -> _Change:
         newer: dict[int, tuple[Calls, Calls]] = {}
         size_errors: dict[Hashable, Exception] = {}
-        for key, command, calls, entry, prepare in group.sites:
+        for key, command, turn, calls, entry, prepare in group.sites:
             try:
-                launch = self.make(key, command, sizes)
+                launch = self.make(key, command, turn, sizes)
             except (ValueError, IndexError) as error:
                 if (loop := self._memory.layout.enclosing.get(key)) is None:
                     raise

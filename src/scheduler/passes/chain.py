@@ -3,32 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import cast
+from typing import NamedTuple
 
-from runtime.lowlevel import KernelCommand
-from scheduler.ir.dag import Dag, Node, successors
+from runtime.lowlevel import Target
+from scheduler.ir.control import Conditional
+from scheduler.ir.dag import Dag, successors, walk
+from scheduler.passes.width import widths
 
-# An early start hides launch latency, but its waiting blocks take room from the running kernel:
-# a chain of kernels over 2**10 items gains a third, and one over 2**20 loses half.
-_MAX_ITEMS = 4096
-
-
-def _has_few_items(node: Node) -> bool:
-    command = cast("KernelCommand | None", node.command)
-    return command is not None and command.fusable and command.items <= _MAX_ITEMS
+# An early start hides launch latency, but its waiting blocks take room from running kernels. On an
+# H100 a chain of stencils gains 30% at 22,500 items, 12% at 122,500 and nothing at 490,000.
+_MAX_ITEMS = 1 << 17
 
 
-def chained_edges(dag: Dag) -> dict[Hashable, Hashable]:
+class Chains(NamedTuple):
+    edges: dict[Hashable, Hashable]
+    """Each kernel that may start early, with its predecessor."""
+    kernels: set[Hashable]
+    """Those that must be compiled as chained: the ends of the edges, and all that need a gate."""
+
+
+def find_chains(dag: Dag, target: Target) -> Chains:
+    """For a DAG that is replayed."""
+    edges = chained_edges(dag) if target.early_launch else {}
+    blocks = [node.command for node in walk(dag) if isinstance(node.command, Conditional)]
+    gated = [each.body for each in blocks if each.unrolled > 1 and target.thread_blocks]
+    return Chains(edges, {*edges, *edges.values(), *(node.key for body in gated for node in body)})
+
+
+def chained_edges(dag: Dag, cyclic: bool = False) -> dict[Hashable, Hashable]:
     """Map each kernel that may start early to its predecessor.
 
-    Both have few items, and the edge is the only one out of the first and into the second.
+    Both leave room on the device, and the edge is the only one out of the first and into the
+    second. In a `cyclic` DAG, the start of one pass follows the end of the one before.
     """
     following = successors(dag)
-    return {
-        node.key: dag[node.after[0]].key
-        for node in dag
-        if len(node.after) == 1
-        and len(following[node.after[0]]) == 1
-        and _has_few_items(node)
-        and _has_few_items(dag[node.after[0]])
-    }
+    roomy = [
+        command is not None
+        and not node.nested
+        and (command.guardable or command.kind == "test")
+        and width <= _MAX_ITEMS
+        for node, width in zip(dag, widths(dag), strict=True)
+        for command in [node.command]
+    ]
+    edges = [
+        (node.after[0], index)
+        for index, node in enumerate(dag)
+        if len(node.after) == 1 and len(following[node.after[0]]) == 1
+    ]
+    if cyclic and sum(not node.after for node in dag) == following.count([]) == 1:
+        edges.append((len(dag) - 1, 0))
+    chained = {dag[to].key: dag[start].key for start, to in edges if roomy[start] and roomy[to]}
+    for node in dag:
+        if isinstance(block := node.command, Conditional):
+            chained |= chained_edges(block.replayed_pass(), block.unrolled > 1)
+    return chained

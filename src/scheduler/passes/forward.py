@@ -35,6 +35,6 @@ def _forward(dag: Dag, users: Counter[Storage]) -> Dag:
             and target.fixed
             and not any(map(target.overlaps, kernel.reads + kernel.writes))
         ):
-            result[after[0]] = result[after[0]]._replace(command=kernel.with_result(source, target))
+            result[after[0]] = result[after[0]]._replace(command=kernel.with_buffer(source, target))
             result[index] = result[index]._replace(command=None)
     return simplify(result)

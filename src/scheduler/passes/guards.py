@@ -48,5 +48,7 @@ def move_loop_tests_last(dag: Dag) -> Dag:
     dag = map_bodies(dag, move_loop_tests_last)
     tests = {i: node for i, node in enumerate(dag) if isinstance(node.command, LoopTest)}
     others = [node._replace(command=None) if i in tests else node for i, node in enumerate(dag)]
+    if not any(node.command.can_halt for node in others if node.command):
+        return dag
     everything = tuple(range(len(dag)))
     return simplify(others + [test._replace(after=everything) for test in tests.values()])

@@ -16,6 +16,7 @@ from scheduler.ir.storage import Constant, Input, Ready, State, Temporary, write
 from scheduler.passes import prepare
 from scheduler.passes.guards import guard_links, move_loop_tests_last
 from scheduler.passes.share import share_memory
+from scheduler.passes.tails import WithTails, fold_tails
 
 _MAX_CLAIMS = 16  # regions of one array; with more, a run claims all of it
 
@@ -106,6 +107,12 @@ class PlanLayout:
         self._place_inputs(snapshot)
         self._place_captured_states()
         self._place_control(guard_links(dag) if guarded else {})
+        if optimize:  # from here on, a node may stand for several of `commands`
+            self.dag = fold_tails(dag, target)
+        self.tails = {
+            key: each.tails for key, each in leaves(self.dag) if isinstance(each, WithTails)
+        }
+        """The keys of the one-item kernels that each launch runs too."""
         self.may_fail = bool(self.fallible) or any(command.opaque for command in top)
         large = [r for r in self.outputs if not self.is_copied_out(r, {})]
         given = [storage for storage in snapshot.inputs.values() if storage not in self.offsets]
@@ -212,6 +219,7 @@ class PlanLayout:
         self.guards = {key: self.table + offset for key, offset in entries.items()}
         for loop in self.loops.values():
             self.offsets[loop.stop] = self.guards[loop.key]
+            self.offsets[loop.gates] = self._reserve(loop.gates.nbytes())
             self.pinned[loop.go], self.pinned[loop.brake] = self._pin(1), self._pin(1)
 
 

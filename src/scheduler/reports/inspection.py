@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from runtime.lowlevel import Program
-from scheduler.ir.dag import walk
+from runtime.lowlevel import Program, Target
+from scheduler.ir.dag import Dag
 from scheduler.planning.layout import PlanLayout
 from scheduler.reports import labels
 
@@ -72,22 +72,27 @@ def memory_use(layout: PlanLayout, instances: int) -> MemoryUse:
     )
 
 
-def source(layout: PlanLayout, programs: Sequence[tuple[Program, bool]], node: Hashable) -> str:
+def source(target: Target, programs: Mapping[tuple[Program, bool], Dag], node: Hashable) -> str:
     """Each of the `programs` once, under the names of its nodes. Given a node, only its own."""
-    users: dict[Program, list[Hashable]] = {}
-    for key, command, _, members in walk(layout.dag):
-        if command and command.kind == "kernel" and (launch := command.as_launch()):
-            users.setdefault(launch.program, []).extend(members or [key])
-    chosen = [p for p in dict.fromkeys(programs) if node is None or node in users.get(p[0], ())]
+    users = {
+        program: [
+            key
+            for each in nodes
+            if each.command and each.command.kind == "kernel" and each.command.as_launch()
+            for key in each.members or [each.key]
+        ]
+        for program, nodes in programs.items()
+    }
+    chosen = [each for each in programs if node is None or node in users[each]]
     if node is not None and not chosen:
         raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
-    chosen = [each for each in chosen if each[0].source(layout.target)]  # a library has none
-    texts = [program.source(layout.target, chained) for program, chained in chosen]
+    chosen = [each for each in chosen if each[0].source(target)]  # a library has none
+    texts = [program.source(target, chained) for program, chained in chosen]
     # Generated kernels start with the same headers, which dwarf them, so those are given once.
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     shared = shared[: max(shared.rfind("\nnamespace "), 0)]
     sections = [shared]
-    for (program, _), text in zip(chosen, texts, strict=True):
-        nodes = ", ".join(labels.names(users.get(program, ["built in"])))
+    for (program, chained), text in zip(chosen, texts, strict=True):
+        nodes = ", ".join(labels.names(users[program, chained] or ["built in"]))
         sections.append(f"\n// ==== {program.entry} ({nodes}) ====\n{text.removeprefix(shared)}")
     return "".join(sections)

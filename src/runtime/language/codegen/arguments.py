@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
@@ -43,6 +43,10 @@ class Word(NamedTuple):
     """If it holds a capacity, which of the `length` members points at the true value."""
     role: Literal["", "length", "interior", "flags"] = ""
     """With `length`: it is that pointer, or the index space's word of that name."""
+    is_shape: bool = False
+    """Whether it is a length or a stride, or follows from those, as a launch's geometry does."""
+    constant: int | None = None
+    """The value that it is sure to have, which the code then uses in its place."""
 
 
 class FoundLengths(NamedTuple):
@@ -94,7 +98,7 @@ def most_buffer_words(ndim: int) -> int:
 
 
 def _index_space(rank: int, length: int | None) -> list[Word]:
-    words = [Word("") for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
+    words = [Word("", is_shape=True) for _ in space_words([0] * rank, [0] * 2 * rank, 0, 0)]
     if length is not None:
         words[0] = first = Word("", length=length)
         words[-2 - rank], words[-1] = first._replace(role="interior"), first._replace(role="flags")
@@ -121,19 +125,21 @@ class ArgumentLayout:
         scalars: Sequence[Type],
         results: Sequence[Type],
         found: FoundLengths | None = None,
+        lengths: Collection[int] = (),
     ) -> None:
+        """`lengths` are the numbers of the scalars that hold the length of an axis."""
         found = found or FoundLengths(0, None, (None,) * len(buffers), (None,) * len(scalars))
         views: list[_View] = []
         for number, (type, ndim, unit_stride, private) in enumerate(buffers):
             if not private:
                 element = "const " * (number not in written) + stored_type(type)
                 member = f"View<{element}, {ndim}, {str(unit_stride).lower()}> buffer{number}"
-                axes = [Word(member)] * ndim
-                shape = [Word(member, length=found.buffers[number]), *axes][:ndim]
+                axes = [Word(member, is_shape=True)] * ndim
+                shape = [Word(member, length=found.buffers[number], is_shape=True), *axes][:ndim]
                 views.append((Word(member, f"{element}*"), shape, axes, unit_stride))
         space = _index_space(rank, found.extent)
         numbers = [
-            word
+            word._replace(is_shape=k in lengths)
             for k, type in enumerate(scalars)
             for word in _scalar_words(f"scalar{k}", type, found.scalars[k])
         ]
@@ -167,11 +173,30 @@ def header(name: str, package: str = "runtime.language.codegen") -> str:
 
 def _true_value(word: Word, name: str, lengths: dict[int | None, str]) -> str:
     """What the parameter `name` stands for. `lengths` has the names of the lengths' pointers."""
+    if word.constant is not None:
+        return f"i64({word.constant}ll)"
     if word.length is None or word.role in ("length", "flags"):
         return name
     if word.role == "interior":
         return f"found_interior({lengths[word.length]}, w0, {name})"
     return f"found_length({lengths[word.length]}, {name})"
+
+
+class Stage(NamedTuple):
+    """The code of one launch, short of the function that the driver calls."""
+
+    headers: list[str]
+    definitions: list[str]
+    types: list[str]
+    """Those of its parameters `w0`, `w1`, ..., which end with the `CONTEXT`."""
+    launch: str
+    call: str
+    """The arguments of the function `launch`, in terms of those parameters."""
+
+
+def whole_source(headers: Iterable[str], definitions: list[str], entry: list[str]) -> str:
+    lines = ["namespace anabranch {", "", *definitions, "", "}", "using namespace anabranch;"]
+    return "\n".join([*map(header, dict.fromkeys(headers)), *lines, *entry, ""])
 
 
 class EntryPoint(NamedTuple):
@@ -188,6 +213,11 @@ class EntryPoint(NamedTuple):
         self, model: LaunchModel, chained: bool, definitions: list[str], methods: list[str]
     ) -> str:
         """The whole program: headers, `definitions`, a `Work` with these `methods`, and this."""
+        headers, definitions, types, launch, call = self.stage(model, definitions, methods)
+        entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
+        return whole_source(headers, definitions, entry)
+
+    def stage(self, model: LaunchModel, definitions: list[str], methods: list[str]) -> Stage:
         types: list[str] = []
         values = {}
         lengths = {w.length: f"w{k}" for k, w in enumerate(self.words) if w.role == "length"}
@@ -196,7 +226,7 @@ class EntryPoint(NamedTuple):
             for word in words:
                 type = word.type
                 shared = self.grouped and not type.startswith("const")
-                restrict = type.endswith("*") and model.may_restrict(shared, chained)
+                restrict = type.endswith("*") and model.may_restrict(shared, False)
                 fields.append(f"{word.cast}({_true_value(word, f'w{len(types)}', lengths)})")
                 types.append(type + " __restrict__" * restrict)
             values[member] = f"{{{', '.join(fields)}}}"
@@ -216,6 +246,4 @@ class EntryPoint(NamedTuple):
         headers += ["complex"] * any(map(_COMPLEX_TYPE.search, (*definitions, *work)))
         headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
         headers += ["found"] * bool(lengths)
-        lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
-        entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
-        return "\n".join([*map(header, headers), *lines, "using namespace anabranch;", *entry, ""])
+        return Stage(headers, [*definitions, "struct Work {", *work, "};"], types, launch, call)

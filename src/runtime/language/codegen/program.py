@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from runtime.backends.interface import Target
 from runtime.errors import KernelError
@@ -31,6 +31,9 @@ from runtime.limits import MAX_WORDS
 from runtime.model.size import Size
 
 _SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
+
+Constants: TypeAlias = tuple[int | None, ...]
+"""For each of a program's words, the value that is compiled in, or None. Empty if it has none."""
 
 
 class Part(NamedTuple):
@@ -65,12 +68,17 @@ _interned: weakref.WeakValueDictionary[str, KernelProgram] = weakref.WeakValueDi
 
 @lru_cache(maxsize=256)
 def program(
-    parts: tuple[Part, ...], buffers: tuple[BufferParameter, ...], found: FoundLengths | None = None
+    parts: tuple[Part, ...],
+    buffers: tuple[BufferParameter, ...],
+    found: FoundLengths | None = None,
+    constants: Constants = (),
 ) -> KernelProgram:
     """Equal programs are one object, so that each is compiled and loaded once."""
-    description = repr(([(part.summary.key, part.buffers) for part in parts], buffers, found))
-    key = hashlib.sha256(description.encode()).hexdigest()
-    return _interned.get(key) or _interned.setdefault(key, KernelProgram(parts, buffers, found))
+    kernels = [(part.summary.key, part.buffers) for part in parts]
+    key = hashlib.sha256(repr((kernels, buffers, found, constants)).encode()).hexdigest()
+    return _interned.get(key) or _interned.setdefault(
+        key, KernelProgram(parts, buffers, found, constants)
+    )
 
 
 class KernelProgram:
@@ -85,8 +93,9 @@ class KernelProgram:
         parts: tuple[Part, ...],
         buffers: tuple[BufferParameter, ...],
         found: FoundLengths | None,
+        constants: Constants,
     ) -> None:
-        self.parts, self.buffers, self.found = parts, buffers, found
+        self.parts, self.buffers, self.found, self.constants = parts, buffers, found, constants
         summaries = [part.summary for part in parts]
         kernel = summaries[0].kernel
         self.names = tuple(each.kernel.name for each in summaries)
@@ -95,7 +104,9 @@ class KernelProgram:
         )
         self.entry = f"{stem(self.name)}_kernel"
         self.rank, self.group_size = max(kernel.rank, 1), kernel.group_size
-        self.scalars = [scalar.type for each in summaries for scalar in each.scalars]
+        scalars = [scalar for each in summaries for scalar in each.scalars]
+        self.scalars = [scalar.type for scalar in scalars]
+        lengths = {number for number, scalar in enumerate(scalars) if scalar.axis is not None}
         folds = [fold for each in summaries for fold in each.kernel.reductions]
         self.results = [fold.result for fold in folds]
         self.state_bytes = sum(fold.state_bytes for fold in folds)
@@ -105,7 +116,7 @@ class KernelProgram:
         self.checks_interior = any(each.checks_interior for each in summaries)
         self._classify_buffers()
         self.layout = ArgumentLayout(
-            self.rank, buffers, self.written, self.scalars, self.results, found
+            self.rank, buffers, self.written, self.scalars, self.results, found, lengths
         )
         if (total := self.layout.total_words) > MAX_WORDS:
             raise KernelError(
@@ -135,7 +146,7 @@ class KernelProgram:
         return any(isinstance(each, Access) and each.memory.space == "local" for each in steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return program, (self.parts, self.buffers, self.found)
+        return program, (self.parts, self.buffers, self.found, self.constants)
 
     @cached_property
     def _numberings(self) -> list[tuple[Summary, partial[int]]]:
@@ -247,11 +258,17 @@ class KernelProgram:
         return bool(self.strip) and strips_pay(self.strip, self.item_cost(values))
 
     def source(self, target: Target, chained: bool = False) -> str:
-        model, size = launch_model(target), self.group_size
+        model = launch_model(target)
+        return self.entry_point().source(model, chained, *self.work(self.strip * model.runs_strips))
+
+    def entry_point(self) -> EntryPoint:
+        size, words = self.group_size, self.layout.words
+        if self.constants:
+            pairs = zip(words, self.constants, strict=True)
+            words = [word._replace(constant=value) for word, value in pairs]
         launch = f"launch_groups<{size}>" if size else "launch_items"
         threads, space = size or most_threads(bool(self.results)), f"IndexSpace<{self.rank}>"
-        entry = EntryPoint(self.entry, launch, space, self.layout.words, threads, bool(size))
-        return entry.source(model, chained, *self.work(self.strip if model.runs_strips else 0))
+        return EntryPoint(self.entry, launch, space, words, threads, bool(size))
 
     def work(self, strip: int) -> tuple[list[str], list[str]]:
         """Each distinct kernel's functions, and the methods of `Work`, which call them in order."""

@@ -105,21 +105,26 @@ AB_INLINE bool arrives_last(u32* counter, u32 blocks) {
   return last;
 }
 
+// Gives true in the one thread that may run the launch's tails. With reducers that is the thread
+// which has stored their results, after every item. Otherwise it is the first of the last block.
 template <class Work, class State>
-AB_INLINE void fold_grid(State state, const Work& work, const LaunchContext& context) {
+AB_INLINE bool fold_grid(State state, const Work& work, const LaunchContext& context) {
   using Reducer = typename Work::Reducer;
   if constexpr (reduces<Reducer>) {
     state = fold_block<Reducer>(state);
     if (gridDim.x > 1) {
       State* partials = context.partials<State>();
       if (threadIdx.x == 0) partials[blockIdx.x] = state;
-      if (!arrives_last(context.counters(), gridDim.x)) return;
+      if (!arrives_last(context.counters(), gridDim.x)) return false;
       state = Reducer::identity();
       for (u32 block = threadIdx.x; block < gridDim.x; block += blockDim.x)
         state = Reducer::fold(state, load_uncached(partials + block));
       state = fold_block<Reducer>(state);
     }
     if (threadIdx.x == 0) work.finish(state);
+    return threadIdx.x == 0;
+  } else {
+    return threadIdx.x == 0 && blockIdx.x == gridDim.x - 1;
   }
 }
 
@@ -167,8 +172,8 @@ AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 fir
 }
 
 template <class Work, int Rank>
-AB_INLINE void launch_items(const IndexSpace<Rank>& space, const Work& work, const LaunchContext& context) {
-  if (context.halted(blockIdx.x == 0 && threadIdx.x == 0)) return;
+AB_INLINE bool launch_items(const IndexSpace<Rank>& space, const Work& work, const LaunchContext& context) {
+  if (const bool leader = blockIdx.x == 0 && threadIdx.x == 0; context.halted(leader)) return leader;
   const i64 items = space.grid.count();
   auto state = Work::Reducer::identity();
   u32 worst = 0;
@@ -184,7 +189,7 @@ AB_INLINE void launch_items(const IndexSpace<Rank>& space, const Work& work, con
       worst = greater(worst, run_grain(space, work, first, state));
   }
   context.report(worst);
-  fold_grid(state, work, context);
+  return fold_grid(state, work, context);
 }
 
 template <int Size, class Work>

@@ -15,8 +15,9 @@ from runtime.language.codegen.launch.thread_blocks import ThreadBlocks
 LaunchModel = ThreadBlocks | HostChunks
 
 
-def launch_model(target: Target) -> LaunchModel:
-    return _model(target.thread_blocks, target.processors)
+def launch_model(target: Target, crowding: int = 1) -> LaunchModel:
+    """`crowding` is the number of launches of this size among which the device is shared."""
+    return _model(target.thread_blocks, target.processors // crowding or 1)
 
 
 @cache

@@ -30,6 +30,21 @@ class TileShape(NamedTuple):
     least_span: int
 
 
+class Tails(NamedTuple):
+    """The one-item kernels that a launch runs last.
+
+    Their words come before the launch's own, and their contexts after its context. `calls` are
+    statements that name each word `w` and its place among all those.
+    """
+
+    types: Sequence[str]
+    context_types: Sequence[str]
+    calls: Sequence[str]
+
+
+NO_TAILS = Tails((), (), ())
+
+
 def parameters(types: Sequence[str]) -> str:
     return ", ".join(f"{type} w{number}" for number, type in enumerate(types))
 

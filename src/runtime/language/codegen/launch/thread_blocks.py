@@ -8,8 +8,10 @@ from typing import NamedTuple
 from runtime.backends.interface import Dim3
 from runtime.language.codegen.launch.geometry import (
     AXIS_BLOCK,
+    NO_TAILS,
     WARP,
     Geometry,
+    Tails,
     TileShape,
     parameters,
     power_of_two,
@@ -75,17 +77,36 @@ class ThreadBlocks(NamedTuple):
 
     def may_restrict(self, shared: bool, chained: bool) -> bool:
         """Whether a pointer can be `__restrict__`. `shared`: a work group writes through it."""
-        # The compiler could move a load above a barrier, or above the wait for the previous kernel.
-        return not (shared or chained)
+        return not shared  # or the compiler could move a load above a barrier
 
     def entry_point(
-        self, name: str, types: Sequence[str], launch: str, call: str, threads: int, chained: bool
+        self,
+        name: str,
+        types: Sequence[str],
+        launch: str,
+        call: str,
+        threads: int,
+        chained: bool,
+        tails: Tails = NO_TAILS,
     ) -> list[str]:
-        """The function `name`. It takes words `w0`, `w1`, ... and calls `launch(call)`."""
+        """The function `name`. It takes words `w0`, `w1`, ... and calls `launch(call)`.
+
+        A `chained` one takes one more word, the address of its gate. See `Program.source`.
+        """
+        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
+        if not (chained or tails.calls):
+            return [head, f"    {parameters(types)}) {{", f"  {launch}({call});", "}"]
+        plain = [type.removesuffix(" __restrict__") for type in types]
+        words = [*tails.types, *plain, *tails.context_types, *["const bool*"] * chained]
+        own = ", ".join(f"w{len(tails.types) + number}" for number in range(len(types)))
+        gate = f"w{len(words) - 1}"
+        run = [f"if (!run({own})) return;", *tails.calls] if tails.calls else [f"run({own});"]
+        start = ["join_chain();", f"if ({gate} && !*{gate}) return;"] * chained
         return [
-            f'extern "C" __global__ void __launch_bounds__({threads}) {name}(',
-            f"    {parameters(types)}) {{",
-            *(["  join_chain();"] * chained),
-            f"  {launch}({call});",
+            "// A separate function, so that what __restrict__ promises holds only while it runs.",
+            f"AB_INLINE auto run({parameters(types)}) {{ return {launch}({call}); }}",
+            head,
+            f"    {parameters(words)}) {{",
+            *(f"  {line}" for line in (*start, *run)),
             "}",
         ]

@@ -1,0 +1,43 @@
+"""Tell each kernel how much work runs beside it, which decides how it is best launched."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import Counter
+from typing import cast
+
+from runtime import RunCommand
+from runtime.lowlevel import KernelCommand
+from scheduler.ir.dag import Dag, map_bodies
+
+
+def items(command: RunCommand) -> int:
+    """The most items in a fusable kernel's launch, or the elements of another's largest buffer."""
+    if command.fusable:
+        return cast(KernelCommand, command).items
+    return max(
+        [math.prod(each.layout().shape) for each in command.reads + command.writes], default=1
+    )
+
+
+def widths(dag: Dag) -> list[int]:
+    """For each node, the items of all the launches that are as deep in the DAG as it is."""
+    depths: list[int] = []
+    totals: Counter[int] = Counter()
+    for _, command, after, _ in dag:
+        size = items(command) if command and command.guardable else 0
+        depths.append(depth := max([depths[each] for each in after], default=0) + (size > 1))
+        totals[depth] += size
+    return [totals[depth] for depth in depths]
+
+
+def note_crowding(dag: Dag) -> Dag:
+    """Launches that share the device each take fewer threads, with more items to a thread."""
+    result = list(map_bodies(dag, note_crowding))
+    for index, (node, width) in enumerate(zip(result, widths(result), strict=True)):
+        if node.command and node.command.fusable and 1 < (own := items(node.command)) <= width // 2:
+            kernel = copy.copy(cast(KernelCommand, node.command))
+            kernel.crowding = width // own
+            result[index] = node._replace(command=kernel)
+    return result

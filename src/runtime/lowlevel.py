@@ -14,6 +14,7 @@ from runtime.device.stacking import stack
 from runtime.device.transfer import copy_of
 from runtime.device.values import Converter
 from runtime.errors import install_hint
+from runtime.kernels.fixing import fix_words
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.kernels.reducers import finite_scalar
@@ -69,6 +70,7 @@ __all__ = [
     "concurrency",
     "copy_of",
     "finite_scalar",
+    "fix_words",
     "found_rows",
     "fuse",
     "install_hint",

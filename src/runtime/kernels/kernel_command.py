@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from runtime.language.codegen.arguments import (
 )
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.geometry import STATE_BYTES, WARP
-from runtime.language.codegen.program import Constants, KernelProgram
+from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
 from runtime.language.tree import Index
 from runtime.limits import MAX_GROUP_SIZE, MAX_WORDS
@@ -279,23 +278,6 @@ class KernelCommand(LaunchCommand):
         return KernelCommand(
             self.program, self.shape, buffers, self.scalars, results, self.if_empty
         )
-
-    def shape_words(self, target: Target) -> Constants:
-        """The values of the words that only its shapes decide. It must have no `variables`."""
-        words = self.bind(target, lambda storage: 0, MAXIMA).words
-        values = memoryview(words).cast("q")
-        return tuple(
-            [
-                v if w.is_shape else None
-                for w, v in zip(self.program.layout.words, values, strict=True)
-            ]
-        )
-
-    def with_constants(self, constants: Constants) -> KernelCommand:
-        """The command, with some of its `shape_words` compiled in."""
-        fixed, (parts, buffers) = copy.copy(self), (self.program.parts, self.program.buffers)
-        fixed.program = program_of(parts, buffers, None, constants)
-        return fixed
 
     def resolved(self, sizes: Sizes) -> tuple[list[int], list[Any], list[Layout], list[Any]]:
         """The extent, the scalars and the layouts at these sizes, and the program's `values`."""

@@ -46,10 +46,11 @@ def loop_test(
     elif first or not again:  # a condition keeps its value
         steer(answer, again)
     if first or not again:
-        for k in range(MAX_UNROLLED):
-            if k < len(gates):
-                # The pass that is ending keeps its gate open, since some of it may be yet to run.
-                gates[k] = done % 2 == 1 if k == 0 else first or k <= (done - 1) % len(gates)
+        gates[0] = done % 2 == 1
+        # The pass that is ending keeps its gate open, since some of it may be yet to run.
+        ending = (done - 1) % len(gates)
+        for k in range(1, len(gates)):
+            gates[k] = k <= ending
     if braked or stop != 0:
         # Out of range on purpose: that is how a kernel fails, and stops what depends on it.
         brake[1] = 1

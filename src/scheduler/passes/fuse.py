@@ -57,6 +57,7 @@ class _Group:
     """If so, it cannot share a launch with a kernel that may fail, which must prevent the write."""
     has_successor: bool = False
     profile: FusionProfile | None = None
+    is_lone_reduction: bool = False
     merged_into: _Group | None = None
 
     def current(self) -> _Group:
@@ -192,7 +193,7 @@ def _is_worth_sharing(buffer: Buffer, kernel: KernelCommand, item_cost: float) -
 
 def _describe(group: _Group, command: KernelCommand, target: Target) -> None:
     group.may_fail, group.writes_array = command.may_fail, _writes_array(command)
-    group.profile = command.fusion_profile(target)
+    group.profile, group.is_lone_reduction = command.fusion_profile(target), bool(command.results)
     for buffers, written in ((command.reads, False), (command.writes, True)):
         for buffer in buffers:
             use = _Use(buffer, command.pointwise(buffer), written)
@@ -231,6 +232,7 @@ def _combine(first: _Group, second: _Group, users: Mapping[Storage, int]) -> _Gr
     """The two as one group, or None if they cannot share a launch. Neither is changed."""
     assert first.profile and second.profile
     most = MAX_CHECKED_PARTS if first.profile.checked or second.profile.checked else MAX_PARTS
+    most += second.is_lone_reduction  # or else the launch would store all that it reduces
     if (
         len(first.members) + len(second.members) > most
         or first.cost + second.cost > _MAX_ITEM_COST

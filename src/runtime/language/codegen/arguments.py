@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runtime.language.codegen.emit import stored_type, value_type
 from runtime.language.codegen.launch import LaunchModel
@@ -31,6 +31,11 @@ _View = tuple[Any, Sequence[Any], Sequence[Any], bool]
 """A buffer's address, shape and strides, and whether its last stride is known to be 1."""
 
 
+Known: TypeAlias = int | Literal["short"] | None
+"""What code may assume of a word: its value, that it is from 0 to `SHORT`, or nothing."""
+SHORT = 2**31 - 1
+
+
 class Word(NamedTuple):
     """One parameter of an entry point."""
 
@@ -45,8 +50,7 @@ class Word(NamedTuple):
     """With `length`: it is that pointer, or the index space's word of that name."""
     is_shape: bool = False
     """Whether it is a length or a stride, or follows from those, as a launch's geometry does."""
-    constant: int | None = None
-    """The value that it is sure to have, which the code then uses in its place."""
+    known: Known = None
 
 
 class FoundLengths(NamedTuple):
@@ -109,6 +113,8 @@ def _scalar_words(name: str, type: Type, length: int | None) -> list[Word]:
     member = f"{value_type(type)} {name}"
     if type.kind == "c":  # its two float64 parts are packed as one value
         return [Word(member, "f64", each, value_type(type.part)) for each in ("16s", "")]
+    if type.kind == "f" and type.size < 8:  # a GPU is slow to convert from float64
+        return [Word(member, "u64", "f4x", "float_in")]
     word, format = ("f64", "d") if type.kind == "f" else ("i64", "Q" if type.kind == "u" else "q")
     return [Word(member, word, format, value_type(type), length)]
 
@@ -173,8 +179,10 @@ def header(name: str, package: str = "runtime.language.codegen") -> str:
 
 def _true_value(word: Word, name: str, lengths: dict[int | None, str]) -> str:
     """What the parameter `name` stands for. `lengths` has the names of the lengths' pointers."""
-    if word.constant is not None:
-        return f"i64({word.constant}ll)"
+    if isinstance(word.known, int):
+        return f"{word.known}ll"
+    if word.known == "short":
+        return f"i64({name} & {SHORT}ll)"
     if word.length is None or word.role in ("length", "flags"):
         return name
     if word.role == "interior":

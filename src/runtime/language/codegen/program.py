@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from runtime.backends.interface import Target
 from runtime.errors import KernelError
@@ -22,6 +22,7 @@ from runtime.language.codegen.arguments import (
     BufferParameter,
     EntryPoint,
     FoundLengths,
+    Known,
 )
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.thread_blocks import most_threads
@@ -31,9 +32,6 @@ from runtime.limits import MAX_WORDS
 from runtime.model.size import Size
 
 _SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
-
-Constants: TypeAlias = tuple[int | None, ...]
-"""For each of a program's words, the value that is compiled in, or None. Empty if it has none."""
 
 
 class Part(NamedTuple):
@@ -71,13 +69,16 @@ def program(
     parts: tuple[Part, ...],
     buffers: tuple[BufferParameter, ...],
     found: FoundLengths | None = None,
-    constants: Constants = (),
+    known: tuple[Known, ...] = (),
 ) -> KernelProgram:
-    """Equal programs are one object, so that each is compiled and loaded once."""
+    """Equal programs are one object, so that each is compiled and loaded once.
+
+    `known` has an entry for each word. If given, every launch must have at most `SHORT` items.
+    """
     kernels = [(part.summary.key, part.buffers) for part in parts]
-    key = hashlib.sha256(repr((kernels, buffers, found, constants)).encode()).hexdigest()
+    key = hashlib.sha256(repr((kernels, buffers, found, known)).encode()).hexdigest()
     return _interned.get(key) or _interned.setdefault(
-        key, KernelProgram(parts, buffers, found, constants)
+        key, KernelProgram(parts, buffers, found, known)
     )
 
 
@@ -93,9 +94,9 @@ class KernelProgram:
         parts: tuple[Part, ...],
         buffers: tuple[BufferParameter, ...],
         found: FoundLengths | None,
-        constants: Constants,
+        known: tuple[Known, ...],
     ) -> None:
-        self.parts, self.buffers, self.found, self.constants = parts, buffers, found, constants
+        self.parts, self.buffers, self.found, self.known = parts, buffers, found, known
         summaries = [part.summary for part in parts]
         kernel = summaries[0].kernel
         self.names = tuple(each.kernel.name for each in summaries)
@@ -146,7 +147,7 @@ class KernelProgram:
         return any(isinstance(each, Access) and each.memory.space == "local" for each in steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return program, (self.parts, self.buffers, self.found, self.constants)
+        return program, (self.parts, self.buffers, self.found, self.known)
 
     @cached_property
     def _numberings(self) -> list[tuple[Summary, partial[int]]]:
@@ -263,11 +264,13 @@ class KernelProgram:
 
     def entry_point(self) -> EntryPoint:
         size, words = self.group_size, self.layout.words
-        if self.constants:
-            pairs = zip(words, self.constants, strict=True)
-            words = [word._replace(constant=value) for word, value in pairs]
+        if self.known:
+            pairs = zip(words, self.known, strict=True)
+            words = [word._replace(known=value) for word, value in pairs]
         launch = f"launch_groups<{size}>" if size else "launch_items"
-        threads, space = size or most_threads(bool(self.results)), f"IndexSpace<{self.rank}>"
+        fixed = self.known and all(isinstance(each, int) for each in self.known[1 : self.rank])
+        space = f"IndexSpace<{self.rank}{', true' * bool(fixed)}>"
+        threads = size or most_threads(bool(self.results))
         return EntryPoint(self.entry, launch, space, words, threads, bool(size))
 
     def work(self, strip: int) -> tuple[list[str], list[str]]:

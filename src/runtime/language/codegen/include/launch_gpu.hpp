@@ -137,9 +137,10 @@ AB_INLINE u32 run_item(const Work& work, const Index<Rank>& index, i64 flat, Sta
 
 // A warp takes `grain` runs of 32 items, starting at `first`, and this runs one thread's item of
 // each. The three loops differ in speed only: all take the items in the same order.
-template <class Work, int Rank, class State>
-AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 first, State& state) {
-  const i64 items = space.grid.count(), own = first + threadIdx.x % WARP;
+template <class Work, int Rank, bool Fixed, class Count, class State>
+AB_INLINE u32 run_grain(const IndexSpace<Rank, Fixed>& space, const Work& work, Count first,
+                        State& state) {
+  const Count items = space.grid.count(), own = first + threadIdx.x % WARP;
   const bool unchecked = space.flags & ALL_UNCHECKED;
   u32 worst = 0;
   if (Work::SMALL && space.grain == UNROLL) {
@@ -151,7 +152,7 @@ AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 fir
         worst = greater(worst, run_item<INTERIOR>(work, index, own + k * WARP, state));
       return worst;
     }
-    if (Rank > 1 && unchecked && first + WARP * UNROLL <= items && !(items >> 32)) {
+    if (Rank > 1 && unchecked && first + WARP * UNROLL <= items && space.grid.is_short()) {
 #pragma unroll
       for (u32 k = 0, flat = u32(own); k < UNROLL; ++k, flat += WARP)
         worst =
@@ -159,9 +160,9 @@ AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 fir
       return worst;
     }
   }
-  const i64 end = lesser(items, first + WARP * space.grain);
+  const Count end = lesser(items, first + WARP * Count(space.grain));
 #pragma unroll 1
-  for (i64 flat = own; flat < end; flat += WARP) {
+  for (Count flat = own; flat < end; flat += WARP) {
     Index<Rank> index = space.grid.unravel(flat);
     const bool interior = Work::HAS_BOUNDARY && space.in_interior(index);
     worst = greater(worst, unchecked  ? run_item<UNCHECKED>(work, index, flat, state)
@@ -171,10 +172,13 @@ AB_INLINE u32 run_grain(const IndexSpace<Rank>& space, const Work& work, i64 fir
   return worst;
 }
 
-template <class Work, int Rank>
-AB_INLINE bool launch_items(const IndexSpace<Rank>& space, const Work& work, const LaunchContext& context) {
-  if (const bool leader = blockIdx.x == 0 && threadIdx.x == 0; context.halted(leader)) return leader;
-  const i64 items = space.grid.count();
+template <class Work, int Rank, bool Fixed>
+AB_INLINE bool launch_items(const IndexSpace<Rank, Fixed>& space, const Work& work,
+                            const LaunchContext& context) {
+  using Count = typename IndexSpace<Rank, Fixed>::Count;
+  const bool leader = blockIdx.x == 0 && threadIdx.x == 0;
+  if (context.halted(leader)) return leader;
+  const Count items = space.grid.count();
   auto state = Work::Reducer::identity();
   u32 worst = 0;
   if (Work::SMALL && space.flags & THREAD_PER_ITEM) {
@@ -184,8 +188,8 @@ AB_INLINE bool launch_items(const IndexSpace<Rank>& space, const Work& work, con
       worst = run_item<UNCHECKED>(work, space.grid.unravel_in(flat), flat, state);
   } else {
     const u32 grain = u32(space.grain), tile = blockDim.x * grain;
-    i64 first = i64(blockIdx.x) * tile + threadIdx.x / WARP * WARP * grain;
-    for (; first < items; first += i64(gridDim.x) * tile)
+    Count first = Count(blockIdx.x) * tile + threadIdx.x / WARP * WARP * grain;
+    for (; first < items; first += Count(gridDim.x) * tile)
       worst = greater(worst, run_grain(space, work, first, state));
   }
   context.report(worst);

@@ -116,17 +116,22 @@ template <class T> AB_INLINE void store(Register<T>& held, Place, T value) { hel
 template <class V> AB_INLINE bool is_register(const V&) { return false; }
 template <class T> AB_INLINE bool is_register(const Register<T>&) { return true; }
 
+// A float32 argument is in the low half of its word.
+AB_INLINE f32 float_in(u64 word) { return bits_as<f32>(u32(word)); }
+
 template <int Rank> struct Index {
   i64 along[Rank];
 };
 
 // A shape, with floor((2^64 - 1) / length) beside each length so that nothing has to divide.
-template <int Rank> struct Grid {
+// A `Fixed` one has fewer than 2^31 items, and its lengths after the first are constants.
+template <int Rank, bool Fixed = false> struct Grid {
+  using Count = typename Either<Fixed, u32, i64>::Type;
   i64 lengths[Rank];
   i64 inverses[Rank];  // to be read as unsigned
 
-  AB_INLINE i64 count() const {
-    i64 product = 1;
+  AB_INLINE Count count() const {
+    Count product = 1;
     for (int axis = 0; axis < Rank; ++axis) product *= lengths[axis];
     return product;
   }
@@ -135,6 +140,11 @@ template <int Rank> struct Grid {
   template <class T> AB_INLINE Index<Rank> unravel_in(T flat) const {
     Index<Rank> index;
     for (int axis = Rank - 1; axis > 0; --axis) {
+      if constexpr (Fixed) {
+        index.along[axis] = flat % T(lengths[axis]);
+        flat /= T(lengths[axis]);
+        continue;
+      }
       const u64 inverse = inverses[axis];
       // The quotient, or one less.
       const T guess = sizeof(T) == 4 ? flat * (inverse >> 32) >> 32 : multiply_high(flat, inverse);
@@ -147,8 +157,10 @@ template <int Rank> struct Grid {
   }
 
   AB_INLINE Index<Rank> unravel(u64 flat) const {
-    return Rank > 1 && !(count() >> 32) ? unravel_in(u32(flat)) : unravel_in(flat);
+    return Rank > 1 && is_short() ? unravel_in(u32(flat)) : unravel_in(flat);
   }
+
+  AB_INLINE bool is_short() const { return !(i64(count()) >> 32); }
 };
 
 // The forms of an item's function: as written; without the checks that were proved before the
@@ -161,8 +173,9 @@ constexpr i64 USE_STRIPS = 4;       // the host gains by running items in lockst
 
 // The items of a launch. The interior is the box from `low` up to `high`. `grain` is the number of
 // items in a chunk on the host, or that a GPU's thread takes at a time.
-template <int Rank> struct IndexSpace {
-  Grid<Rank> grid;
+template <int Rank, bool Fixed = false> struct IndexSpace {
+  using Count = typename Grid<Rank, Fixed>::Count;
+  Grid<Rank, Fixed> grid;
   i64 low[Rank], high[Rank];
   i64 grain, flags;
 

@@ -5,14 +5,20 @@ from typing import NamedTuple
 
 import cli
 import numpy as np
-from numpy.typing import NDArray
 
-from runtime import Runner, Sum, kernel, normal
+from runtime import Runner, Sum, kernel, normal4
 from scheduler import Graph
 
-Floats = NDArray[np.float64]
 RATE = 0.03
 STRIKES = (90.0, 100.0, 110.0, 120.0)
+
+
+class Terms(NamedTuple):
+    """What all the paths of a book share. A path ends at `median * exp(spread * shock)`."""
+
+    median: np.float32
+    spread: np.float32
+    discount: np.float32
 
 
 class Book(NamedTuple):
@@ -22,43 +28,44 @@ class Book(NamedTuple):
     volatility: float
     years: float
 
+    def terms(self):
+        median = self.spot * math.exp((RATE - self.volatility**2 / 2) * self.years)
+        spread, discount = self.volatility * math.sqrt(self.years), math.exp(-RATE * self.years)
+        return Terms(*np.float32([median, spread, discount]))
+
 
 BOOKS = [Book(90.0 + 3 * k, 0.15 + 0.02 * k, 0.5 + 0.25 * k) for k in range(10)]
 
 
 @kernel
 def price(
-    path: int,
-    seed: int,
-    number: int,
-    book: Book,
-    strikes: Floats,
-    paths: int,
-    mean: Sum,
-    mean_square: Sum,
+    i: int, seed: int, number: int, terms: Terms, paths: int, total: Sum, total_square: Sum
 ) -> None:
-    spot, volatility, years = book
+    """Follow four paths. The last item drops those beyond `paths`."""
+    values = squares = np.float32(0)
     # A draw depends only on these three integers, so every back end follows the same paths.
-    shock = volatility * math.sqrt(years) * normal(seed, path, number)
-    final = spot * math.exp((RATE - volatility * volatility / 2) * years + shock)
-    payoff = 0.0
-    for strike in strikes:
-        payoff += max(final - strike, 0.0)
-    value = math.exp(-RATE * years) * payoff
-    mean.combine(value / paths)
-    mean_square.combine(value * value / paths)
+    for k, shock in enumerate(normal4(seed, i, number)):
+        final = terms.median * np.exp(terms.spread * shock)
+        payoff = np.float32(0)
+        for strike in STRIKES:
+            payoff += max(final - strike, 0)
+        value = terms.discount * payoff if 4 * i + k < paths else np.float32(0)
+        values, squares = values + value, squares + value * value
+    total.combine(values)
+    total_square.combine(squares)
 
 
 def build(paths):
     g = Graph()
-    seed, strikes = g.input("seed", (), "int64"), g.constant(STRIKES)
-    values, squares = (g.zeros(len(BOOKS), "float64") for _ in range(2))
+    seed = g.input("seed", (), "int64")
+    totals, squares = (g.zeros(len(BOOKS), "float32") for _ in range(2))
     for k, book in enumerate(BOOKS):
         # Each book writes its own elements, so no edge joins one to another.
-        sums = Sum(values[k]), Sum(squares[k])
-        g.add(price.command(paths, seed, k, book, strikes, paths, *sums), name=f"book {k}")
+        sums = Sum(totals[k]), Sum(squares[k])
+        g.add(price.command(-(-paths // 4), seed, k, book.terms(), paths, *sums), name=f"book {k}")
+    values = totals / paths
     g.output("values", values)
-    g.output("errors", np.sqrt(np.maximum(squares - values**2, 0) / paths))
+    g.output("errors", np.sqrt(np.maximum(squares / paths - values**2, 0) / paths))
     g.output("total", values.sum())
     return g
 

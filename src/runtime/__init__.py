@@ -12,7 +12,7 @@ from runtime.kernels.primitives import copy, fill, reduce
 from runtime.kernels.raw_kernel import RawKernel
 from runtime.kernels.reducers import ArgMax, ArgMin, Max, Min, Prod, Reducer, Sum, reducer
 from runtime.language.intrinsics import Group, atomic_add, atomic_max, atomic_min
-from runtime.language.random import normal, uniform
+from runtime.language.random import normal, normal4, uniform, uniform4
 from runtime.model.buffer import Buffer
 from runtime.model.command import RunCommand
 from runtime.model.opaque import read, write
@@ -65,6 +65,7 @@ __all__ = [
     "host_task",
     "kernel",
     "normal",
+    "normal4",
     "prefetch",
     "read",
     "reduce",
@@ -72,5 +73,6 @@ __all__ = [
     "stream_task",
     "torch_task",
     "uniform",
+    "uniform4",
     "write",
 ]

@@ -9,9 +9,22 @@ import math
 import operator
 from typing import SupportsIndex, TypeAlias
 
+import numpy as np
+
 _Words: TypeAlias = tuple[int, int, int, int]
+_Four: TypeAlias = tuple[np.float32, np.float32, np.float32, np.float32]
 _WORD = 0xFFFFFFFF
-_NORMAL = 1 << 31  # in the counter's last word, so that `normal` and `uniform` share no bits
+# Each function flips its own bits at the top of the counter. So no two of them share a counter,
+# for draws from -2^61 up to 2^61.
+_UNIFORM, _UNIFORM4, _NORMAL, _NORMAL4 = 0, 1 << 30, 2 << 30, 3 << 30
+
+# Chebyshev interpolants as polynomials, highest power first. Each is good to float32's last bit.
+_LOG = (2.8159134, -3.2604234, 2.4100277, -0.3631433, 0.5290952, 0.48687488, 0.667324, 0.9999875, 2.0)
+"""-2 log(1 - x) / x, for x from 0 to 1/2."""
+_SIN = (-0.00019503904, 0.0083320355, -0.16666651, 1.0)
+"""sin(x) / x as a function of x squared, for x within pi / 4 of 0."""
+_COS = (-0.001358578, 0.041655015, -0.49999857, 1.0)
+"""cos(x), likewise."""
 
 
 def philox(counter: _Words, key: tuple[int, int]) -> _Words:
@@ -25,23 +38,74 @@ def philox(counter: _Words, key: tuple[int, int]) -> _Words:
     return a & _WORD, b & _WORD, c & _WORD, d & _WORD
 
 
-def _fractions(
-    seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex, domain: int
-) -> tuple[float, float]:
+def _words(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex, domain: int) -> _Words:
     key, item, number = operator.index(seed), operator.index(index), operator.index(draw)
-    a, b, c, d = philox((item, item >> 32, number, number >> 32 ^ domain), (key, key >> 32))
+    return philox((item, item >> 32, number, number >> 32 ^ domain), (key, key >> 32))
+
+
+def _fractions(words: _Words) -> tuple[float, float]:
+    a, b, c, d = words
     return (a << 21 | b >> 11) * 2.0**-53, (c << 21 | d >> 11) * 2.0**-53
 
 
 def uniform(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> float:
     """A float in [0, 1) that depends only on the three integers."""
-    return _fractions(seed, index, draw, 0)[0]
+    return _fractions(_words(seed, index, draw, _UNIFORM))[0]
 
 
 def normal(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> float:
     """A standard normal deviate that depends only on the three integers."""
-    radius, angle = _fractions(seed, index, draw, _NORMAL)
+    radius, angle = _fractions(_words(seed, index, draw, _NORMAL))
     return math.sqrt(-2.0 * _log(1.0 - radius)) * _sin(math.pi * (angle - 0.5))
+
+
+def uniform4(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> _Four:
+    """Four independent float32 values in [0, 1), for about the cost of one `uniform`."""
+    a, b, c, d = _words(seed, index, draw, _UNIFORM4)
+    return _fraction(a), _fraction(b), _fraction(c), _fraction(d)
+
+
+def normal4(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> _Four:
+    """Four independent standard normal float32 values, for about the cost of one `normal`."""
+    a, b, c, d = _words(seed, index, draw, _NORMAL4)
+    (first, second), (third, fourth) = _box_muller(a, b), _box_muller(c, d)
+    return first, second, third, fourth
+
+
+def _fraction(word: int) -> np.float32:
+    return np.float32(np.int32(word >> 8)) * 2.0**-24  # more bits could round up to 1
+
+
+def _box_muller(first: int, second: int) -> tuple[np.float32, np.float32]:
+    """Two normal deviates from two words.
+
+    The top 31 bits of each give a radius and an angle within a quarter of the circle. Their lowest
+    bits say which quarter. Setting those bits gives the middle of each step, which is never 0.
+    """
+    low, high = np.uint32(first), np.uint32(second)
+    radius = np.sqrt(_minus_twice_log(np.float32(low | 1) * 2.0**-32))
+    radius = -radius if low & 1 else radius
+    angle = np.float32(np.int32(high | 1)) * (math.pi / 4 * 2.0**-31)
+    x = radius * _polynomial(_COS, angle * angle)
+    y = radius * _polynomial(_SIN, angle * angle) * angle
+    return (y, x) if high & 1 else (x, y)
+
+
+def _minus_twice_log(x: np.float32) -> np.float32:
+    """For x in [2^-32, 1], which is first doubled until it is at least 1/2."""
+    doublings = np.float32(0)
+    for count, factor in ((16, 2.0**16), (8, 2.0**8), (4, 2.0**4), (2, 2.0**2), (1, 2.0)):
+        small = x < 1 / factor
+        doublings = doublings + count if small else doublings
+        x = x * factor if small else x
+    return (1 - x) * _polynomial(_LOG, 1 - x) + doublings * (2 * 0.6931471805599453)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: np.float32) -> np.float32:
+    total = np.float32(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
 
 
 def _log(x: float) -> float:

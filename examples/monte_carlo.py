@@ -48,7 +48,7 @@ def price(
         final = terms.median * np.exp(terms.spread * shock)
         payoff = np.float32(0)
         for strike in STRIKES:
-            payoff += max(final - strike, 0)
+            payoff += max(0, final - strike)
         value = terms.discount * payoff if 4 * i + k < paths else np.float32(0)
         values, squares = values + value, squares + value * value
     total.combine(values)

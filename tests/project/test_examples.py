@@ -19,6 +19,7 @@ from PIL import Image
 from scipy import ndimage, signal, special, stats
 from support import ROOT, same
 
+from runtime import normal4
 from scheduler import Graph
 
 sys.path.insert(0, str(ROOT / "examples"))
@@ -295,6 +296,19 @@ async def test_monte_carlo_agrees_with_black_scholes(runner):
     assert (abs(result["values"] - wanted) < 4 * result["errors"]).all()
     assert (result["errors"] < 3 * wanted / np.sqrt(paths)).all()
     assert result["total"] == pytest.approx(result["values"].sum())
+
+
+@pytest.mark.parametrize("paths", [1, 2, 3, 4, 5, 1023])
+async def test_monte_carlo_follows_exactly_the_paths_asked_for(runner, paths):
+    result = await monte_carlo.build(paths).run(runner, seed=5)
+    for k, (spot, volatility, years) in enumerate(monte_carlo.BOOKS):
+        shocks = np.float64([normal4(5, i, k) for i in range(paths // 4 + 1)]).ravel()[:paths]
+        drift = (monte_carlo.RATE - volatility**2 / 2) * years
+        finals = spot * np.exp(drift + volatility * np.sqrt(years) * shocks)
+        payoffs = np.maximum(finals[:, None] - monte_carlo.STRIKES, 0).sum(axis=1)
+        values = np.exp(-monte_carlo.RATE * years) * payoffs
+        wanted = pytest.approx([values.mean(), values.std() / np.sqrt(paths)], rel=1e-4, abs=1e-4)
+        assert [result["values"][k], result["errors"][k]] == wanted
 
 
 async def test_nearest_neighbours_agree_with_numpy_at_every_batch_size(runner):

@@ -19,7 +19,17 @@ _WORD = 0xFFFFFFFF
 _UNIFORM, _UNIFORM4, _NORMAL, _NORMAL4 = 0, 1 << 30, 2 << 30, 3 << 30
 
 # Chebyshev interpolants as polynomials, highest power first. Each is good to float32's last bit.
-_LOG = (2.8159134, -3.2604234, 2.4100277, -0.3631433, 0.5290952, 0.48687488, 0.667324, 0.9999875, 2.0)
+_LOG = (
+    2.8159134,
+    -3.2604234,
+    2.4100277,
+    -0.3631433,
+    0.5290952,
+    0.48687488,
+    0.667324,
+    0.9999875,
+    2.0,
+)
 """-2 log(1 - x) / x, for x from 0 to 1/2."""
 _SIN = (-0.00019503904, 0.0083320355, -0.16666651, 1.0)
 """sin(x) / x as a function of x squared, for x within pi / 4 of 0."""
@@ -77,18 +87,18 @@ def _fraction(word: int) -> np.float32:
 
 
 def _box_muller(first: int, second: int) -> tuple[np.float32, np.float32]:
-    """Two normal deviates from two words.
+    """Two normal deviates, from one word for a radius and one for an angle.
 
-    The top 31 bits of each give a radius and an angle within a quarter of the circle. Their lowest
-    bits say which quarter. Setting those bits gives the middle of each step, which is never 0.
+    The angle's top two bits pick a quarter of the circle, and the rest a place within it. Setting
+    the lowest bit of each number gives the middle of its step, which is never 0.
     """
-    low, high = np.uint32(first), np.uint32(second)
-    radius = np.sqrt(_minus_twice_log(np.float32(low | 1) * 2.0**-32))
-    radius = -radius if low & 1 else radius
-    angle = np.float32(np.int32(high | 1)) * (math.pi / 4 * 2.0**-31)
+    radius = np.sqrt(_minus_twice_log(np.float32(np.uint32(first) | 1) * 2.0**-32))
+    turn = np.uint32(second)
+    radius = -radius if np.int32(turn) < 0 else radius
+    angle = np.float32(np.int32(turn << 2 | 2)) * (math.pi / 4 * 2.0**-31)
     x = radius * _polynomial(_COS, angle * angle)
     y = radius * _polynomial(_SIN, angle * angle) * angle
-    return (y, x) if high & 1 else (x, y)
+    return (y, x) if np.int32(turn << 1) < 0 else (x, y)
 
 
 def _minus_twice_log(x: np.float32) -> np.float32:

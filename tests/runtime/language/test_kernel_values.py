@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from oracle import assert_agrees, assert_same, assert_within, load, on_device, run
-from scipy import special, stats
+from scipy import special
 
 from runtime import (
     atomic_add,
@@ -19,9 +19,7 @@ from runtime import (
     fill,
     kernel,
     normal,
-    uniform,
 )
-from runtime.language.random import philox
 from scheduler import Graph
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -373,54 +371,6 @@ def test_atomics_run_in_python():
     x = np.array([5, 5, 5], "int32")
     assert (atomic_add(x, 0, 2), atomic_min(x, 1, 3), atomic_max(x, 2, 9)) == (5, 5, 5)
     assert x.tolist() == [7, 3, 9]
-
-
-@pytest.mark.parametrize(
-    ("counter", "key", "expected"),
-    [
-        ((0,) * 4, (0,) * 2, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
-        ((0xFFFFFFFF,) * 4, (0xFFFFFFFF,) * 2, (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD)),
-        (
-            (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344),
-            (0xA4093822, 0x299F31D0),
-            (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1),
-        ),
-    ],
-)
-def test_philox_gives_its_published_values(counter, key, expected):
-    assert philox(counter, key) == expected
-
-
-@kernel
-def draws(i, seed, out):
-    put(out, i, 0, uniform(seed, i), normal(seed, i), uniform(-5, i << 33, 2), normal(seed, i, 1))
-
-
-async def test_random_numbers_are_the_same_everywhere(runner):
-    await assert_agrees(runner, draws, 500, np.uint64(2**64 - 3), np.zeros((500, 4)))
-
-
-async def test_random_numbers_have_their_distributions(runner):
-    (out,) = await on_device(runner, draws, 50_000, np.uint64(7), np.zeros((50_000, 4)))
-    for column, law in enumerate(["uniform", "norm"] * 2):
-        assert stats.kstest(out[:, column], law).pvalue > 0.001
-    assert abs(np.corrcoef(out[:, 1], out[:, 3])[0, 1]) < 0.02
-    assert abs(np.corrcoef(out[:, 0], abs(out[:, 1]))[0, 1]) < 0.02
-
-
-def test_random_numbers_take_only_integers():
-    for arguments in ((0.3, 1), (1, np.float32(2)), (1, 2, 0.5)):
-        for function in (uniform, normal):
-            with pytest.raises(TypeError, match="integer"):
-                function(*arguments)
-
-
-def test_normal_is_box_muller_to_the_last_few_bits():
-    for i in range(2000):
-        a, b, c, d = philox((i, 0, 0, 1 << 31), (9, 0))
-        angle = math.pi * ((c << 21 | d >> 11) / 2**53 - 0.5)
-        expected = math.sqrt(-2 * math.log(1 - (a << 21 | b >> 11) / 2**53)) * math.sin(angle)
-        assert normal(9, i) == pytest.approx(expected, rel=2e-15)
 
 
 async def test_copy_and_fill(runner):

@@ -24,6 +24,7 @@ async def main(options):
             options.markdown.write_text(f"{heading}\n\n{report.tables(rows, 'github')}\n")
     print(heading, report.tables(rows, "simple"), sep="\n\n")
     report.draw(rows, options.chart)
+    report.draw([row for row in rows if row.headline], options.headline_chart, labelled=True)
     if wrong := [row.work for row in rows if row.broken]:
         raise ValueError(f"failed, or answers differ: {'; '.join(wrong)}")
 
@@ -40,4 +41,7 @@ parser.add_argument(
 parser.add_argument("--quick", action="store_true", help="tiny sizes: checks answers, not speed")
 parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write the tables there")
 parser.add_argument("--chart", type=Path, default="benchmarks.svg", metavar="FILE")
+parser.add_argument(
+    "--headline-chart", type=Path, default="benchmarks-headlines.svg", metavar="FILE"
+)
 cli.run(main, parser)

@@ -17,10 +17,12 @@ import numpy as np
 
 from benchmarks import ROOT
 from benchmarks.peers import LIBRARIES, NAMES, ours, suits, usual
+from benchmarks.replay import bare_replay
 from runtime import Array, Runner
 from scheduler import Graph
 
 OURS = "anabranch"
+GRAPH_ALONE = f"{OURS}, its graph alone"
 SECONDS = 0.1  # of timing for each entry, unless the fewest samples take longer
 FEWEST_SAMPLES = 5
 COMPARED_VALUES = 1 << 20
@@ -50,10 +52,21 @@ class Target(NamedTuple):
 class Row:
     """One piece of work at one size. Every contestant must give the answer that the first gave."""
 
-    def __init__(self, bench, work, size=None, unit="µs", per=1, rtol=1e-3, atol=0, output=None):
+    def __init__(
+        self,
+        bench,
+        work,
+        size=None,
+        unit="µs",
+        per=1,
+        rtol=1e-3,
+        atol=0,
+        output=None,
+        headline=False,
+    ):
         self.bench, self.case, self.work, self.size, self.unit = bench, bench.case, work, size, unit
         self.per, self.rtol, self.atol, self.output = per, rtol, atol, output
-        self.entries, self.targets = {}, []
+        self.headline, self.entries, self.targets = headline, {}, []
         self.answer, self.broken = None, False
 
     def record(self, name, value, role="other"):
@@ -96,14 +109,27 @@ class Row:
                 times = await samples(SECONDS, 2 if slow else FEWEST_SAMPLES)
             self.record(name, 1e6 * statistics.median(times) / self.per, role)
 
+    async def compile(self, g, **options):
+        """For a case that calls the plan in a way of its own."""
+        return await g.compile(self.bench.runner, **options)
+
     async def plan(self, g, inputs=None, name=OURS, clients=None, **options):
         """Time `await plan(**inputs)`. The answer is the row's `output`, or else all of them."""
         role = "ours" if name == OURS else "other"
         with self.attempt(name, role):
-            async with await g.compile(self.bench.runner, **options) as plan:
+            async with await self.compile(g, **options) as plan:
                 call = partial(plan, **inputs or {})
                 call = partial(self.crowd, [call] * clients) if clients else call
                 await self.time(name, call, role, self._answer_in)
+                if name == OURS and self.entries[name].value and not clients:
+                    await self._time_graph_alone(plan, await call())
+
+    async def _time_graph_alone(self, plan, outputs):
+        """The graph writes to the memory of `outputs`, which must still hold the answer."""
+        with bare_replay(plan) as replay:
+            if replay:
+                await self.time(GRAPH_ALONE, replay)
+        await self.check(self._answer_in(outputs))
 
     async def stages(self, g, inputs=None):
         """Time the plan without streams, then without replay, then without the passes."""
@@ -218,6 +244,8 @@ class WrongAnswer(Exception):
 class Bench:
     """What a case is given: an open runner, the options, and a place for its rows."""
 
+    row_type = Row
+
     def __init__(self, case, runner, chosen, quick):
         self.case, self.runner, self.quick = case, runner, quick
         self.gpu = runner.policy in ("cuda", "hip")
@@ -230,9 +258,12 @@ class Bench:
         return library.split()[0] in self.chosen and suits(library, self.gpu)
 
     def row(self, work, size=None, **options):
-        """`size` is "small", "medium" or "large" for a row that counts towards the whole suite."""
+        """`size` is "small", "medium" or "large" for a row that counts towards the whole suite.
+
+        The report leads with the dozen that are a `headline`: one for each kind of work.
+        """
         gc.collect()
-        self.rows.append(row := Row(self, work, size, **options))
+        self.rows.append(row := self.row_type(self, work, size, **options))
         return row
 
     def sizes(self, quick, **classes):

@@ -8,7 +8,7 @@ from image_pipeline import COARSE, FINE, SHADE, gaussian
 from numba import njit, prange
 from particles import SOFTENING
 
-ZERO = np.float32(0)
+ZERO, FOUR = np.float32(0), np.float32(4)
 BOOKS, STRIKES, RATE = np.array(monte_carlo.BOOKS), monte_carlo.STRIKES, monte_carlo.RATE
 WEIGHTS = tuple(gaussian(sigma) for sigma in (FINE, COARSE, SHADE))
 BLOCK = 256  # values that a loop keeps in cache, so that its inner loop can be vectorised
@@ -75,9 +75,8 @@ def features(x):
 @helper
 def _smoothed_sum(image):
     height, width = image.shape
-    p = np.zeros((height + 2, width + 2), np.float32)
+    p = _padded(image)
     q = np.zeros_like(p)
-    p[1:-1, 1:-1] = image
     for _ in range(8):
         for i in range(height):
             up, row, down, out = p[i], p[i + 1], p[i + 2], q[i + 1]
@@ -132,13 +131,51 @@ def conjugate_gradient(b, limit):
     return x.sum()
 
 
-def prices(paths):
+@helper
+def _padded(u):
+    wide = np.zeros((u.shape[0] + 2, u.shape[1] + 2), np.float32)
+    wide[1:-1, 1:-1] = u
+    return wide
+
+
+@helper
+def _curvature(u, i, j):
+    """Of the padded `u`, at the place that was `i, j` before it was padded."""
+    return u[i, j + 1] + u[i + 2, j + 1] + u[i + 1, j] + u[i + 1, j + 2] - FOUR * u[i + 1, j + 1]
+
+
+def heat(start, steps):
+    u, after = _padded(start), _padded(start)
+    for _ in range(steps[0]):
+        for row in prange(len(start)):
+            i = np.int64(row)
+            for j in range(start.shape[1]):
+                after[i + 1, j + 1] = u[i + 1, j + 1] + np.float32(0.2) * _curvature(u, i, j)
+        u, after = after, u
+    return u[1:-1, 1:-1]
+
+
+def waves(start, steps):
+    u, other = _padded(start), _padded(start)
+    for _ in range(steps[0]):
+        for row in prange(len(start)):
+            i = np.int64(row)
+            for j in range(start.shape[1]):
+                now, before = u[i + 1, j + 1], other[i + 1, j + 1]
+                other[i + 1, j + 1] = now + now - before + _curvature(u, i, j) / FOUR
+        u, other = other, u
+    return u[1:-1, 1:-1]
+
+
+def prices(paths, generators):
     out = np.empty(len(BOOKS))
     for book in prange(len(BOOKS)):
         spot, volatility, years = BOOKS[book]
         drift, spread, payoff = (RATE - volatility**2 / 2) * years, volatility * years**0.5, 0.0
+        generator = generators[np.int64(book)]
         for _ in range(paths[0]):
-            final = spot * math.exp(drift + spread * np.random.standard_normal())
+            shock = generator.standard_normal(dtype=np.float32)
+            final = spot * np.exp(np.float32(drift + spread * shock))
             for strike in STRIKES:
                 payoff += max(final - strike, 0.0)
         out[book] = math.exp(-RATE * years) * payoff / paths[0]

@@ -30,6 +30,10 @@ class Work(NamedTuple):
     """Whether the result is brought to the host."""
     iterates: bool = False
     """Whether it calls `xp.iterate`, whose step is then what PyTorch compiles and captures."""
+    repeats: bool = False
+    """Whether it calls `xp.repeat`. PyTorch then compiles the step, and captures all the steps."""
+    generators: int = 0
+    """How many random generators its `loops` take, as a tuple after the arrays."""
 
 
 @dataclass
@@ -75,7 +79,7 @@ def _namespace(module, **particular):
     xp = ModuleType("xp")  # which torch.compile sees through
     vars(xp).update({name: getattr(module, name) for name in _SHARED})
     xp.axpy = lambda a, x, y, out: a * x + y
-    xp.iterate = _iterate
+    xp.iterate, xp.repeat = _iterate, _repeat
     vars(xp).update(particular)
     return xp
 
@@ -87,6 +91,17 @@ def _iterate(step, state, limit):
             break
         state = step(*state)
     return state
+
+
+def _repeat(step, state, count):
+    for _ in range(count):
+        state = step(*state)
+    return state
+
+
+def _generator(seed):
+    """The fastest that NumPy has."""
+    return np.random.Generator(np.random.SFC64(seed))
 
 
 def _by_slices(extend):
@@ -104,8 +119,8 @@ def _by_slices(extend):
     return correlate
 
 
-def _like_numpy(module, ndimage):
-    generator, weights = module.random.default_rng(0), cache(module.array)
+def _like_numpy(module, ndimage, generator):
+    weights = cache(module.array)
     return _namespace(
         module,
         pad=lambda a: module.pad(a, 1),
@@ -114,7 +129,7 @@ def _like_numpy(module, ndimage):
         ),
         axpy=lambda a, x, y, out: module.add(module.multiply(x, a, out=out), y, out=out),
         bincount=lambda a: module.bincount(a, minlength=256),
-        normal=lambda seed, stream, n: generator.standard_normal(n),
+        normal=lambda seed, stream, n: generator.standard_normal(n, dtype=np.float32),
         to_bytes=lambda a: a.astype("uint8"),
         top_k=lambda a, k: (top := module.argpartition(a, -k)[-k:])[module.argsort(-a[top])],
         argsort=lambda a: module.argsort(a, kind="stable"),
@@ -127,6 +142,7 @@ def ours(g):
         np,
         pad=lambda a: np.pad(a, 1),
         iterate=lambda step, state, limit: g.iterate(step, state, lambda *s: s[-1] > 0, limit),
+        repeat=lambda step, state, count: g.iterate(step, state, max_iterations=count),
         top_k=lambda a, k: g.top_k(a, k)[1],
         argsort=np.argsort,
     )
@@ -135,7 +151,7 @@ def ours(g):
 def _numpy(work, gpu):
     from scipy import ndimage
 
-    xp = _like_numpy(np, ndimage)
+    xp = _like_numpy(np, ndimage, _generator(0))
     return lambda: Lane(partial(work.function, xp, *work.uploaded, *work.resident))
 
 
@@ -151,7 +167,10 @@ def _jitted(name, parallel):
 
 
 def _numba(work, gpu, parallel):
-    return lambda: Lane(partial(_jitted(work.loops, parallel), *work.uploaded, *work.resident))
+    arguments = [*work.uploaded, *work.resident]
+    if work.generators:
+        arguments.append(tuple(map(_generator, range(work.generators))))
+    return lambda: Lane(partial(_jitted(work.loops, parallel), *arguments))
 
 
 def _cupy(work, gpu):
@@ -160,7 +179,8 @@ def _cupy(work, gpu):
     from cupyx.scipy import ndimage
 
     cupy.get_default_memory_pool().free_all_blocks()
-    xp, resident = _like_numpy(cupy, ndimage), [cupy.asarray(a) for a in work.resident]
+    xp = _like_numpy(cupy, ndimage, cupy.random.default_rng(0))
+    resident = [cupy.asarray(a) for a in work.resident]
     xp.axpy = cupy.ElementwiseKernel("float32 a, T x, T y", "T out", "out = a * x + y", "axpy")
     cupy.cuda.runtime.deviceSynchronize()
 
@@ -198,7 +218,7 @@ def _torch(work, gpu, compiled=False, graph=False):
         ),
         axpy=lambda a, x, y, out: torch.add(y, x, alpha=a, out=out),
         bincount=lambda a: torch.bincount(a, minlength=256),
-        normal=lambda seed, stream, n: torch.randn(n, dtype=torch.float64, device=device),
+        normal=lambda seed, stream, n: torch.randn(n, dtype=torch.float32, device=device),
         to_bytes=lambda a: a.to(torch.uint8),
         top_k=lambda a, k: torch.topk(a, k).indices,
         argsort=lambda a: torch.sort(a, stable=True).indices,
@@ -211,7 +231,9 @@ def _torch(work, gpu, compiled=False, graph=False):
     def function(*arrays):
         return work.function(xp, *arrays)
 
-    if not work.iterates:
+    if work.repeats:
+        xp.repeat = lambda step, state, count: _repeat(optimise(step), state, count)
+    elif not work.iterates:
         function = optimise(function)
     elif compiled or graph:
         xp.iterate = _InPlace(lambda f: _captured(optimise(f)) if graph else optimise(f))
@@ -302,6 +324,12 @@ def _jax(work, gpu):
             (0, state),
         )[1]
 
+    def repeat(step, state, count):
+        return jax.lax.fori_loop(0, count, lambda _, state: step(*state), state)
+
+    def normal(seed, stream, n):
+        return jax.random.normal(jax.random.key(seed[0] + stream), (n,), "float32")
+
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")  # as PyTorch and CuPy compute
     jax.config.update("jax_default_device", device := jax.devices("gpu" if gpu else "cpu")[0])
@@ -312,9 +340,10 @@ def _jax(work, gpu):
             lambda a, r, axis: jnp.pad(a, [(0, 0), (r, r)] if axis else [(r, r), (0, 0)], "edge")
         ),
         bincount=lambda a: jnp.bincount(a.astype("int32"), length=256),
-        normal=lambda seed, stream, n: jax.random.normal(jax.random.key(seed[0] + stream), (n,)),
+        normal=normal,
         to_bytes=lambda a: a.astype("uint8"),
         iterate=iterate,
+        repeat=repeat,
         top_k=lambda a, k: jax.lax.top_k(a, k)[1],
         argsort=jnp.argsort,
     )

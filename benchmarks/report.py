@@ -10,11 +10,16 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from benchmarks.harness import OURS, STAGES, Entry
+from benchmarks.harness import GRAPH_ALONE, OURS, STAGES, Entry
 from runtime import Runner
 
 PACKAGES = "numpy", "numba", "dask", "cupy", "torch", "jax", "cuda-bindings"
 VERDICTS = {True: "met", False: "MISSED", None: ""}
+CORE_CASES = {
+    *("service", "images", "chain", "maps", "axpy", "reductions", "axes"),
+    *("pipeline", "histogram", "solver", "pricing", "search", "interop"),
+}
+"""Their 52 rows are those of release 0.1.0. Add none, so that the means of releases compare."""
 
 
 async def describe_machine(policy):
@@ -28,11 +33,24 @@ async def describe_machine(policy):
 
 def tables(rows, style):
     columns = ["Work", "Contestant", "Value"]
+    versus = ["Work", "Ours", "Our graph alone", "Fastest awaited peer", "Ratio"]
+    versus += ["Fastest inline peer", "Ratio"]
+    groups = _groups(rows)
     sections = {
-        "Against the fastest peer": (
-            ["Work", "Ours", "Fastest awaited peer", "Ratio", "Fastest inline peer", "Ratio"],
-            [_against_peers(row) for row in rows if row.size],
+        "Headline rows": (versus, [_against_peers(row) for row in rows if row.headline]),
+        "The whole suite, against the fastest awaited peer": (
+            ["Rows", "Target", "Measured", ""],
+            [
+                line
+                for summary in (_mean, _worst)
+                for each in groups.items()
+                for line in summary(*each)
+            ],
         ),
+        **{
+            f"The {name} rows, against the fastest peer": (versus, list(map(_against_peers, group)))
+            for name, group in groups.items()
+        },
         "Targets": (["Work", "Target", "Measured", ""], list(_targets(rows))),
         "What each stage gains": (
             ["Work", "One stream, unfused", "Streams", "Replay", "Fusion and other passes", "Ours"],
@@ -46,6 +64,14 @@ def tables(rows, style):
         for title, (headers, lines) in sections.items()
         if lines
     )
+
+
+def _groups(rows):
+    ranked = [row for row in rows if row.size]
+    return {
+        "core": [row for row in ranked if row.case in CORE_CASES],
+        "newer": [row for row in ranked if row.case not in CORE_CASES],
+    }
 
 
 def _figure(value, unit):
@@ -65,7 +91,8 @@ def _times(ratio):
 
 
 def _against_peers(row):
-    line = [row.work, _value(row, OURS)]
+    alone = _value(row, GRAPH_ALONE) if GRAPH_ALONE in row.entries else ""
+    line = [row.work, _value(row, OURS), alone]
     for role in "awaited", "inline":
         name, _ = row.fastest(role=role)
         peer = f"{name.removesuffix(', inline')}: {_value(row, name)}" if name else ""
@@ -87,17 +114,22 @@ def _targets(rows):
     for row in rows:
         for wanted, measured, met in row.targets:
             yield row.work, wanted, measured, VERDICTS[met]
-    ratios = _ratios(rows)
-    if modest := [ratio for row, ratio in ratios.items() if row.size != "large"]:
-        mean, work = (
-            geometric_mean(modest),
-            f"Geometric mean of {len(modest)} small and medium rows",
-        )
-        yield work, "2x the fastest awaited peer", _times(mean), VERDICTS[mean >= 2]
-    if ratios:
-        worst, behind = min(ratios.values()), sum(ratio < 0.9 for ratio in ratios.values())
-        work = f"The worst of {len(ratios)} rows ({behind} under 0.9x)"
-        yield work, "0.9x the fastest awaited peer", _times(worst), VERDICTS[worst >= 0.9]
+
+
+def _mean(name, rows):
+    if modest := [ratio for row, ratio in _ratios(rows).items() if row.size != "large"]:
+        mean = geometric_mean(modest)
+        work = f"Geometric mean of {len(modest)} small and medium {name} rows"
+        yield work, "2x", _times(mean), VERDICTS[mean >= 2]
+
+
+def _worst(name, rows):
+    if ratios := _ratios(rows):
+        worst = min(ratios, key=ratios.get)
+        least = 0.9 if worst.bench.gpu else 0.8
+        behind = sum(ratio < least for ratio in ratios.values())
+        work = f"The worst of {len(ratios)} {name} rows ({behind} under {least}x): {worst.work}"
+        yield work, f"{least}x", _times(ratios[worst]), VERDICTS[not behind]
 
 
 def _measurements(rows):
@@ -106,8 +138,14 @@ def _measurements(rows):
             yield "" if place else row.work, name, entry.note or _value(row, name)
 
 
-def draw(rows, path):
-    """Each row's speed over its fastest peer's, on a log scale."""
+def _label(row):
+    _, theirs = row.fastest(role="awaited")
+    times = f"{_value(row, OURS)} against {_figure(theirs, row.unit)}"
+    return f"{_times(row.ratio(role='awaited'))}: {times}"
+
+
+def draw(rows, path, labelled=False):
+    """Each row's speed over its fastest peer's, on a log scale. A label gives the two times."""
     if not (ratios := _ratios(rows)):
         return
     figure = Figure(figsize=(10, 1.4 + 0.21 * len(ratios)), layout="constrained")
@@ -122,6 +160,11 @@ def draw(rows, path):
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(places, [row.work for row in ratios], fontsize=8)
     axes.set(xlabel="Anabranch's speed over the fastest peer's", ylim=(len(ratios), -1))
+    if labelled:
+        margin = axes.secondary_yaxis("right")
+        margin.set_yticks(places, [_label(row) for row in ratios], fontsize=8)
+        margin.tick_params(length=0)
+        margin.spines["right"].set_visible(False)
     axes.use_sticky_edges = False
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)

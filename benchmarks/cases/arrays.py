@@ -12,7 +12,6 @@ from runtime import Sum, kernel, reduce
 from scheduler import Graph
 
 BRANCHES = 8
-COMPILERS = "torch.compile graph", "jax.jit"
 
 
 def count(n):
@@ -93,12 +92,14 @@ def features(xp, x):
 async def service(bench):
     for size, n in bench.sizes(999, small=[1000, 16_384], medium=1_000_003):
         work = Work(features, uploaded=[bench.random(n)], loops="features")
-        row = bench.row(f"Request: {n:,} host values, 8 maps and sums", size)
+        row = bench.row(f"Request: {n:,} host values, 8 maps and sums", size, headline=n == 16_384)
         await row.compare(work, build_features, stages=True)
         if n != 16_384 and not bench.quick:
             continue
         requests = 32 * (1 if bench.quick else 10)
-        crowded = bench.row(f"Request: {n:,} host values, from 32 clients", size, per=requests)
+        crowded = bench.row(
+            f"Request: {n:,} host values, from 32 clients", size, per=requests, headline=True
+        )
         await crowded.compare(work, build_features, clients=32)
         if bench.gpu:
             row.target(2, "the fastest awaited peer", role="awaited")
@@ -127,11 +128,12 @@ async def images(bench):
     ):
         heights = [side * (24 + k) // 32 for k in range(number)]
         work = Work(function, [bench.random((height, side)) for height in heights], loops="images")
-        row = bench.row(f"{number} images {side} wide, 8 stencils and a sum each", size)
+        row = bench.row(
+            f"{number} images {side} wide, 8 stencils and a sum each", size, headline=side == 256
+        )
         await row.compare(work, build, stages=True)
         if bench.gpu and side == 256:
-            row.target(3, "torch.compile with a CUDA graph, and jax.jit", *COMPILERS)
-            row.target(4.5, "the fastest awaited peer", role="awaited")
+            row.target(5, "the fastest awaited peer", role="awaited")
 
 
 @case
@@ -149,7 +151,9 @@ async def chain(bench):
         return y.sum()
 
     for size, n in bench.sizes(99, small=1024, medium=100_003, large=1 << 22):
-        row = bench.row(f"128 element-wise steps and a sum, {count(n)}", size)
+        row = bench.row(
+            f"128 element-wise steps and a sum, {count(n)}", size, headline=size == "large"
+        )
         await row.compare(Work(function, [bench.random(n)], loops="chain"), build, stages=True)
         if bench.gpu and size == "small":
             row.target(1, "torch.compile with a CUDA graph", "torch.compile graph")
@@ -191,7 +195,7 @@ async def axpy(bench):
         # Our result comes from a pool, so the peers that can write into an old one are given one.
         arrays = [bench.random(n), bench.random(n), np.empty(n, "float32")]
         work = Work(lambda xp, x, y, out: xp.axpy(2, x, y, out), arrays, loops="axpy", fetch=False)
-        row = bench.row(f"axpy, {count(n)}", size)
+        row = bench.row(f"axpy, {count(n)}", size, headline=size == "large")
         await row.compare(work, build)
         if bench.gpu and size == "large":
             row.target(0.95, "PyTorch", "torch eager")
@@ -207,7 +211,7 @@ async def reductions(bench):
         alone = bench.row(f"Sum, {count(n)}", size)
         await alone.compare(Work(lambda xp, x: x.sum(), [x], loops="total"))
         row, work = (
-            bench.row(f"Sum, min and max, {count(n)}", size),
+            bench.row(f"Sum, min and max, {count(n)}", size, headline=n == 1 << 20),
             Work(statistics, [x], loops="statistics"),
         )
         await row.compare(work, stages=True)

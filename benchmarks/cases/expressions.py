@@ -5,12 +5,13 @@ import time
 import numpy as np
 
 from benchmarks.cases import case
-from benchmarks.cases.arrays import COMPILERS, count
+from benchmarks.cases.arrays import count
 from benchmarks.harness import OURS
 from benchmarks.peers import Work
 from runtime import kernel
 from scheduler import Graph
 
+COMPILERS = "torch.compile graph", "jax.jit"
 EAGER = ["numpy", "cupy", "torch eager"]
 
 

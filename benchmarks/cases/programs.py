@@ -13,7 +13,7 @@ import particles
 from PIL import Image
 
 from benchmarks.cases import case
-from benchmarks.cases.arrays import COMPILERS, count, neighbours, shifted_neighbours
+from benchmarks.cases.arrays import count, neighbours, shifted_neighbours
 from benchmarks.harness import OURS
 from benchmarks.peers import Work, ours
 from runtime import kernel
@@ -53,7 +53,9 @@ async def pipeline(bench):
         (20, 16), small=(160, 120), medium=(512, 512), large=(1920, 1080)
     ):
         inputs = {"photo": (photo := photo_of(*shape))}
-        row = bench.row("Image pipeline, {} x {}".format(*shape), size, atol=1)
+        row = bench.row(
+            "Image pipeline, {} x {}".format(*shape), size, atol=1, headline=size == "medium"
+        )
         await row.plan(g := image_pipeline.build(Graph(), photo.shape), inputs)
         await row.stages(g, inputs)
         g, side = Graph(), 2 * max(shape)
@@ -66,7 +68,7 @@ async def pipeline(bench):
 async def stream(bench):
     photo = photo_of(*(20, 16) if bench.quick else (1920, 1080))
     row = bench.row("Streaming {1} x {0}, a frame".format(*photo.shape), per=12, rtol=0)
-    plan = await image_pipeline.build(Graph(), photo.shape).compile(bench.runner, instances=3)
+    plan = await row.compile(image_pipeline.build(Graph(), photo.shape), instances=3)
 
     async def last_picture(depth):
         async with plan.map(itertools.repeat({"photo": photo}, row.per), depth) as results:
@@ -116,7 +118,11 @@ async def solver(bench):
         g.output("sum", g.sum(x))
         inputs = {"b": await bench.runner.array(b), "tolerance": 0.0, "limit": iterations}
         row = bench.row(
-            f"Conjugate gradient, {side} x {side}, an iteration", size, per=iterations, output="sum"
+            f"Conjugate gradient, {side} x {side}, an iteration",
+            size,
+            per=iterations,
+            output="sum",
+            headline=size == "medium",
         )
         await row.plan(g, inputs)
         await row.stages(g, inputs)
@@ -125,9 +131,7 @@ async def solver(bench):
         await row.plan(g, name=f"{OURS}, with no kernel by hand")
         await row.peers(Work(function, arrays, loops="conjugate_gradient", iterates=True))
         if bench.gpu and size != "small":
-            compilers, all_peers = (0.9, 1) if size == "large" else (1.6, 2)
-            row.target(compilers, "torch.compile with a CUDA graph, and jax.jit", *COMPILERS)
-            row.target(all_peers, "the fastest awaited peer", role="awaited")
+            row.target(1 if size == "large" else 2.6, "the fastest awaited peer", role="awaited")
 
 
 def total_price(paths, xp, seed):
@@ -143,17 +147,21 @@ def total_price(paths, xp, seed):
 @case
 async def pricing(bench):
     for size, paths in bench.sizes(1000, small=10_000, large=1 << 20):
-        # Each library has its own generator, so they agree to within some standard errors.
+        # Each side draws float32 from its fastest generator, so they agree only statistically.
         row = bench.row(
             f"Monte Carlo, 10 books of {count(paths)} paths",
             size,
             rtol=6 / paths**0.5,
             output="total",
+            headline=size == "large",
         )
         g, inputs = monte_carlo.build(paths), {"seed": 1}
         await row.plan(g, inputs)
         await row.stages(g, inputs)
-        await row.peers(Work(partial(total_price, paths), [np.array([paths])], loops="prices"))
+        function, books = partial(total_price, paths), len(monte_carlo.BOOKS)
+        await row.peers(Work(function, [np.array([paths])], loops="prices", generators=books))
+        if bench.gpu and size == "large":
+            row.target(1, "the fastest awaited peer", role="awaited")
 
 
 def leapfrog(dt, xp, positions, velocities, masses, steps):
@@ -192,8 +200,12 @@ async def search(bench):
     ):
         points = bench.rng.standard_normal((n, 16), "float32")
         queries = points[:batch] + bench.random((batch, 16)) / 10  # so that there is no near tie
-        row = bench.row(f"Nearest of {n:,} points, batch of {batch}", size, rtol=0)
+        row = bench.row(
+            f"Nearest of {n:,} points, batch of {batch}", size, rtol=0, headline=size == "large"
+        )
         await row.compare(Work(nearest, [points.T.copy(), (points**2).sum(1) / 2], [queries]))
+        if bench.gpu and size == "large":
+            row.target(1.5, "the fastest awaited peer", role="awaited")
 
 
 @case
@@ -202,7 +214,10 @@ async def interop(bench):
         return
     batch = 8 if bench.quick else 1024
     row = bench.row(
-        f"A product and a PyTorch model between kernels, {batch:,} rows", "medium", atol=1e-3
+        f"A product and a PyTorch model between kernels, {batch:,} rows",
+        "medium",
+        atol=1e-3,
+        headline=True,
     )
     with row.attempt("torch"):
         import pytorch_stage

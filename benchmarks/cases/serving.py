@@ -21,7 +21,7 @@ async def batching(bench):
     g, values = Graph(), bench.random(n)
     batch = g.size(BATCH)
     g.output("features", features(ours(g), g.input("x", (batch, n), "float32")).T)
-    plan = await g.compile(bench.runner)
+    plan = await row.compile(g)
     for name, call in [
         (OURS, partial(plan.batched(batch), x=values)),
         (f"{OURS}, a run for each", partial(plan, x=values[None])),
@@ -52,7 +52,7 @@ async def resnet(bench):
         logits = g.zeros((batch, 1000), "float32")
         g.add(torch_task(model, photos.astype("float32") / 255, out=logits))
         g.output("top", g.top_k(logits, 5)[0])
-        classify = partial((await g.compile(bench.runner, instances=2)).batched(batch), photo=photo)
+        classify = partial((await crowded.compile(g, instances=2)).batched(batch), photo=photo)
 
         def top(xp, photos):
             return model(photos.float() / 255).topk(5).values[-1]

@@ -24,7 +24,7 @@ async def main(options):
             options.markdown.write_text(f"{heading}\n\n{report.tables(rows, 'github')}\n")
     print(heading, report.tables(rows, "simple"), sep="\n\n")
     report.draw(rows, options.chart)
-    report.draw([row for row in rows if row.headline], options.headline_chart, labelled=True)
+    report.draw_headlines(rows, options.headline_chart)
     if wrong := [row.work for row in rows if row.broken]:
         raise ValueError(f"failed, or answers differ: {'; '.join(wrong)}")
 

@@ -57,7 +57,7 @@ async def dry_run(name, function):
 
 
 def graphs_of(rows):
-    """The snapshots from a dry run, by the row's name and then any contestant's but the main one."""
+    """The snapshots from a dry run, by the row's name, and the contestant's if it has several."""
     return {
         row.work + name.removeprefix(OURS): snapshot
         for row in rows

@@ -172,10 +172,9 @@ def prices(paths, generators):
     for book in prange(len(BOOKS)):
         spot, volatility, years = BOOKS[book]
         drift, spread, payoff = (RATE - volatility**2 / 2) * years, volatility * years**0.5, 0.0
-        generator = generators[np.int64(book)]
+        generator = generators[np.int64(book)]  # in Numba, its float32 draws are the slower ones
         for _ in range(paths[0]):
-            shock = generator.standard_normal(dtype=np.float32)
-            final = spot * np.exp(np.float32(drift + spread * shock))
+            final = spot * np.exp(np.float32(drift + spread * generator.standard_normal()))
             for strike in STRIKES:
                 payoff += max(final - strike, 0.0)
         out[book] = math.exp(-RATE * years) * payoff / paths[0]

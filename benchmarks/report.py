@@ -144,6 +144,10 @@ def _label(row):
     return f"{_times(row.ratio(role='awaited'))}: {times}"
 
 
+def draw_headlines(rows, path):
+    draw([row for row in rows if row.headline], path, labelled=True)
+
+
 def draw(rows, path, labelled=False):
     """Each row's speed over its fastest peer's, on a log scale. A label gives the two times."""
     if not (ratios := _ratios(rows)):

@@ -147,7 +147,7 @@ def total_price(paths, xp, seed):
 @case
 async def pricing(bench):
     for size, paths in bench.sizes(1000, small=10_000, large=1 << 20):
-        # Each side draws float32 from its fastest generator, so they agree only statistically.
+        # Each side draws from its fastest generator, so they agree only statistically.
         row = bench.row(
             f"Monte Carlo, 10 books of {count(paths)} paths",
             size,

@@ -1,31 +1,75 @@
-"""The examples' kernels keep their values in registers, as NVRTC reports with no GPU."""
+"""The kernels of the examples and benchmarks fit in registers, as NVRTC reports with no GPU."""
 
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, import_torchvision
 
-from runtime.backends.gpu.rtc import Nvrtc
-from runtime.backends.interface import gpu_target
-from runtime.errors import DeviceError
-from scheduler import Graph
-from scheduler.ir.dag import leaves
-from scheduler.passes import prepare
+sys.path.insert(0, str(ROOT))
 
-sys.path.insert(0, str(ROOT / "examples"))
+from benchmarks import cases
+from benchmarks.counts import H100, count_kernel, count_plans
+from benchmarks.graphs import NEED_A_DEVICE, dry_run, graphs_of
 
+# isort: split
 import audio
-import histogram
-import image_pipeline
-import monte_carlo
+import conjugate_gradient
 import nearest_neighbours
-import particles
 
-H100 = gpu_target(132)
+from runtime import DeviceError
+from runtime.backends.gpu.rtc import Nvrtc
+from scheduler import Graph
+
+CASES = cases.find()
 BY_CHOICE = 32  # bytes; the assembler spills a few words where that lets more threads be resident
+
+
+@pytest.fixture(autouse=True)
+def _needs_nvrtc():
+    try:
+        Nvrtc("sm_90")
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
+def spilled_with_all_registers(program):
+    """Told that one resident block will do, the assembler spills only what it cannot hold."""
+    source, found = re.subn(r"(__launch_bounds__\(\d+)[^)]*", r"\1, 1", program.source(H100))
+    assert found
+    return count_kernel(source).spilled
+
+
+def assert_no_spills(graphs):
+    assert graphs
+    for name, plan in zip(graphs, count_plans(graphs.values()), strict=True):
+        assert plan.kernels
+        for program, counts in plan.kernels.items():
+            assert counts.spilled <= BY_CHOICE, (name, program.entry)
+            assert not (counts.spilled and spilled_with_all_registers(program)), (
+                name,
+                program.entry,
+            )
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NEED_A_DEVICE])
+async def test_no_kernel_of_a_benchmark_runs_out_of_registers(name):
+    if name in ("interop", "resnet"):
+        import_torchvision()
+    assert_no_spills(graphs_of(await dry_run(name, CASES[name])))
+
+
+def sparse_solver():
+    g, n = Graph(), 1 << 16
+    rows = [g.input(name, n + 1, "int32") for name in ("starts", "columns")]
+    rows.append(g.input("values", n + 1, "float64"))
+    multiply = partial(conjugate_gradient.multiply.command, n, *rows)
+    g.output("x", conjugate_gradient.build(g, n, multiply))
+    return g
 
 
 def many_reductions():
@@ -36,33 +80,45 @@ def many_reductions():
     return g
 
 
-GRAPHS = {
-    "audio": audio.build,
-    "histogram": lambda: histogram.build(1 << 20),
-    "image pipeline": lambda: image_pipeline.build(Graph(), (1080, 1920)),
-    "Monte Carlo": lambda: monte_carlo.build(1 << 20),
-    "nearest neighbours": lambda: nearest_neighbours.build(np.ones((100_000, 16), "float32")),
-    "particles": lambda: particles.build(4096, 0.01),
-    "many reductions": many_reductions,
-}
+def neighbours():
+    return nearest_neighbours.build(np.ones((100_000, 16), "float32"))
 
 
-@pytest.mark.parametrize("name", GRAPHS)
-def test_no_kernel_runs_out_of_registers(name):
-    try:
-        compiler = Nvrtc("sm_90", "--ptxas-options=-v")
-    except DeviceError as error:
-        pytest.skip(str(error))
+@pytest.mark.parametrize("build", [audio.build, sparse_solver, neighbours, many_reductions])
+def test_nor_does_one_of_an_example_that_is_no_benchmark(build):
+    assert_no_spills({build.__name__: build().snapshot()})
 
-    def spilled(program):
-        _, log = compiler.compile_with_log(program.source(H100))
-        return sum(map(int, re.findall(r"(\d+) bytes spill stores", log) or ["no report"]))
 
-    launches = [
-        each.as_launch() for _, each in leaves(prepare(GRAPHS[name]().snapshot(), H100, True))
-    ]
-    programs = list({launch.program for launch in launches if launch})
-    with ThreadPoolExecutor(2) as pool:
-        spills = dict(zip(programs, pool.map(spilled, programs), strict=True))
-    assert spills
-    assert {each.entry: nbytes for each, nbytes in spills.items() if nbytes > BY_CHOICE} == {}
+async def test_nor_does_one_of_the_classifier(monkeypatch):
+    import_torchvision()
+    from classifier import Classifier
+
+    async def check(g, runner):
+        assert_no_spills({"classifier": g.snapshot()})
+        return plan
+
+    plan, runner = Mock(), SimpleNamespace(policy="thread")
+    monkeypatch.setattr(Graph, "compile", check)
+    await Classifier(runner, "squeezenet1_1").open(runner, 32)
+    plan.batched.assert_called()
+
+
+def test_a_spill_is_seen():
+    lines = "\n".join(f"v[{k}] = x[{k}];" for k in range(300))
+    lines += "\n".join(f"x[{k}] = v[{299 - k}];" for k in range(300))
+    source = f'extern "C" __global__ void hoard(volatile float* x) {{ float v[300]; {lines} }}'
+    registers, spilled, instructions = count_kernel(source)
+    assert registers > 200 and spilled >= 4 * (300 - 255) and 600 < instructions < 900
+
+
+def test_launches_and_bytes_are_counted_in_and_out_of_loops():
+    g = Graph()
+    x, total = g.input("x", 1000, "float32"), g.zeros(1000, "float32")
+    g.output("ends", x[:-1] + x[1:], on="device")
+    (plain,) = count_plans([g.snapshot()])
+    assert (plain.once, plain.each_pass) == ((1, 4000 + 3996), (0, 0))
+    with g.loop(max_iterations=100):
+        total += x
+    g.output("total", total, on="device")
+    (looped,) = count_plans([g.snapshot()])
+    assert looped.each_pass.launches and looped.each_pass.nbytes >= 3 * 4000

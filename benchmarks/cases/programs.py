@@ -233,4 +233,4 @@ async def interop(bench):
         await row.plan(pytorch_stage.build(batch, projection, model), {"x": x})
         await row.peers(Work(chances, [projection], [x]), only=["torch"])
         if bench.gpu:
-            row.target(1, "PyTorch's CUDA graph", "graph")
+            row.target(1, "PyTorch's CUDA graph", "torch graph")

@@ -9,66 +9,72 @@ import time
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
-from runtime.backends.host.stream import BRIEF, HostEvent, HostStream, updated_estimate
+from runtime.backends.host.sequence import CALL, Node, NodeSequence
+from runtime.backends.host.stream import HostEvent, HostStream, updated_estimate
 from runtime.backends.interface import Copy, Event, Launch, NativeGraph, Replay, Stream
 from runtime.concurrency.workers import CORES, workers
 
-_CALL = 10_000  # what a call from Python costs, in simple operations
 _HANDOVER_SECONDS = 60e-6  # about twice what it takes to hand work to a thread and back
 _TURN_SECONDS = 300e-6  # of one turn of the event loop, for all the callers that replay in it
 _ALWAYS_INLINE_SECONDS = _HANDOVER_SECONDS / 4
 _MAX_THREADS = max(CORES, 32)  # for nodes of unknown length, which may be waiting for something
 
 
-class _Node:
-    __slots__ = ("after", "call", "cost", "followers")
+class _Chain(NodeSequence):
+    """Nodes that follow one another and nothing else. A loop is a chain by itself."""
 
-    def __init__(
-        self, call: Callable[[], object], cost: float | None, after: Sequence[_Node]
-    ) -> None:
-        self.call, self.after, self.followers = call, after, 0
-        self.cost = math.inf if cost is None else cost + _CALL
-
-
-class _Chain:
-    """Nodes that follow one another and nothing else, which one thread runs in a row."""
-
-    __slots__ = ("index", "nodes", "seconds_per_cost", "successors")
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.nodes: list[_Node] = []
+    def __init__(self, index: int, loop: _Loop | None) -> None:
+        super().__init__([])
+        self.index, self.loop = index, loop
         self.successors: list[_Chain] = []
         self.seconds_per_cost = 1e-10
+
+
+class _Loop:
+    """It keeps no state between passes, so any thread may make the next."""
+
+    def __init__(self, condition: int, repeat: bool, body: HostGraph) -> None:
+        self._holds, self._repeat, self.body = ctypes.c_bool.from_address(condition), repeat, body
+
+    def run(self, deadline: float | None = None) -> bool:
+        """Returns whether it has ended. It starts no pass that may last beyond the `deadline`."""
+        body = self.body
+        while self._holds:
+            if deadline and time.perf_counter() + body._cost * body._seconds_per_cost > deadline:
+                return False
+            body._run()
+            if not self._repeat:
+                break
+        return True
 
 
 class HostGraph(NativeGraph):
     def __init__(self, in_flight: Sized) -> None:
         self._in_flight, self.updates = in_flight, {}
-        self._nodes: list[_Node] = []
+        self._nodes: list[Node] = []
         self._events: list[HostEvent] = []
-        self._bodies: list[HostGraph] = []
+        self._loops: dict[Node, _Loop] = {}
         self._seconds_per_cost = 0.5e-9
 
-    def _add(self, call: Callable[[], object], cost: float | None, after: Sequence[_Node]) -> _Node:
-        self._nodes.append(node := _Node(call, cost, after))
-        for earlier in after:
+    def _add(self, node: Node) -> Node:
+        self._nodes.append(node)
+        for earlier in node.after:
             earlier.followers += 1
         return node
 
-    def add_launch(self, launch: Launch, after: Sequence[_Node], chained: bool = False) -> _Node:
-        return self._add(launch.function.bind(launch), launch.cost, after)
+    def add_launch(self, launch: Launch, after: Sequence[Node], chained: bool = False) -> Node:
+        return self._add(Node.of(launch, after))
 
-    def add_join(self, after: Sequence[_Node]) -> _Node:
-        return self._add(lambda: None, 0, after)
+    def add_join(self, after: Sequence[Node]) -> Node:
+        return self._add(Node(lambda: None, 0, after))
 
-    def add_record(self, event: Event, after: Sequence[_Node]) -> _Node:
+    def add_record(self, event: Event, after: Sequence[Node]) -> Node:
         assert isinstance(event, HostEvent)
         self._events.append(event)
-        return self._add(lambda: event.record.reach(), 0, after)
+        return self._add(Node(lambda: event.record.reach(), 0, after))
 
     def add_captured(
-        self, stream: Stream, work: Callable[[], None], after: Sequence[_Node], pool: object = None
+        self, stream: Stream, work: Callable[[], None], after: Sequence[Node], pool: object = None
     ) -> None:
         raise NotImplementedError("only a GPU stream can be captured")
 
@@ -76,52 +82,52 @@ class HostGraph(NativeGraph):
         return word
 
     def add_loop(
-        self, condition: int, repeat: bool, after: Sequence[_Node]
-    ) -> tuple[_Node, HostGraph]:
-        body, holds = HostGraph(self._in_flight), ctypes.c_bool.from_address(condition)
-        self._bodies.append(body)
-
-        def run() -> None:
-            while holds:
-                body._run()
-                if not repeat:
-                    break
-
-        return self._add(run, None, after), body
+        self, condition: int, repeat: bool, after: Sequence[Node]
+    ) -> tuple[Node, HostGraph]:
+        loop = _Loop(condition, repeat, HostGraph(self._in_flight))
+        self._loops[node := self._add(Node(loop.run, None, after))] = loop
+        return node, loop.body
 
     def instantiate(self) -> None:
+        self._all = NodeSequence(self._nodes)
         self._chains: list[_Chain] = []
         self._needs: list[int] = []
-        homes: dict[_Node, _Chain] = {}
+        homes: dict[Node, _Chain] = {}
         for node in self._nodes:
-            if len(node.after) == 1 and node.after[0].followers == 1:
+            follows = len(node.after) == 1 and node.after[0].followers == 1
+            if follows and node not in self._loops and node.after[0] not in self._loops:
                 chain = homes[node.after[0]]
             else:
-                self._chains.append(chain := _Chain(len(self._chains)))
+                self._chains.append(chain := _Chain(len(self._chains), self._loops.get(node)))
                 self._needs.append(len(node.after))
                 for earlier in node.after:
                     homes[earlier].successors.append(chain)
             chain.nodes.append(node)
             homes[node] = chain
-        self._roots = [chain for chain in self._chains if not self._needs[chain.index]]
-        for body in self._bodies:
-            body.instantiate()
+        self._is_line = self._needs.count(0) < 2 and all(n.followers < 2 for n in self._nodes)
+        for loop in self._loops.values():
+            loop.body.instantiate()
         self._add_up_costs()
 
     def _add_up_costs(self) -> None:
         self._stale = False
-        self._costs = [sum([node.cost for node in chain.nodes]) for chain in self._chains]
-        self._cost = sum(self._costs)
-        self._serial = len(self._chains) < 2 or all(n.cost < BRIEF + _CALL for n in self._nodes)
-        for body in self._bodies:
-            body._add_up_costs()
+        self._all.add_up_costs()
+        self._cost = self._cost_beside_loops = self._all.cost
+        self._serial = self._is_line or self._all.is_brief
+        if self._loops or not self._serial:
+            for chain in self._chains:
+                chain.add_up_costs()
+            self._cost_beside_loops = sum([CALL if c.loop else c.cost for c in self._chains])
+            for loop in self._loops.values():
+                loop.body._add_up_costs()
 
-    def prepare_update(self, node: _Node, launch: Launch) -> Callable[[], None]:
-        updated = _Node(launch.function.bind(launch), launch.cost, ())
+    def prepare_update(self, node: Node, launch: Launch) -> Callable[[], None]:
+        updated, pointer, words = Node.of(launch, ()), node.words, launch.words
+        call, cost = updated.call, updated.cost
 
         def update() -> None:
-            self._stale |= updated.cost != node.cost
-            node.call, node.cost = updated.call, updated.cost
+            self._stale |= cost != node.cost
+            node.call, node.cost, pointer.value = call, cost, words
 
         return update
 
@@ -147,20 +153,52 @@ class HostGraph(NativeGraph):
             or seconds * (len(self._in_flight) or 1) < _TURN_SECONDS
         ):
             self._run()
+        elif self._loops and stream.idle:
+            self._start_loops(stream)
         else:
             stream.push(self._run)
         stream.signal(count)
 
+    def _start_loops(self, stream: HostStream) -> None:
+        """Nothing tells how long loops will take. If the last replay was short this one starts in
+        the caller too, and a thread takes over between two passes when the allowance runs out."""
+        allowance = max(_TURN_SECONDS / (len(self._in_flight) or 1), _ALWAYS_INLINE_SECONDS)
+        if self._cost_beside_loops * self._seconds_per_cost > allowance:
+            stream.push(self._run)
+            return
+        start = time.perf_counter()
+        for chain in self._chains:
+            if not chain.loop:
+                for call in chain.calls:
+                    call()
+            elif not chain.loop.run(start + allowance):
+                stream.push(partial(self._resume, chain.index, start))
+                return
+        self._note_time(start)
+
+    def _resume(self, first: int, start: float) -> None:
+        """Run the chains from number `first` on."""
+        needs = self._needs.copy()
+        for done in self._chains[:first]:
+            for chain in done.successors:
+                needs[chain.index] -= 1
+        _Traversal(self._chains[first:], needs).run()
+        self._note_time(start)
+
     def _run(self) -> None:
         start = time.perf_counter()
         if self._serial or self._cost * self._seconds_per_cost < _HANDOVER_SECONDS:
-            for node in self._nodes:
-                node.call()
+            for call in self._all.calls:
+                call()
         else:
-            _Traversal(self._roots, self._needs, self._costs).run()
-        if 0 < self._cost < math.inf:
+            _Traversal(self._chains, self._needs.copy()).run()
+        self._note_time(start)
+
+    def _note_time(self, start: float) -> None:
+        """The time spent in loops counts too, so that the estimate covers the whole replay."""
+        if 0 < (cost := self._cost_beside_loops) < math.inf:
             took = time.perf_counter() - start
-            self._seconds_per_cost = updated_estimate(self._seconds_per_cost, took, self._cost)
+            self._seconds_per_cost = updated_estimate(self._seconds_per_cost, took, cost)
 
     def close(self) -> None:
         pass
@@ -170,12 +208,14 @@ class _Traversal:
     """One pass over a DAG. Short chains go first, and a thread about to start a long one calls
     another only if a second long one is ready."""
 
-    def __init__(self, roots: list[_Chain], needs: list[int], costs: list[float]) -> None:
-        self._needs, self._costs = needs.copy(), costs
+    def __init__(self, chains: list[_Chain], needs: list[int]) -> None:
+        """`needs` has, by index, the number of chains that each still waits for."""
+        self._needs = needs
         self._short: list[_Chain] = []
         self._long: list[_Chain] = []
-        for chain in reversed(roots):
-            self._offer(chain)
+        for chain in reversed(chains):
+            if not needs[chain.index]:
+                self._offer(chain)
         self._threads = 1
         self._lock = threading.Lock()
         self._finished = threading.Lock()
@@ -186,15 +226,15 @@ class _Traversal:
         self._finished.acquire()
 
     def _offer(self, chain: _Chain) -> None:
-        seconds = self._costs[chain.index] * chain.seconds_per_cost
+        seconds = chain.cost * chain.seconds_per_cost
         (self._long if seconds > _HANDOVER_SECONDS / 2 else self._short).append(chain)
 
     def _work(self) -> None:
         chain = None
         while chain := self._next(chain):
-            start, cost = time.perf_counter(), self._costs[chain.index]
-            for node in chain.nodes:
-                node.call()
+            start, cost = time.perf_counter(), chain.cost
+            for call in chain.calls:
+                call()
             if cost < math.inf:
                 took = time.perf_counter() - start
                 chain.seconds_per_cost = updated_estimate(chain.seconds_per_cost, took, cost)
@@ -213,7 +253,7 @@ class _Traversal:
                     self._finished.release()
                 return None
             chain = self._long.pop()  # depth first, while the data is still in this core's cache
-            limit = _MAX_THREADS if self._costs[chain.index] == math.inf else CORES
+            limit = _MAX_THREADS if chain.cost == math.inf else CORES
             if self._long and self._threads < limit:
                 self._threads += 1
                 workers.start(self._work)

@@ -6,7 +6,7 @@ import ctypes
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from runtime.backends.interface import Event, Launch, Stream
@@ -14,7 +14,8 @@ from runtime.concurrency.workers import workers
 
 BRIEF = 50_000
 """A cost, in simple operations, that cannot take long enough to be worth releasing the GIL for."""
-_SECONDS_PER_HELPER = 100e-6  # several times what it takes to wake a thread
+SECONDS_PER_HELPER = 100e-6
+"""The work that is worth a thread: several times what it takes to wake one."""
 _LONG = 2e-3  # worth splitting even while other launches keep the cores busy
 
 _ENTRY = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
@@ -43,7 +44,7 @@ class HostFunction:
     def __init__(self, library: ctypes.CDLL, entry: str, helpers: int) -> None:
         self._call = ctypes.CFUNCTYPE(*_ENTRY)((entry, library))
         self._call_briefly = ctypes.PYFUNCTYPE(*_ENTRY)((entry, library))
-        self._helpers = helpers
+        self._library, self._helpers = library, helpers
         self._seconds_per_cost = 1e-10
 
     def bind(self, launch: Launch) -> Callable[[], object]:
@@ -55,13 +56,25 @@ class HostFunction:
         # Chunks grow with the square root of the items, which is all that is known of some work.
         return partial(self._run, launch.words, cost or 1e4 * chunks**2, chunks)
 
+    @staticmethod
+    def joined(
+        launches: Sequence[tuple[HostFunction, ctypes.c_char_p]], holds_gil: bool
+    ) -> Callable[[], object]:
+        """One call that makes these launches in order. It reads each one's words from its pointer,
+        which the caller must keep alive. See `JoinedLaunch` in host.hpp."""
+        table = (ctypes.c_void_p * (2 * len(launches) + 1))()
+        table[:-1:2] = [ctypes.cast(function._call, ctypes.c_void_p) for function, _ in launches]
+        table[1::2] = [ctypes.addressof(words) for _, words in launches]
+        prototype = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(None, ctypes.c_void_p)
+        return partial(prototype(("anabranch_run_launches", launches[0][0]._library)), table)
+
     def _run(self, words: bytes, cost: float, chunks: int) -> None:
         seconds, helpers = cost * self._seconds_per_cost, 0
-        if seconds > _SECONDS_PER_HELPER:
+        if seconds > SECONDS_PER_HELPER:
             free = self._helpers - len(_running)
             if seconds > _LONG:
                 free = -(-self._helpers // (len(_running) + 1))
-            helpers = max(min(free, chunks - 1, int(seconds / _SECONDS_PER_HELPER)), 0)
+            helpers = max(min(free, chunks - 1, int(seconds / SECONDS_PER_HELPER)), 0)
         _running.add(thread := threading.get_ident())
         start = time.perf_counter()
         if helpers:

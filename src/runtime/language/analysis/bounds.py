@@ -21,6 +21,7 @@ from runtime.language.analysis.integer_flow import (
 )
 from runtime.language.analysis.linear import (
     MAX_SCALAR,
+    Computed,
     Linear,
     Precondition,
     Varying,
@@ -28,12 +29,14 @@ from runtime.language.analysis.linear import (
     any_of,
 )
 from runtime.language.operations import COMPARISONS, FALSE, TRANSCENDENTAL, TRUE
-from runtime.language.types import INT, Type
+from runtime.language.types import BOOL, INT, Type
 
 # Limits on the search, so that translating stays quick. Beyond them an index keeps its check.
 _STEPS_PER_PROOF, _STEPS_PER_KERNEL, _RECENT_FACTS = 200, 10_000, 16
 _COSTLY = {*TRANSCENDENTAL, "power", "floor_divide", "remainder", "fmod", "magnitude"} - {"sqrt"}
 _COST_OF_COSTLY = 20
+_IS_DEVICE = tree.Apply("is_device", (), BOOL)
+_MOST_CLAMPS = 4  # in a loop's range; each doubles the work of bounding its length
 
 
 class Trips(NamedTuple):
@@ -141,6 +144,11 @@ class _Prover(IntegerFlow):
         self._choices: dict[Varying, list[tuple[Linear, tuple[Fact, ...]]]] = {}
         self._at_least: dict[Varying, Linear] = {}
         """For a maximum, such as the length of a slice, its first operand."""
+        self._clamps: dict[Varying, int] = {}
+        """1 for a maximum and -1 for a minimum, of the values in `_choices`."""
+        self._shared_steps: dict[Linear | None, int] = {}
+        """For a step that a GPU's threads take in turn, the items that share each loop."""
+        self._rank = self.fresh((Linear(0), extent(0) - 1), data=False)
         self._steps = self._last_step = 0
         for axis in range(kernel.rank):
             self.ranges[Varying(axis)] = Linear(0), extent(axis) - 1
@@ -228,6 +236,13 @@ class _Prover(IntegerFlow):
         self._choices[form.varying[0]] = choices
         return form
 
+    def sign(self, form: Linear) -> int:
+        """Also of a choice between constants, as the step of a loop over a group's share is."""
+        if form.varying and form == Linear.of(form.varying[0]):
+            signs = {IntegerFlow.sign(self, each) for each in self._alternatives(form)}
+            return signs.pop() if len(signs) == 1 else 0
+        return super().sign(form)
+
     def _alternatives(self, form: Linear) -> list[Linear]:
         return [value for symbol in form.varying for value, _ in self._choices.get(symbol, ())]
 
@@ -268,12 +283,16 @@ class _Prover(IntegerFlow):
                 sign = -1 if name in ("pick_lesser", "minimum") else 1
                 gap = self._compared(left, right) * sign
                 form = self.either([(left, (Fact(gap),)), (right, (Fact(gap * -1),))])
+                self._clamps[form.varying[0]] = sign
                 if sign > 0:
                     self._at_least[form.varying[0]] = left
                 return form
             case "select", [_, Linear() as first, Linear() as second]:
                 facts = [self._facts(apply.operands[0], taken, path) for taken in (True, False)]
-                return self.either(list(zip((first, second), facts, strict=True)))
+                form = self.either(list(zip((first, second), facts, strict=True)))
+                if apply.operands[0] == _IS_DEVICE and not first.terms:
+                    self._shared_steps[form] = min(abs(first.constant), self._group_size) or 1
+                return form
             case "remainder", [_, Linear() as modulus]:
                 self.require_no_overflow(modulus)
                 form = self.fresh(data=self.from_data(modulus), like=[modulus])
@@ -289,6 +308,8 @@ class _Prover(IntegerFlow):
                 return self.either([(form, ends)])
             case "active_item", _ if apply.operands == (self._counter,):
                 return self.fresh((Linear(0), extent(0) - 1), data=False)
+            case "rank", _:
+                return self._rank
             case "rank_in_group", _:
                 return self.fresh((Linear(0), Linear(self._group_size - 1)), data=False)
             case "cast", _ if apply.operands[0].type.kind in "biu":
@@ -331,15 +352,32 @@ class _Prover(IntegerFlow):
         self.cost[self._trips] += sum(map(weight, block))
         return super().block(block, path)
 
+    def _most(self, form: Linear, clamps: int = _MOST_CLAMPS) -> Linear | None:
+        """An upper bound in terms of the arguments alone, unless the form depends on the data."""
+        while form.varying:
+            symbol = form.varying[-1]
+            if symbol in self.data:
+                return None
+            if symbol in self.ranges:
+                form = form.substitute(symbol, self.ranges[symbol][form.weight(symbol) > 0])
+            elif clamps and self._clamps.get(symbol, 0) * form.weight(symbol) < 0:
+                # A minimum is no more than either of its operands, so the lesser bound holds.
+                cases = [form.substitute(symbol, value) for value, _ in self._choices[symbol]]
+                first, second = (self._most(each, clamps - 1) for each in cases)
+                return first and second and Linear.of(Computed("pick_lesser", first, second))
+            else:
+                return None
+        return form
+
     def repeat(self, loop: tree.AnyLoop, span: Linear | None, path: PathState) -> tree.Block:
         outer = self._trips
         if isinstance(loop, tree.ForItems):
             self._counter = loop.counter
-        elif isinstance(loop, tree.For) and span and (short := self.lowest(span * -1)):
-            for axis in short.varying:
-                short = short.substitute(axis, self.ranges[axis][short.weight(axis) < 0])
-            step = abs(int(loop.step.value)) if isinstance(loop.step, tree.Constant) else 1
-            self._trips += (Trips(short * -1, step),)
+        elif isinstance(loop, tree.For) and span and (most := self._most(span)):
+            step = self._shared_steps.get(self.value(loop.step, path).form, 1)
+            if isinstance(loop.step, tree.Constant):
+                step = abs(int(loop.step.value))
+            self._trips += (Trips(most, step),)
             self.cost[self._trips] += 1
         else:
             self.bounded = False

@@ -89,6 +89,10 @@ class IntegerFlow(ABC):
     def either(self, choices: list[tuple[Linear, tuple[Fact, ...]]]) -> Linear | None:
         return None
 
+    def sign(self, form: Linear) -> int:
+        """1 if it is sure to be positive, -1 if negative, and otherwise 0."""
+        return 0 if form.terms else (form.constant > 0) - (form.constant < 0)
+
     def repeat(self, loop: tree.AnyLoop, span: Linear | None, path: PathState) -> tree.Block:
         return self.block(loop.body, path)[0]
 
@@ -268,8 +272,8 @@ class IntegerFlow(ABC):
             start, stop, step = (
                 self.value(e, path).form for e in (loop.start, loop.stop, loop.step)
             )
-            if start and stop and step and not step.terms and step.constant:
-                bounds = (start, stop - 1) if step.constant > 0 else (stop + 1, start)
+            if start and stop and step and (direction := self.sign(step)):
+                bounds = (start, stop - 1) if direction > 0 else (stop + 1, start)
                 self.require_no_overflow(start, stop)
             span = (bounds[1] - bounds[0] + 1) if bounds else start and stop and stop - start
         changed = tree.assigned(loop.body)

@@ -8,6 +8,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 from runtime.language import tree
+from runtime.language.analysis.bounds import weight
 from runtime.language.analysis.divergence import GroupFacts, group_facts
 from runtime.language.analysis.lockstep import LockstepLoop, Steps
 from runtime.language.analysis.summary import Summary
@@ -39,6 +40,7 @@ _SPELLINGS = {
 _DIVISIONS = ("floor_divide", "remainder")
 """In 64 bits these do not vectorise on the host, and take a GPU many instructions."""
 _SHORT_LOOP = 64  # iterations; a loop this short does not test for a failure, so that it unrolls
+_TIGHT_LOOP = 8  # operations
 VARIANTS = ("CHECKED", "UNCHECKED", "INTERIOR")
 """The forms of an item's function: `Variant` in memory.hpp."""
 
@@ -153,6 +155,12 @@ def _view(memory: tree.Memory, first: str = "0", gap: str = "1") -> str:
     return f"const {type} {name} = {{{name}_data + {first}, {{{lengths}}}, {{{strides}}}}};"
 
 
+def _is_tight_count(loop: tree.For) -> bool:
+    """Whether it has an atomic, and so stays scalar, and little else beside the loop's own test."""
+    plain = not any(map(tree.blocks, loop.body)) and sum(map(weight, loop.body)) <= _TIGHT_LOOP
+    return plain and any(each.atomic for each in tree.accesses(loop.body))
+
+
 def braced(head: str, lines: list[str], end: str = "}") -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), end]
 
@@ -264,7 +272,11 @@ class _BlockWriter:
                 lines = braced(f"if ({test})", self._block(statement.body))
                 return lines + (braced("else", other) if other else [])
             case tree.For():
-                return braced(self._range(statement), self._block(statement.body))
+                head, body = self._range(statement), self._block(statement.body)
+                if not _is_tight_count(statement):
+                    return braced(head, body)
+                host = "#pragma GCC unroll 4", self._range(statement, flagged=True)
+                return ["#if AB_ON_DEVICE", head, "#else", *host, "#endif", *braced("", body)]
             case tree.ForItems():
                 return self._item_loop(statement)
             case tree.While():
@@ -301,7 +313,8 @@ class _BlockWriter:
         allowed = "place.inside" if private else f"!failure || is_register({memory})"
         return f"if (Place place = {place}; {allowed}) {effect};"
 
-    def _range(self, loop: tree.For) -> str:
+    def _range(self, loop: tree.For, flagged: bool = False) -> str:
+        """A `flagged` loop tests a variable: GCC drops the pragmas of one whose test has a call."""
         k, start, stop, step = map(expression, (loop.counter, loop.start, loop.stop, loop.step))
         test, onward = f"before({k}, {stop}, {step})", f"{k} = advance({k}, {stop}, {step})"
         match loop.stop, loop.step:
@@ -311,6 +324,8 @@ class _BlockWriter:
                 onward = f"{k} += {step}"
         if not loop.at_most(_SHORT_LOOP):
             test += f" && {self._no_failure(loop)}"
+        if flagged:
+            return f"for (bool more = ({k} = {start}, {test}); more; {onward}, more = {test})"
         return f"for ({k} = {start}; {test}; {onward})"
 
 

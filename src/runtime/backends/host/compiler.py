@@ -25,6 +25,7 @@ _OPTIONS = (
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-trapping-math",
+    "-fno-tree-ter",  # or GCC would undo the interleaving of vectors; Clang ignores it
     "-fno-builtin",
     "-fno-exceptions",
     "-fno-rtti",

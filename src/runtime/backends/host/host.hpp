@@ -10,16 +10,20 @@
 #if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define AB_HAS_FMA
 #endif
-// Before a loop. No pass of an INDEPENDENT one depends on another. A VECTOR one is also kept from
-// being unrolled before it is vectorised. A SCALAR one would only be slowed by scatters.
+// Before a loop. No pass of an INDEPENDENT one depends on another. A ROLLED one is kept from being
+// unrolled before it is vectorised, and a VECTOR one is both. A SCALAR one would only be slowed by
+// scatters. An INTERLEAVED one takes four vectors through each of its steps together.
+#define AB_ROLLED _Pragma("GCC unroll 1")
 #ifdef __clang__
 #define AB_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #define AB_VECTOR AB_INDEPENDENT
 #define AB_SCALAR _Pragma("clang loop vectorize(disable)")
+#define AB_INTERLEAVED _Pragma("clang loop interleave_count(4)")
 #else
 #define AB_INDEPENDENT _Pragma("GCC ivdep")
-#define AB_VECTOR AB_INDEPENDENT _Pragma("GCC unroll 1")
+#define AB_VECTOR AB_INDEPENDENT AB_ROLLED
 #define AB_SCALAR
+#define AB_INTERLEAVED
 #endif
 
 namespace anabranch {

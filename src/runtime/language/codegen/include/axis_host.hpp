@@ -6,14 +6,10 @@ namespace anabranch {
 
 constexpr i64 AXIS_WIDTH = 1024;
 constexpr i64 ROW_LANES = 32, ROWS = 64;
-constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
 
 template <class Work, int Kept>
 AB_INLINE void prefetch_ahead(const Work& work, i64 offset, i64 at, Index<Kept> index, i64 count) {
-  work.each_stream(offset, at, index, [&](auto* first) AB_LAMBDA {
-    for (u64 byte = 0; byte < count * sizeof *first; byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(first) + AHEAD + byte);
-  });
+  work.each_stream(offset, at, index, [&](auto* first) AB_LAMBDA { prefetch_after(first, count); });
 }
 
 // The index that is `steps` further along its line, and `lines` lines on.

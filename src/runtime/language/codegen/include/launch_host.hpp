@@ -1,7 +1,7 @@
 // Runs a launch on host threads, a chunk at a time.
 //
 // `Work` is generated: it holds the arguments, and has the `Reducer`, the `item` or `group`
-// function to run, and `finish`, which stores the reducers' results.
+// function to run, and `finish`, which stores the reducers' results. host_work.py adds the rest.
 namespace anabranch {
 
 template <class T> AB_INLINE T word(const char* words, int number) {
@@ -46,6 +46,67 @@ template <bool Local, class T> AB_INLINE T atomic_add(T* place, T value) {
   else return __atomic_fetch_add(place, value, __ATOMIC_RELAXED);
 }
 
+// The address of an element, which is `shared` unless no other thread can touch it.
+template <class T> struct Counter {
+  T* address;
+  bool shared;
+  AB_INLINE Counter operator+(i64 offset) const { return {address + offset, shared}; }
+};
+
+template <bool Local, class T> AB_INLINE T atomic_add(Counter<T> counter, T value) {
+  if (counter.shared) return atomic_add<false>(counter.address, value);
+  volatile T& sum = *counter.address;  // never a vector, in which items could lose each other's sums
+  const T old = sum;
+  sum = np_add(old, value);
+  return old;
+}
+
+struct TallyMemory {
+  alignas(64) char bytes[1 << 16];
+  i64 used = 0;
+};
+
+// A buffer that a launch only adds to. A thread that runs all the chunks adds to it plainly. One of
+// several sums into a copy of its own if that fits, and adds the copy in at the end. Floats stay
+// atomic then, since their sums would be grouped differently.
+template <class T, int Rank, bool Unit> struct Tally : View<T, Rank, Unit> {
+  mutable Counter<T> data = {View<T, Rank, Unit>::data, true};
+
+  // The elements from its first to its last, or 0 if it is empty or runs backwards.
+  AB_INLINE i64 span() const {
+    i64 last = 0;
+    if constexpr (Rank > 0) {
+      for (int axis = 0; axis < Rank; ++axis) {
+        const i64 stride = Unit && axis == Rank - 1 ? 1 : this->strides[axis];
+        if (stride < 0 || !this->shape[axis]) return 0;
+        last += (this->shape[axis] - 1) * stride;
+      }
+    }
+    return last + 1;
+  }
+
+  AB_INLINE void open(bool alone, TallyMemory& memory) const {
+    const i64 size = (span() * sizeof(T) + 63) & -64;
+    data.shared = !alone;
+    if (alone || is_float<T> || !size || memory.used + size > i64(sizeof memory.bytes)) return;
+    data = {static_cast<T*>(__builtin_memset(memory.bytes + memory.used, 0, size)), false};
+    memory.used += size;
+  }
+
+  AB_INLINE void close() const {
+    T* const buffer = View<T, Rank, Unit>::data;
+    for (i64 k = 0; data.address != buffer && k < span(); ++k)
+      if (const T sum = data.address[k]) atomic_add<false>(buffer + k, sum);
+  }
+};
+
+constexpr i64 AHEAD = 8192;  // bytes; the processor's own prefetching stops at each page
+
+template <class T> AB_INLINE void prefetch_after(const T* first, i64 count) {
+  for (u64 byte = 0; byte < count * sizeof *first; byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(first) + AHEAD + byte);
+}
+
 template <class T, int Count> AB_INLINE void clear(T (&local)[Count]) {
   __builtin_memset(local, 0, sizeof local);
 }
@@ -87,10 +148,13 @@ AB_INLINE typename Reducer::State fold_lanes(L& lanes, i64 count) {
 
 // Takes chunks until none is left, and returns whether this call completed the launch. Threads
 // share a `cursor`: the next chunk, the chunks done, and the number of threads. Null if alone.
-template <class Chunk, class Finish>
+// A thread that took any chunks calls `leave` before it counts them as done.
+template <class Chunk, class Finish, class Leave>
 AB_INLINE int run_chunks(u64* cursor, i64 count, const LaunchContext& context, Chunk chunk,
-                         Finish finish) {
-  for (i64 number = 0, end = cursor ? 0 : count;; ++number) {
+                         Finish finish, Leave leave) {
+  i64 taken = 0;
+  bool halted = false;
+  for (i64 number = 0, end = cursor ? 0 : count;; ++number, ++taken) {
     if (cursor && number == end) {
       // Long runs of neighbours stream from memory best, and short ones even out the end.
       i64 left = count - i64(__atomic_load_n(cursor, __ATOMIC_RELAXED));
@@ -98,14 +162,21 @@ AB_INLINE int run_chunks(u64* cursor, i64 count, const LaunchContext& context, C
       number = __atomic_fetch_add(cursor, run, __ATOMIC_RELAXED);
       end = number + run;
     }
-    if (number >= count) return 0;
-    bool halted = context.halted(number == 0);
+    if (number >= count) break;
+    halted = context.halted(number == 0);
     if (!halted) chunk(number);
-    i64 done = cursor ? __atomic_add_fetch(cursor + 1, 1, __ATOMIC_ACQ_REL) : number + 1;
-    if (done < count) continue;
-    if (!halted) finish();
-    return 1;
   }
+  if (!taken) return 0;
+  leave();
+  if (cursor && i64(__atomic_add_fetch(cursor + 1, taken, __ATOMIC_ACQ_REL)) < count) return 0;
+  if (!halted) finish();
+  return 1;
+}
+
+template <class Chunk, class Finish>
+AB_INLINE int run_chunks(u64* cursor, i64 count, const LaunchContext& context, Chunk chunk,
+                         Finish finish) {
+  return run_chunks(cursor, count, context, chunk, finish, [] {});
 }
 
 // `sweep(begin, end, failure)` runs some of `count` items and returns their state.
@@ -122,13 +193,18 @@ AB_INLINE int run_range(u64* cursor, i64 count, i64 grain, const Work& work, con
     if constexpr (reduces<Reducer>) partials[number] = state;
     context.report(failure);
   };
-  return run_chunks(cursor, chunks, context, chunk, [&]() AB_LAMBDA {
+  auto finish = [&]() AB_LAMBDA {
     if constexpr (reduces<Reducer>) {
       auto total = partials[0];
       for (i64 number = 1; number < chunks; ++number)
         total = Reducer::fold(total, partials[number]);
       work.finish(total);
     }
+  };
+  TallyMemory memory;
+  work.each_tally([&](const auto& tally) AB_LAMBDA { tally.open(!cursor, memory); });
+  return run_chunks(cursor, chunks, context, chunk, finish, [&]() AB_LAMBDA {
+    work.each_tally([](const auto& tally) AB_LAMBDA { tally.close(); });
   });
 }
 
@@ -136,6 +212,22 @@ AB_INLINE int run_range(u64* cursor, i64 count, i64 grain, const Work& work, con
 // of folding follows from the extent alone, and no loop carries a dependence.
 constexpr i64 LANES = 256;
 constexpr i64 SHORT_ROW = 8;
+constexpr i64 THIN_RIM = 8;        // items at the two ends of a row, too few to run as a vector
+constexpr i32 VECTOR = 16;         // items
+constexpr i64 UNCACHED = 1 << 22;  // items; so many probably come from main memory
+
+// Runs the item that is `k` further along one axis, and returns its failure.
+template <Variant Which, int Axis, class Work, int Rank, class L>
+AB_INLINE u32 run_item(const Work& work, const Index<Rank>& first, i64 flat, i64 k, i64 step,
+                       L& lanes, i64 lane) {
+  Index<Rank> index = first;
+  index.along[Axis] += k;
+  u32 failure = 0;
+  auto state = lanes.get(lane + k * step);
+  work.template item<Which>(index, flat + k * step, failure, state);
+  lanes.set(lane + k * step, state);
+  return failure;
+}
 
 // Runs `count` items along one axis, whose flat numbers are `step` apart.
 template <Variant Which, int Axis, class Work, int Rank, class L>
@@ -144,16 +236,92 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
   // Failures plus one. On a path that has no check, GCC would drop a maximum with 0, and it does not
   // vectorise a maximum that only some paths take.
   u32 worst = 1;
-  for (i64 k = 0; k < count; ++k) {
-    Index<Rank> index = first;
-    index.along[Axis] += k;
-    u32 failure = 0;
-    auto state = lanes.get(lane + k * step);
-    work.template item<Which>(index, flat + k * step, failure, state);
-    lanes.set(lane + k * step, state);
-    worst = greater(worst, failure + 1);
+  for (i64 k = 0; k < count; ++k)
+    worst = greater(worst, run_item<Which, Axis>(work, first, flat, k, step, lanes, lane) + 1);
+  return worst - 1;
+}
+
+// As `run_line` along a row of the interior, but the last items share one masked vector. That is
+// quicker, and less code, than a compiler's own way: a narrower vector and then a scalar loop.
+template <class Work, int Rank, class L>
+AB_INLINE u32 run_vectors(const Work& work, const Index<Rank>& first, i64 flat, i64 count, L& lanes,
+                          i64 lane) {
+  u32 worst = 1;
+  auto run = [&](i64 k) AB_LAMBDA {
+    worst = greater(worst, run_item<INTERIOR, Rank - 1>(work, first, flat, k, 1, lanes, lane) + 1);
+  };
+  i64 done = count & -(Work::LONG_CHAIN ? 4 * VECTOR : VECTOR);
+  if constexpr (Work::LONG_CHAIN) {
+    // Several vectors take each step together, so that none waits for its last result. GCC has no
+    // pragma for that, but takes as many items at once as fill a vector of a loop's smallest type.
+    u8 tick = 0, ticks = 0;
+    AB_INTERLEAVED
+    for (i64 k = 0; k < done; ++k) run(k), ticks |= ++tick;
+    asm volatile("" : : "r"(ticks));
+  } else {
+    for (i64 k = 0; k < done; ++k) run(k);
+  }
+  for (; done < count; done += VECTOR) {
+    const u32 mask = (1u << lesser<i64>(count - done, VECTOR)) - 1;
+    AB_ROLLED
+    for (i32 k = 0; k < VECTOR; ++k)
+      if (mask >> k & 1) run(done + k);
+    if (!Work::LONG_CHAIN) break;
   }
   return worst - 1;
+}
+
+// Whether a row's ends are run in one loop with its interior. A larger kernel would gain little
+// by that, and take longer to compile.
+template <class Work, int Rank>
+constexpr bool JOINS_RIM = Rank > 1 && Work::SMALL && Work::HAS_BOUNDARY && !Work::STRIP;
+
+// Runs the columns from `index` up to `stop` in each of `rows` rows that cross the interior, in one
+// loop so that the compiler works out addresses once. `lane` is the first item's.
+template <class Work, int Rank, class L>
+AB_INLINE u32 run_rows(const Work& work, const IndexSpace<Rank>& space, Index<Rank> index, i64 flat,
+                       i64 rows, i64 stop, L& lanes, i64 lane) {
+  constexpr int LAST = Rank - 1;
+  constexpr bool RIM = JOINS_RIM<Work, Rank>, WRAPS = Rank > 1 && reduces<typename Work::Reducer>;
+  constexpr bool MASKS = Work::LONG_CHAIN || (Rank > 1 && Work::SMALL);
+  i64& column = index.along[LAST];
+  const i64 start = column;
+  const i64 low = RIM ? lesser(greater(space.low[LAST], start), stop) : start;
+  const i64 high = RIM ? lesser(greater(space.high[LAST], low), stop) : stop;
+  flat -= start, lane -= start;
+  u32 worst = 0;
+  auto note = [&](u32 found) AB_LAMBDA { worst = greater(worst, found); };
+  auto own_lane = [&]() AB_LAMBDA -> i64 { return u64(lane + column) % LANES; };
+  auto rim = [&](i64 from, i64 to) AB_LAMBDA {
+    for (column = from; column < to; ++column) {
+      keep_loop();  // as it is: vectors would not pay
+      note(run_item<UNCHECKED, LAST>(work, index, flat + column, 0, 1, lanes, own_lane()));
+    }
+  };
+  for (i64 row = 0; row < (Rank > 1 ? rows : 1); ++row, flat += stop, lane += stop) {
+    if constexpr (RIM) rim(start, low);
+    column = low;
+    do {
+      const i64 count = WRAPS ? lesser(high - column, LANES - own_lane()) : high - column;
+      if constexpr (MASKS) note(run_vectors(work, index, flat + column, count, lanes, own_lane()));
+      else note(run_line<INTERIOR, LAST>(work, index, flat + column, count, 1, lanes, own_lane()));
+      column += count;
+    } while (WRAPS && column < high);
+    if constexpr (RIM) rim(high, stop);
+    if constexpr (Rank > 1) ++index.along[Rank - 2];
+  }
+  return worst;
+}
+
+// Asks for the memory of the items that lie some way after these. A reduction's stores to its lanes
+// leave the processor too little room to look that far ahead by itself.
+template <class Work, int Rank>
+AB_INLINE void prefetch_streams(const Work& work, const Index<Rank>& index, i64 count) {
+  work.each_stream([&](const auto& view) AB_LAMBDA {
+    const auto* first = view.data + index.along[Rank - 1];
+    for (int axis = 0; axis < Rank - 1; ++axis) first += index.along[axis] * view.strides[axis];
+    prefetch_after(first, count);
+  });
 }
 
 // What one item of a strip uses: its own element of an array of registers, or a whole buffer.
@@ -224,6 +392,9 @@ AB_INLINE int launch_items(u64* cursor, const IndexSpace<Rank>& space, const Wor
   const i64 width = space.grid.lengths[LAST], low = space.low[LAST], high = space.high[LAST];
   const bool unchecked = Work::HAS_BOUNDARY && space.flags & ALL_UNCHECKED;
   const bool strips = space.flags & USE_STRIPS && high - low >= Work::STRIP;
+  const bool uncached = reduces<Reducer> && space.grid.count() >= UNCACHED;
+  const i64 widest_rim = JOINS_RIM<Work, Rank> && unchecked ? THIN_RIM : 0;
+  const bool whole_rows = Rank > 1 && !strips && width - (high - low) <= widest_rim;
   auto sweep = [&](i64 begin, i64 end, u32& failure) AB_LAMBDA {
     auto note = [&](u32 found) AB_LAMBDA { failure = greater(failure, found); };
     Lanes<typename Reducer::State, LANES> lanes;
@@ -244,7 +415,10 @@ AB_INLINE int launch_items(u64* cursor, const IndexSpace<Rank>& space, const Wor
           continue;
         }
       }
-      if (!inside) {
+      Index<Rank> middle = index;
+      middle.along[LAST] = low;
+      const bool with_rim = whole_rows && space.in_interior(middle);
+      if (!inside && !with_rim) {
         if (unchecked) note(run_line<UNCHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
         else note(run_line<CHECKED, LAST>(work, index, flat, count, 1, lanes, lane));
       } else if (Rank > 1 && width <= lesser(room, SHORT_ROW) && space.in_interior(index, width)) {
@@ -254,7 +428,14 @@ AB_INLINE int launch_items(u64* cursor, const IndexSpace<Rank>& space, const Wor
           note(run_line<INTERIOR, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
-        note(run_line<INTERIOR, LAST>(work, index, flat, count, 1, lanes, lane));
+        const i64 most = Rank == 1 || uncached ? room : end - flat;
+        const i64 stop = lesser(with_rim ? width : high, column + most);
+        i64 rows = 1;
+        if (with_rim && stop - column == width)
+          rows = lesser(most / width, space.high[ROWS] - index.along[ROWS]);
+        note(run_rows(work, space, index, flat, rows, stop, lanes, lane));
+        count = rows * (stop - column);
+        if (uncached) prefetch_streams(work, index, count);
       }
     }
     return fold_lanes<Reducer>(lanes, used);

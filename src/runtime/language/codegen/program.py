@@ -23,6 +23,7 @@ from runtime.language.codegen.arguments import (
     EntryPoint,
     FoundLengths,
 )
+from runtime.language.codegen.host_work import host_members
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.thread_blocks import most_threads
 from runtime.language.codegen.strips import strip_width, strips_pay
@@ -250,8 +251,12 @@ class KernelProgram:
         model, size = launch_model(target), self.group_size
         launch = f"launch_groups<{size}>" if size else "launch_items"
         threads, space = size or most_threads(bool(self.results)), f"IndexSpace<{self.rank}>"
-        entry = EntryPoint(self.entry, launch, space, self.layout.words, threads, bool(size))
-        return entry.source(model, chained, *self.work(self.strip if model.runs_strips else 0))
+        definitions, methods = self.work(self.strip if model.runs_strips else 0)
+        words, members = self.layout.words, list[str]()
+        if model.runs_strips:
+            words, members = host_members(self.parts, self.buffers, words)
+        entry = EntryPoint(self.entry, launch, space, words, threads, bool(size))
+        return entry.source(model, chained, definitions, methods + members)
 
     def work(self, strip: int) -> tuple[list[str], list[str]]:
         """Each distinct kernel's functions, and the methods of `Work`, which call them in order."""

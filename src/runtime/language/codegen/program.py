@@ -23,8 +23,10 @@ from runtime.language.codegen.arguments import (
     EntryPoint,
     FoundLengths,
     Known,
+    Stage,
 )
-from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.host_work import host_members
+from runtime.language.codegen.launch import LaunchModel, launch_model
 from runtime.language.codegen.launch.thread_blocks import most_threads
 from runtime.language.codegen.strips import strip_width, strips_pay
 from runtime.language.tree import Access, Check, Scalar, statements, stem
@@ -260,18 +262,24 @@ class KernelProgram:
 
     def source(self, target: Target, chained: bool = False) -> str:
         model = launch_model(target)
-        return self.entry_point().source(model, chained, *self.work(self.strip * model.runs_strips))
+        return self.stage(model).source(model, self.entry, chained)
 
-    def entry_point(self) -> EntryPoint:
+    def stage(self, model: LaunchModel, as_tail: bool = False) -> Stage:
         size, words = self.group_size, self.layout.words
         if self.known:
             pairs = zip(words, self.known, strict=True)
             words = [word._replace(known=value) for word, value in pairs]
+        on_host = model.runs_strips and not as_tail
+        definitions, methods = self.work(self.strip * on_host)
+        if on_host:
+            words, members = host_members(self.parts, self.buffers, words)
+            methods += members
         launch = f"launch_groups<{size}>" if size else "launch_items"
         fixed = self.known and all(isinstance(each, int) for each in self.known[1 : self.rank])
         space = f"IndexSpace<{self.rank}{', true' * bool(fixed)}>"
         threads = size or most_threads(bool(self.results))
-        return EntryPoint(self.entry, launch, space, words, threads, bool(size))
+        entry = EntryPoint(launch, space, words, threads, bool(size))
+        return entry.stage(model, definitions, methods)
 
     def work(self, strip: int) -> tuple[list[str], list[str]]:
         """Each distinct kernel's functions, and the methods of `Work`, which call them in order."""

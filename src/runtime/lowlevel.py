@@ -14,9 +14,11 @@ from runtime.device.stacking import stack
 from runtime.device.transfer import copy_of
 from runtime.device.values import Converter
 from runtime.errors import install_hint
+from runtime.kernels.axis_reduction import AxisReduction
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.kernels.reducers import finite_scalar
+from runtime.kernels.short_product import ShortProduct
 from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
 from runtime.model.command import LaunchCommand, Program
@@ -36,6 +38,7 @@ from runtime.tasks.recording import Recorder
 __all__ = [
     "BLAS_DTYPES",
     "UFUNCS",
+    "AxisReduction",
     "Block",
     "Converter",
     "Event",
@@ -55,6 +58,7 @@ __all__ = [
     "Recorder",
     "Regions",
     "Resources",
+    "ShortProduct",
     "Sizes",
     "Storage",
     "Submission",

@@ -1,114 +1,95 @@
-"""A reduction along some axes of a buffer, in one launch."""
+"""Reductions along some axes of a buffer, in one launch."""
 
 from __future__ import annotations
 
-import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 
 from runtime.backends.interface import Target
-from runtime.kernels.fused_reduction import FusableReduction
-from runtime.kernels.kernel_command import first_element
-from runtime.language.analysis.summary import Summary
-from runtime.language.codegen.axis_program import Axis, AxisProgram, Tiling, tiling_words
-from runtime.language.codegen.launch import launch_model
-from runtime.language.codegen.launch.geometry import AXIS_BLOCK, STATE_BYTES, TileShape
-from runtime.language.types import type_of
+from runtime.kernels.axis_walk import AxisWalk
+from runtime.kernels.fused_reduction import FusedReduction, can_fuse, gains_by_fusing
+from runtime.kernels.fusion import fuse
+from runtime.kernels.kernel_command import FusionProfile, KernelCommand, first_element
+from runtime.kernels.short_product import ShortProduct
+from runtime.language.codegen.axis_program import AxisProgram
+from runtime.language.codegen.launch.geometry import AXIS_BLOCK, STATE_BYTES
 from runtime.model.buffer import Buffer
-from runtime.model.command import COUNTER_BYTES, Bound
-from runtime.model.size import Sizes, resolve
+from runtime.model.command import Bound, LaunchCommand
+from runtime.model.size import Sizes
 from runtime.model.storage import Storage
 
-_MOST_PARTIALS = 1 << 17
-_LEAST_SPAN = 64
+_LAUNCH_COST = 256
+"""The operations that a GPU's thread does in the time that one more independent launch adds."""
 
 
-def _coalesced(axes: Sequence[Axis], rank: int) -> list[Axis]:
-    """Merge neighbouring axes that are contiguous, then pad with unit axes back to `rank`."""
-    merged: list[Axis] = []
-    for axis in axes:
-        length, stride, target_stride = axis
-        if merged and merged[-1][1:] == (length * stride, length * target_stride):
-            merged[-1] = axis._replace(length=length * merged[-1].length)
-        elif length != 1:
-            merged.append(axis)
-    return [Axis(1, 0)] * (rank - len(merged)) + merged
+class AxisReduction(LaunchCommand):
+    """Made by `reduce`, and by `joined`."""
 
+    opaque, guardable, takes_producer = False, True, True
+    program: AxisProgram
 
-def _tile(shape: TileShape, results: int, length: int) -> Tiling:
-    across, width, wanted, least = shape
-    tiles = -(-results // width) or 1
-    splits = min(
-        min(wanted, COUNTER_BYTES // 4) // tiles,
-        length // max(least, _LEAST_SPAN),
-        _MOST_PARTIALS // (tiles * width),
-    )
-    span = -(-length // (splits or 1)) or 1
-    span += -span % _LEAST_SPAN
-    return Tiling(across, width, tiles, -(-length // span) or 1, span)
-
-
-class AxisReduction(FusableReduction):
-    """Made by `reduce`. Its reducer comes from `whole`, the kernel that reduces over all axes."""
-
-    name = "reduce"
-    opaque, guardable = False, True
-
-    def __init__(
-        self,
-        source: Buffer,
-        target: Buffer,
-        axes: tuple[int, ...],
-        whole: Summary,
-        if_empty: str | None,
-    ) -> None:
-        self.reads, self.writes, self.overwrites = (source,), (target,), (target,)
-        self.axes, self._if_empty = axes, if_empty
-        element, (fold,) = type_of(source.dtype), whole.kernel.reductions
-        self.program = AxisProgram(whole.key, target.ndim, max(len(axes), 1), element, fold)
+    def __init__(self, walk: AxisWalk) -> None:
+        self._walk, self.program = walk, walk.program
+        self.name = "reduce" if len(walk.folds) == 1 else f"reduce x{len(walk.folds)}"
+        self.reads = walk.sources
+        self.writes = self.overwrites = walk.results
 
     def cost(self, sizes: Sizes) -> float:
-        return 2.0 * (resolve(self.reads[0].size, sizes) + resolve(self.writes[0].size, sizes))
+        return self._walk.cost(sizes)
 
     def workspace(self, target: Target) -> int:
-        # A tile is never wider than a block, however few results it holds.
-        length = math.prod(resolve(self.reads[0].shape[axis]) for axis in self.axes)
-        if length < 2 * _LEAST_SPAN:
-            return 0
-        partials = length // _LEAST_SPAN * (resolve(self.writes[0].size) + AXIS_BLOCK)
-        return COUNTER_BYTES + min(partials, _MOST_PARTIALS) * STATE_BYTES
+        return self._walk.workspace()
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
-        source = struct.pack("<q", first_element(self.reads[0], address, sizes))
-        return self.bind_with(source, None, target, address, sizes)
+        sources = [first_element(source, address, sizes) for source in self.reads]
+        return self._walk.bind(struct.pack(f"<{len(sources)}q", *sources), target, address, sizes)
 
-    def bind_with(
-        self,
-        reader: bytes,
-        order: Sequence[int] | None,
-        target: Target,
-        address: Callable[[Storage], int],
-        sizes: Sizes,
-    ) -> Bound:
-        source, result = (buffer.layout(sizes) for buffer in (*self.reads, *self.writes))
-        axes = list(map(Axis, source.shape, source.strides))
-        numbers = [number for number in range(len(axes)) if number not in self.axes]
-        for number, step in zip(numbers, result.strides, strict=True):
-            axes[number] = axes[number]._replace(target_stride=step)
-        others = [axes[number] for number in numbers]
-        # Results may be taken in any order, so they are taken in the order of memory.
-        kept = _coalesced(sorted(others, key=lambda axis: -abs(axis.stride)), len(others))
-        folded = _coalesced([axes[number] for number in self.axes], max(len(self.axes), 1))
-        results, length = (math.prod(axis.length for axis in each) for each in (kept, folded))
-        if not length and self._if_empty:
-            raise ValueError(self._if_empty)
-        across = results > 1 and abs(kept[-1].stride) < abs(folded[-1].stride)
-        model = launch_model(target)
-        tiling = _tile(model.tile_shape(results, length, across), results, length)
-        if order is not None:
-            # The last stride stays, since the host's order of folding depends on it.
-            kept = [axes[number]._replace(stride=kept[-1].stride) for number in order]
-        words = tiling_words(kept, folded, tiling)
-        words.append(first_element(self.writes[0], address, sizes))
-        grid, block = model.for_tiles(tiling.tiles, tiling.splits)
-        return Bound(grid, block, struct.pack(f"<{len(words)}q", *words) + reader)
+    def storing_elsewhere(self, old: Buffer, new: Buffer) -> AxisReduction | None:
+        walk = self._walk.storing_elsewhere(old, new)
+        return None if walk is None else AxisReduction(walk)
+
+    def accepts(self, producer: KernelCommand | ShortProduct, target: Target) -> bool:
+        """Whether it can compute its sources as `producer` does, and would be faster for it."""
+        if isinstance(producer, ShortProduct):
+            return producer.gains_by_folding(self._walk, target)
+        return can_fuse(producer, self._walk) and gains_by_fusing(producer, self._walk, target)
+
+    def fused_after(
+        self, producer: KernelCommand | ShortProduct, private: Set[Storage], target: Target
+    ) -> FusedReduction:
+        """One launch that does the work of a producer that it `accepts`, and gives the same bits.
+
+        What the producer writes to `private` storages stays in registers.
+        """
+        if isinstance(producer, ShortProduct):
+            kernel, held = producer.kernel, producer.held(self._walk, target)
+        else:
+            kernel, held = producer, 0
+        return FusedReduction(fuse([kernel], private), self._walk, target, held, self.name)
+
+    def kin(self, target: Target) -> Hashable:
+        """Equal for reductions that can be `joined`."""
+        over, axes, _ = self._walk
+        # On the host, the order of folding depends on the size of the partial results.
+        if not (target.thread_blocks and self._walk.has_packed_results):
+            return self
+        return axes, over.shape, over.whole or over.key
+
+    def has_room(self, siblings: int) -> bool:
+        """Whether the partial results of that many leave a thread registers for one more."""
+        return not FusionProfile(0, 0, False, siblings * STATE_BYTES).is_full
+
+    def joined(
+        self, others: Sequence[AxisReduction], producer: KernelCommand | None, target: Target
+    ) -> AxisReduction | None:
+        """It and its `kin` as one launch with the same bits, or None if that would be slower."""
+        folds = tuple([fold for each in (self, *others) for fold in each._walk.folds])
+        _, width, tiles, splits, span = self._walk.largest_tiling(target)
+        element_cost = 2.0 * len(folds)
+        if producer:
+            element_cost += (producer.cost() or 0) / (producer.items or 1)
+        # Launches that leave processors idle would have run side by side.
+        idle = tiles * splits < target.processors
+        if idle and span * width / AXIS_BLOCK * element_cost > _LAUNCH_COST * len(folds):
+            return None
+        return AxisReduction(self._walk._replace(folds=folds))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence, Set
+import copy
+import math
+from collections.abc import Callable
 
 from runtime.backends.interface import Target
-from runtime.kernels.fusion import fuse
+from runtime.kernels.axis_walk import AxisWalk
 from runtime.kernels.kernel_command import KernelCommand
 from runtime.language.analysis.linear import all_of, holds
 from runtime.language.codegen.arguments import space_words
-from runtime.language.codegen.axis_program import AxisProgram, Traits
+from runtime.language.codegen.axis_program import Traits
 from runtime.language.codegen.fused_axis_program import FusedAxisProgram, KnownStrides
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.geometry import SHORT_AXIS
 from runtime.limits import MAX_WORDS
 from runtime.model.buffer import Buffer
-from runtime.model.command import Bound, LaunchCommand, RunCommand
+from runtime.model.command import Bound, LaunchCommand
 from runtime.model.size import Size, Sizes, resolve
 from runtime.model.storage import Storage
 
@@ -28,91 +29,72 @@ _SHARING_LINES = 4
 _EXPANSION = 4  # a result this many times larger than its operands is kept out of memory at a cost
 
 
-class FusableReduction(LaunchCommand):
-    """A reduction of one source along `axes`, which can get its elements from a producer."""
-
-    takes_producer = True
-    program: AxisProgram
-    axes: tuple[int, ...]
-
-    def fused_after(
-        self, producer: RunCommand, private: Set[Storage], target: Target
-    ) -> FusedReduction | None:
-        if not (
-            isinstance(producer, KernelCommand)
-            and _can_fuse(producer, self)
-            and _gains(producer, self, target)
-        ):
-            return None
-        return FusedReduction(fuse([producer], private), self, target)
-
-    @abstractmethod
-    def bind_with(
-        self,
-        reader: bytes,
-        order: Sequence[int] | None,
-        target: Target,
-        address: Callable[[Storage], int],
-        sizes: Sizes,
-    ) -> Bound:
-        """With a `Reader`'s words. Given an `order` of the source's kept axes, it takes the results
-        in that order and merges none of those axes, which changes no result."""
-
-
 class FusedReduction(LaunchCommand):
-    """Made by `fused_after`. It folds in the same order as the reduction does alone."""
+    """A walk that runs an item of `kernel` at each step. It folds in the order of a plain walk.
+
+    For a short product, `held` is the number of results that each thread holds. Otherwise it is 0.
+    """
 
     opaque, guardable = False, True
     program: FusedAxisProgram
 
     def __init__(
-        self, producer: KernelCommand, reduction: FusableReduction, target: Target
+        self, kernel: KernelCommand, walk: AxisWalk, target: Target, held: int, *names: str
     ) -> None:
-        self._producer, self._reduction = producer, reduction
-        self.names = (*producer.names, reduction.name)
-        self.name = f"{producer.name}+{reduction.name}"
-        self.reads, self.writes = producer.reads, producer.writes + reduction.writes
-        self.overwrites = producer.overwrites + reduction.overwrites
-        pairs = zip(producer.buffers, producer.program.buffers, strict=True)
-        in_memory = [buffer for buffer, each in pairs if not each.private]
-        self.program = _program(producer, reduction, in_memory, target)
+        """`names` follow the kernel's in its own."""
+        self.kernel, self.reads = kernel, kernel.reads
+        self.names, self.name = (*kernel.names, *names), "+".join([kernel.name, *names])
+        self.program = _program(kernel, walk, target, held)
+        self._take(walk)
+
+    def _take(self, walk: AxisWalk) -> None:
+        self._walk, self.writes = walk, self.kernel.writes + walk.results
+        self.overwrites = self.kernel.overwrites + walk.results
 
     @property
     def variables(self) -> frozenset[Size]:
-        return self._producer.variables | self._reduction.variables
+        return self.kernel.variables.union(*[each.variables for each in self._walk.results])
 
     def cost(self, sizes: Sizes) -> float:
-        return (self._producer.cost(sizes) or 0) + (self._reduction.cost(sizes) or 0)
+        return (self.kernel.cost(sizes) or 0) + self._walk.cost(sizes)
 
     def workspace(self, target: Target) -> int:
-        return self._reduction.workspace(target)
+        return self._walk.workspace()
+
+    def storing_elsewhere(self, old: Buffer, new: Buffer) -> FusedReduction | None:
+        if (walk := self._walk.storing_elsewhere(old, new)) is None:
+            return None
+        command = copy.copy(self)
+        command._take(walk)
+        return command
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
-        producer = self._producer
-        extent, scalars, layouts, _ = producer.resolved(sizes)
-        views = producer.views(layouts, address)
+        kernel, program = self.kernel, self.program
+        extent, scalars, layouts, _ = kernel.resolved(sizes)
+        views = kernel.views(layouts, address)
         space = space_words(extent, [0] * len(extent) + extent, 0, 0)
-        words = producer.program.layout.pack(space, views, scalars, [])
-        return self._reduction.bind_with(words, self.program.kept, target, address, sizes)
+        words = kernel.program.layout.pack(space, views, scalars, [])
+        return self._walk.bind(words, target, address, sizes, program.kept, program.traits.held)
 
 
-def _can_fuse(producer: KernelCommand, reduction: FusableReduction) -> bool:
-    (source,), (result,), program = reduction.reads, reduction.writes, producer.program
+def can_fuse(producer: KernelCommand, walk: AxisWalk) -> bool:
+    program, stored = producer.program, producer.overwrites
     unchecked = all_of(program.cannot_fail, program.unchecked_valid, program.requirements)
+    used = producer.reads + producer.writes
     return (
         producer.fusable
         and not producer.lengths
-        and bool(reduction.axes)
-        and source.shape == producer.shape
-        and any(source.same_view(each) for each in producer.overwrites)
+        and bool(walk.axes)
+        and walk.over.shape == producer.shape
+        and all(any(map(source.same_view, stored)) for source in walk.sources)
         and all(map(producer.pointwise, producer.writes))
-        and not any(map(result.overlaps, producer.reads + producer.writes))
+        and not any(result.overlaps(each) for result in walk.results for each in used)
         and holds(unchecked, producer.values(), producer.shape)
-        and program.layout.total_words + len(reduction.program.words) <= MAX_WORDS
+        and program.layout.total_words + len(walk.program.words) <= MAX_WORDS
     )
 
 
-def _gains(producer: KernelCommand, reduction: FusableReduction, target: Target) -> bool:
+def gains_by_fusing(producer: KernelCommand, walk: AxisWalk, target: Target) -> bool:
     program, cost = producer.program, producer.cost()
     if cost is None or cost > _MOST_ITEM_COST * producer.items or len(program.parts) > _MOST_PARTS:
         return False
@@ -121,26 +103,38 @@ def _gains(producer: KernelCommand, reduction: FusableReduction, target: Target)
     # The host vectorises all these in a launch of their own, but not within a reduction's loops.
     if program.has_boundary or any(part.summary.lockstep.width for part in program.parts):
         return False
-    slowed = program.strip or len(reduction.axes) > 1
+    slowed = program.strip or len(walk.axes) > 1
     operands = sum(each.nbytes() for each in {buffer.storage for buffer in producer.reads})
-    return not slowed or resolve(reduction.reads[0].nbytes) > _EXPANSION * operands
+    return not slowed or resolve(walk.over.nbytes) > _EXPANSION * operands
+
+
+def updates_in_place(kernel: KernelCommand) -> bool:
+    return any(one.overlaps(other) for one in kernel.reads for other in kernel.writes)
 
 
 def _program(
-    producer: KernelCommand, reduction: FusableReduction, views: list[Buffer], target: Target
+    producer: KernelCommand, walk: AxisWalk, target: Target, held: int
 ) -> FusedAxisProgram:
-    """`views` are the producer's buffers that are in memory."""
-    (source,), (axis, *others), model = reduction.reads, reduction.axes, launch_model(target)
+    source, (axis, *others), model = walk.over, walk.axes, launch_model(target)
+    pairs = zip(producer.buffers, producer.program.buffers, strict=True)
+    views = [buffer for buffer, each in pairs if not each.private]
     length = source.shape[axis]
     short = length if isinstance(length, int) and length <= SHORT_AXIS and not others else 0
     # Results are taken in the order of memory, but the host needs enough to fill a vector.
     enough = _VECTOR if short and model.runs_strips else 2
     _, lengths, strides = source.layout()
-    kept = [each for each in range(source.ndim) if each not in reduction.axes]
+    kept = [each for each in range(source.ndim) if each not in walk.axes]
     kept.sort(key=lambda each: (min(lengths[each], enough), -abs(strides[each])))
-    known = tuple(map(_known_strides, views))
-    in_place = any(one.overlaps(other) for one in producer.reads for other in producer.writes)
-    traits = Traits(in_place, short, bool(short) and _known_strides(source)[axis] == 1)
+    # A short product loads a whole column at each step, so its addresses would take many
+    # instructions. Alone it is outside a plan's budget for compiling, so it has few programs.
+    all_known = bool(held and (walk.folds or producer.program.parts[1:]))
+    known = tuple([_known_strides(each, all_known) for each in views])
+    in_rows = bool(short) and _known_strides(source)[axis] == 1
+    traits = Traits(updates_in_place(producer), short, in_rows)
+    if held:
+        traits = traits._replace(held=held, run=1 if held > 1 else 2)
+    elif len(walk.folds) > 1 and not producer.program.small:
+        traits = traits._replace(run=traits.run // 2)
     if traits.in_rows and not model.runs_strips:
         traits = traits._replace(width=model.tile_shape(1, short, across=False).width)
     elif traits.in_rows and len(kept) > 1 and producer.program.small:
@@ -155,25 +149,26 @@ def _program(
         and each.unit_stride
         and 0 not in _known_strides(each)
     )
-    element = next(n for n, each in enumerate(producer.buffers) if each.same_view(source))
+    keys = [each.key for each in producer.buffers]
     return FusedAxisProgram(
-        reduction.program,
+        walk.program,
         producer.program,
-        element,
+        tuple([keys.index(each.key) for each in walk.sources]),
         tuple(kept),
-        reduction.axes,
+        walk.axes,
         known,
         streams,
         traits,
     )
 
 
-def _known_strides(buffer: Buffer) -> KnownStrides:
-    """The short ones that are the same at all sizes. No stride shrinks as a size grows."""
+def _known_strides(buffer: Buffer, long_too: bool = False) -> KnownStrides:
+    """Those that are the same at all sizes. No stride shrinks as a size grows."""
     most = buffer.layout().strides
     try:
         least = buffer.layout(dict.fromkeys(buffer.variables, 0)).strides
     except (IndexError, ValueError):
         return (None,) * buffer.ndim
+    longest = math.inf if long_too else _LONGEST_KNOWN_STRIDE
     pairs = zip(least, most, strict=True)
-    return tuple([a if a == b and abs(a) <= _LONGEST_KNOWN_STRIDE else None for a, b in pairs])
+    return tuple([a if a == b and abs(a) <= longest else None for a, b in pairs])

@@ -1,4 +1,4 @@
-"""Large matrix products, which the device's BLAS computes."""
+"""Large matrix products. The device's BLAS computes them, but for a GPU's short ones."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from runtime.backends.matrices import (
 from runtime.device.host_command import HostCommand, Placement, enqueue_on_stream
 from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
+from runtime.kernels.short_product import is_short, short_product
 from runtime.model.buffer import Buffer
 from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand
 from runtime.model.opaque import read, write
@@ -38,6 +39,9 @@ _WORKSPACE_BYTES_PER_ELEMENT = 64
 
 _MOST_PADDED_TERMS = 1 << 30
 """The multiplications that a GPU may waste in each run, to save a recording for each size."""
+
+_ROWS_FOR_A_COPY = 16
+"""A result this many times larger than `b` repays transposing `b` for a `ShortProduct`."""
 
 
 def matrix_product(
@@ -72,7 +76,12 @@ def matrix_product(
     wanted = Target.aligned(_WORKSPACE_BYTES_PER_ELEMENT * elements(out.shape))
     nbytes = min(max(wanted, _LEAST_WORKSPACE), _MOST_WORKSPACE)
     workspace = temporary((nbytes,), np.dtype(np.uint8))
-    commands.append(Product(_Operands(a, b, result, tf32), workspace))
+    in_rows = None
+    if is_short(a, result) and b.unit_stride:
+        in_rows = b
+    elif is_short(a, result) and resolve(a.shape[0]) >= _ROWS_FOR_A_COPY * resolve(a.shape[1]):
+        commands.append(copy(b, in_rows := temporary(b.shape, b.dtype)))
+    commands.append(Product(_Operands(a, b, result, tf32), workspace, in_rows))
     return commands if direct else [*commands, copy(result, out)]
 
 
@@ -156,16 +165,23 @@ _BLAS = _BlasProgram()
 
 
 class Product(HostCommand):
-    """A call of the BLAS. A GPU's replay records it, and otherwise it is a host step."""
+    """A call of the BLAS. A GPU's replay records it, and otherwise it is a host step.
+
+    Given `in_rows`, which has the values of `b` with each row packed, a GPU's plan runs a
+    `ShortProduct` in its place. Nothing reads `in_rows` on the host, so a copy into it is pruned.
+    """
 
     caption = "matrix product"
     awaited = opaque = False
     captured = True
 
-    def __init__(self, operands: _Operands, workspace: Buffer) -> None:
+    def __init__(
+        self, operands: _Operands, workspace: Buffer, in_rows: Buffer | None = None
+    ) -> None:
         a, b, out, _ = self._operands = operands
-        super().__init__("product", [read(a), read(b), write(out), write(workspace)])
-        self._workspace, self.overwrites = workspace, self.replaces
+        factors = (a, b) if in_rows is None or in_rows is b else (a, b, in_rows)
+        super().__init__("product", [*map(read, factors), write(out), write(workspace)])
+        self._workspace, self._in_rows, self.overwrites = workspace, in_rows, self.replaces
 
     @property
     def recorded_sizes(self) -> frozenset[Size]:
@@ -184,6 +200,8 @@ class Product(HostCommand):
 
     def for_target(self, target: Target) -> RunCommand:
         """The form of it that a plan should run."""
+        if target.thread_blocks and self._in_rows is not None:
+            return short_product(self._operands.a, self._in_rows, self._operands.out, target)
         return self if target.driver_streams else _ProductLaunch(self._operands)
 
     def cost(self, sizes: Sizes) -> float:

@@ -14,6 +14,11 @@ from runtime.language.codegen.launch.geometry import AXIS_BLOCK
 from runtime.language.tree import Reduction
 from runtime.language.types import Type
 
+# Unless it is told how many blocks a GPU's processor need hold, NVIDIA's assembler saves registers
+# by waiting for some loads before it starts others. Four blocks leave a thread 64 registers, which
+# is enough for one plain reduction. One block sets no limit.
+_RESIDENT_IF_PLAIN = 4
+
 
 class Axis(NamedTuple):
     length: int
@@ -44,74 +49,108 @@ class Traits(NamedTuple):
     in_place: bool = False
     """Whether the producer changes what it reads, so that no element may be computed twice."""
     length: int = 0
-    """That of the one folded axis, if it is short and fixed. Without it, the rest are unused."""
+    """That of the one folded axis, if it is short and fixed. The next three need it."""
     in_rows: bool = False
     """Whether that axis is the source's innermost."""
     width: int = 0
     """On a GPU, that of every tile, if `in_rows`."""
     lines: int = 1
     """On the host, how many neighbouring lines of results to compute together, if `in_rows`."""
+    held: int = 1
+    """On a GPU, how many results each thread works on side by side, so that they share loads."""
+    run: int = 8
+    """On a GPU, how many contributions to each result a thread reads before it waits for them."""
 
 
 class Reader(NamedTuple):
-    """The C++ that gets one element of a source. See `Work::read` in reducers.hpp."""
+    """The C++ that gets one element of each source. See `Work::read` in reducers.hpp."""
 
     words: list[Word]
-    value: str
+    values: list[str]
     streams: list[str]
     """The addresses for `Work::each_stream`."""
     locate: Sequence[str] = ()
-    """The statements before `value` and before `streams`."""
+    """The statements before `values` and before `streams`."""
     compute: Sequence[str] = ()
-    """Those before `value` alone."""
+    """Those before `values` alone."""
     members: Sequence[str] = ()
     definitions: Sequence[str] = ()
     traits: Traits = Traits()
+    resident: int = 0
+    """See `EntryPoint`."""
+
+
+@dataclass(frozen=True)
+class FoldRule:
+    """How one reduction folds. `key` stands for the rest."""
+
+    key: str
+    element: Type = field(compare=False)
+    reduction: Reduction = field(compare=False)
 
 
 @dataclass(frozen=True)
 class AxisProgram:
-    key: str
     kept: int
     folded: int
-    element: Type = field(compare=False)
-    fold: Reduction = field(compare=False)
+    rules: tuple[FoldRule, ...]
+    sources: tuple[int, ...]
+    """For each rule, the number of the source that it folds."""
     entry = "reduce_axes_kernel"
 
     def source(self, target: Target, chained: bool = False) -> str:
-        element = f"const {emit.stored_type(self.element)}*"
+        pointers = {
+            f"source{number}": f"const {emit.stored_type(rule.element)}*"
+            for number, rule in zip(self.sources, self.rules, strict=True)
+        }
         loader = Reader(
-            [Word(f"{element} source", element)], "decode(source[offset])", ["source + offset"]
+            [Word(f"{type} {name}", type) for name, type in pointers.items()],
+            [f"decode({name}[offset])" for name in pointers],
+            [f"{name} + offset" for name in pointers],
+            resident=_RESIDENT_IF_PLAIN if len(self.rules) == 1 else 1,
         )
         return self.source_with(loader, self.entry, target, chained)
 
     @property
     def words(self) -> list[Word]:
-        """Its first arguments: the tiling and the target."""
-        axis, result = Axis(0, 0), f"{emit.stored_type(self.fold.result)}*"
+        """Its first arguments: the tiling and the targets."""
+        axis = Axis(0, 0)
         tiling = tiling_words([axis] * self.kept, [axis] * self.folded, Tiling(False, 0, 0, 0, 0))
-        return [*[Word("")] * len(tiling), Word(f"{result} target", result)]
+        pointers = [f"{emit.stored_type(rule.reduction.result)}*" for rule in self.rules]
+        targets = [Word(f"{type} target{number}", type) for number, type in enumerate(pointers)]
+        return [*[Word("")] * len(tiling), *targets]
 
     def source_with(self, reader: Reader, name: str, target: Target, chained: bool) -> str:
-        fold, traits = self.fold, reader.traits._asdict()
-        reducer, definition = emit.reducer(fold, "Custom")
-        value = emit.converted(reader.value, self.element, fold.operand)
+        definitions, reducers, lifted, stores = [], [], [], []
+        for number, (rule, source) in enumerate(zip(self.rules, self.sources, strict=True)):
+            fold = rule.reduction
+            reducer, lines = emit.reducer(fold, f"Custom{number}")
+            value = emit.converted(reader.values[source], rule.element, fold.operand)
+            state = "state" + ".second" * number + ".first" * (number + 1 < len(self.rules))
+            definitions += lines
+            reducers.append(reducer)
+            lifted.append(f"{reducer}::lift({value}{', at' * fold.gives_index})")
+            stores.append(f"put(target{number} + offset, {emit.result(fold, reducer, state)});")
         place = f"i64 offset, i64 at, Index<{self.kept}> result"
         read = f"AB_INLINE Reducer::State read({place}) const"
         each_stream = f"template <class Use> AB_INLINE void each_stream({place}, Use use) const"
-        lifted = f"return Reducer::lift({value}{', at' * fold.gives_index});"
+        contribution = f"return {_nested('{{{}, {}}}', lifted or ['{}'])};"
+        traits = reader.traits._asdict()
         methods = [
-            f"using Reducer = {reducer};",
+            f"using Reducer = {_nested('Both<{}, {}>', reducers or ['NoReducer'])};",
             *reader.members,
             *(f"static constexpr int {name.upper()} = {each:d};" for name, each in traits.items()),
-            *emit.braced(read, [*reader.locate, *reader.compute, lifted]),
+            *emit.braced(read, [*reader.locate, *reader.compute, contribution]),
             *emit.braced(each_stream, [*reader.locate, *(f"use({e});" for e in reader.streams)]),
-            "AB_INLINE void write(i64 offset, Reducer::State state) const {",
-            f"  put(target + offset, {emit.result(fold, 'Reducer', 'state')});",
-            "}",
+            *emit.braced("AB_INLINE void write(i64 offset, Reducer::State state) const", stores),
         ]
-        space = f"Tiling<{self.kept}, {self.folded}>"
-        entry = EntryPoint(name, "launch_axes", space, self.words + reader.words, AXIS_BLOCK)
+        space, words = f"Tiling<{self.kept}, {self.folded}>", self.words + reader.words
+        entry = EntryPoint(name, "launch_axes", space, words, AXIS_BLOCK, resident=reader.resident)
         return entry.source(
-            launch_model(target), chained, [*definition, *reader.definitions], methods
+            launch_model(target), chained, [*definitions, *reader.definitions], methods
         )
+
+
+def _nested(pair: str, parts: Sequence[str]) -> str:
+    """The first part paired with all the rest, which are paired likewise."""
+    return pair.format(parts[0], _nested(pair, parts[1:])) if parts[1:] else parts[0]

@@ -20,8 +20,8 @@ KnownStrides = tuple[int | None, ...]
 class FusedAxisProgram:
     reduction: AxisProgram
     producer: KernelProgram
-    element: int
-    """The number of the producer's buffer that is reduced."""
+    sources: tuple[int, ...]
+    """The numbers of the producer's buffers that are reduced."""
     kept: tuple[int, ...]
     """The producer's axes that are kept, in the order in which results are taken."""
     folded: tuple[int, ...]
@@ -46,7 +46,7 @@ class FusedAxisProgram:
             flat = f"({flat} * space.grid.lengths[{axis}] + {along[axis]})"
         reader = Reader(
             self._words(),
-            f"load(buffer{self.element}, {place(self.element)})",
+            [f"load(buffer{number}, {place(number)})" for number in self.sources],
             [f"buffer{number}.data + i64({place(number)}.offset)" for number in self.streams],
             self._index(),
             [
@@ -56,18 +56,22 @@ class FusedAxisProgram:
             ],
             *self._item(),
             self.traits,
+            resident=0 if self.traits.length else 1,  # a short axis has few loads to overlap
         )
         return self.reduction.source_with(reader, self.entry, target, chained)
 
     def _item(self) -> tuple[list[str], list[str]]:
         """The members of `Work` that run one of the producer's items, and what they call."""
-        # An item's registers end with it, so the one that is reduced is a member of `Work` instead.
-        buffers, held = list(self.producer.buffers), self.producer.buffers[self.element]
-        buffers[self.element] = held._replace(private=False)
+        # An item's registers end with it, so those that are reduced are members of `Work` instead.
+        buffers, registers = list(self.producer.buffers), []
+        for number in self.sources:
+            if (each := buffers[number]).private:
+                buffers[number] = each._replace(private=False)
+                type = emit.value_type(each.type)
+                registers.append(f"mutable Register<{type}> buffer{number}{{}};")
         definitions, methods = program(self.producer.parts, tuple(buffers)).work(strip=0)
         members = [line for line in methods if not line.startswith("using Reducer")]
-        register = f"mutable Register<{emit.value_type(held.type)}> buffer{self.element}{{}};"
-        return members + [register] * held.private, definitions
+        return members + registers, definitions
 
     def _index(self) -> list[str]:
         """Declares the producer's `index` for contribution `at` to `result`."""

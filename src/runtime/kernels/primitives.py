@@ -8,9 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from runtime.kernels.axis_reduction import AxisReduction
+from runtime.kernels.axis_walk import AxisWalk, Fold
 from runtime.kernels.kernel import Kernel, check_writable
 from runtime.kernels.kernel_command import KernelCommand
 from runtime.kernels.reducers import Reducer, finite_scalar
+from runtime.language.codegen.axis_program import FoldRule
 from runtime.language.frontend.calls.parallel import narrows
 from runtime.language.intervals import interval
 from runtime.language.intrinsics import store_checked
@@ -139,4 +141,6 @@ def reduce(
     refuse_found(f"{name} along an axis", source, target)
     one, result = (Buffer(Storage((), each.dtype, "")) for each in (source, target))
     whole = _Kernels.reduce.command((), one, type(reducer)(result))
-    return AxisReduction(source, target, tuple(axes), whole.program.parts[0].summary, if_empty)
+    summary = whole.program.parts[0].summary
+    fold = Fold(source, target, FoldRule(summary.key, given, *summary.kernel.reductions), if_empty)
+    return AxisReduction(AxisWalk(source, tuple(axes), (fold,)))

@@ -60,6 +60,11 @@ def store_checked(buffer: Any, index: Any, value: Any) -> None:
     buffer[index] = value
 
 
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` for floats of one dtype. A kernel rounds it once, if the device can."""
+    return a * b + c
+
+
 def require(condition: Any, error: type[Exception], problem: str) -> None:
     """An `assert` that raises another error, and that `python -O` keeps."""
     if not condition:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -55,7 +55,9 @@ class RunCommand:
     fusable: bool = False
     """Whether it can share a launch with other kernels of its extent."""
     takes_producer: bool = False
-    """Whether the kernel that writes its one source may join it. See `fused_after`."""
+    """Whether the kernel that writes its source may join it. If so, it is an `AxisReduction`."""
+    takes_consumer: bool = False
+    """Whether the kernel that reads its result may join it. If so, it is a `ShortProduct`."""
     is_plain_copy: bool = False
     """Whether it only copies one buffer to another of the same shape and dtype."""
     guardable: bool = False
@@ -127,14 +129,9 @@ class RunCommand:
         """
         return None
 
-    def fused_after(
-        self, producer: RunCommand, private: Set[Storage], target: Target
-    ) -> LaunchCommand | None:
-        """One launch that does `producer`'s work as it reads the result, with the same bits.
-
-        None if there is none, or it would be slower. What `producer` writes to `private` storages
-        stays in registers.
-        """
+    def storing_elsewhere(self, old: Buffer, new: Buffer) -> RunCommand | None:
+        """The command with the result of a reduction along axes moved to a place that it does not
+        otherwise touch. None if it has no such result, or cannot move it there."""
         return None
 
     def for_target(self, target: Target) -> RunCommand:

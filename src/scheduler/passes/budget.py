@@ -42,6 +42,10 @@ class Budget:
         self._launches[producer.program] -= 1
         return True
 
+    def admits_joined(self, program: Program, reductions: int) -> bool:
+        """Charge for reductions that share a launch and have no producer, if there is room."""
+        return self._settle({program: reductions} | self._parts)
+
     def _price(self, command: KernelCommand, weight: int) -> int:
         # A kernel's first use is cheap, since it would be compiled if it were not fused, too.
         first_uses = len(set(command.names) - self._kernels)

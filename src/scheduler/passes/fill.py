@@ -21,7 +21,7 @@ class _Written:
     def add(self, buffer: Buffer) -> None:
         box = buffer.bounds
         if all(box):
-            if buffer.fixed and not self._regions.meeting(box):
+            if _grows_with_storage(buffer) and not self._regions.meeting(box):
                 self._elements += math.prod(map(len, box))
             self._regions.add(box, buffer)
 
@@ -30,6 +30,16 @@ class _Written:
             return True
         near = self._regions.meeting(buffer.bounds) if all(buffer.bounds) else []
         return any(self._regions.values[box].covers(buffer) for box in near)
+
+
+def _grows_with_storage(buffer: Buffer) -> bool:
+    """Whether it has all of each axis that varies, and the same part of the others at any size."""
+    if buffer.fixed or buffer.frame:
+        return buffer.fixed
+    pairs = zip(buffer.spans, Buffer(buffer.storage).spans, strict=True)
+    return all(
+        own == full or (isinstance(own, range) and isinstance(full, range)) for own, full in pairs
+    )
 
 
 def _read_before_written(

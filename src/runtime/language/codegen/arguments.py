@@ -183,6 +183,8 @@ class EntryPoint(NamedTuple):
     words: Sequence[Word]
     threads: int
     grouped: bool = False
+    resident: int = 0
+    """If not 0, how many blocks a GPU's processor must have the registers for."""
 
     def source(
         self, model: LaunchModel, chained: bool, definitions: list[str], methods: list[str]
@@ -217,5 +219,6 @@ class EntryPoint(NamedTuple):
         headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
         headers += ["found"] * bool(lengths)
         lines = ["namespace anabranch {", "", *definitions, "struct Work {", *work, "};", "", "}"]
-        entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
+        bounds = f"{self.threads}, {self.resident}" if self.resident else str(self.threads)
+        entry = model.entry_point(self.name, types, launch, call, bounds, chained)
         return "\n".join([*map(header, headers), *lines, "using namespace anabranch;", *entry, ""])

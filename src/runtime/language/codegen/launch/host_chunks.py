@@ -48,7 +48,7 @@ class HostChunks:
         return True
 
     def entry_point(
-        self, name: str, types: Sequence[str], launch: str, call: str, threads: int, chained: bool
+        self, name: str, types: Sequence[str], launch: str, call: str, bounds: str, chained: bool
     ) -> list[str]:
         plain = [type.removesuffix(" __restrict__") for type in types]
         words = [f"word<{type}>(words, {number})" for number, type in enumerate(plain)]

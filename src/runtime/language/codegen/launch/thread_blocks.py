@@ -27,6 +27,11 @@ def most_threads(reduces: bool) -> int:
     return 512 if reduces else 256
 
 
+def _many_long(rows: int, length: int) -> bool:
+    """Whether splitting the rows gives enough blocks, even though each block takes several."""
+    return rows >= 64 and length >= 8192
+
+
 class ThreadBlocks(NamedTuple):
     """A GPU's model. `HostChunks` has the same methods."""
 
@@ -66,7 +71,7 @@ class ThreadBlocks(NamedTuple):
             # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
             spare = min(power_of_two(results // (8 * self.processors)), AXIS_BLOCK)
             width = max(width, min(power_of_two(results), WARP), spare)
-        elif team > WARP and results >= 16 * self.processors:
+        elif team > WARP and (results >= 16 * self.processors or _many_long(results, length)):
             width = AXIS_BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
         return TileShape(across, width, 8 * self.processors, 4 * _UNROLL * AXIS_BLOCK // width)
 
@@ -79,11 +84,11 @@ class ThreadBlocks(NamedTuple):
         return not (shared or chained)
 
     def entry_point(
-        self, name: str, types: Sequence[str], launch: str, call: str, threads: int, chained: bool
+        self, name: str, types: Sequence[str], launch: str, call: str, bounds: str, chained: bool
     ) -> list[str]:
         """The function `name`. It takes words `w0`, `w1`, ... and calls `launch(call)`."""
         return [
-            f'extern "C" __global__ void __launch_bounds__({threads}) {name}(',
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(',
             f"    {parameters(types)}) {{",
             *(["  join_chain();"] * chained),
             f"  {launch}({call});",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.language import operations
+from runtime.language import intrinsics, operations
 from runtime.language.frontend.arrays.vectors import elementwise
 from runtime.language.frontend.arrays.views import ZERO
 from runtime.language.frontend.tree_builder import TreeBuilder
@@ -69,6 +69,10 @@ def _cast(type: Type, builder: TreeBuilder, number: Expression) -> Value:
 
 def _numpy_round(builder: TreeBuilder, number: Expression) -> Value:
     return number if number.type.integral else operations.ufunc("rint", number)
+
+
+def _multiply_add(builder: TreeBuilder, *numbers: Expression) -> Value:
+    return Apply("multiply_add", numbers, numbers[0].type)
 
 
 def _check_count(arity: int, values: tuple[Value, ...]) -> None:
@@ -199,6 +203,7 @@ HANDLERS: dict[object, _Handler] = {
     np.real: _of_numbers(1, _part, "real"),
     np.imag: _of_numbers(1, _part, "imag"),
     np.round: _of_elements(1, _numpy_round),
+    intrinsics.multiply_add: _of_numbers(3, _multiply_add),
     np.clip: _clip,
     np.where: _of_elements(3, _where),
 }

@@ -14,10 +14,12 @@ from runtime.device.stacking import stack
 from runtime.device.transfer import copy_of
 from runtime.device.values import Converter
 from runtime.errors import install_hint
+from runtime.kernels.axis_reduction import AxisReduction
 from runtime.kernels.fixing import fix_words
 from runtime.kernels.fusion import fuse
 from runtime.kernels.kernel_command import FusionProfile, KernelCommand
 from runtime.kernels.reducers import finite_scalar
+from runtime.kernels.short_product import ShortProduct
 from runtime.kernels.tails import TailedCommand
 from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
@@ -40,6 +42,7 @@ __all__ = [
     "BLAS_DTYPES",
     "MAX_WORDS",
     "UFUNCS",
+    "AxisReduction",
     "Block",
     "Converter",
     "Event",
@@ -59,6 +62,7 @@ __all__ = [
     "Recorder",
     "Regions",
     "Resources",
+    "ShortProduct",
     "Sizes",
     "Storage",
     "Submission",

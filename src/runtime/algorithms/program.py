@@ -90,5 +90,6 @@ class RowProgram:
         names = "rows", "rows_{side}", *self.headers
         headers = [header(name.format(side=model.side), "runtime.algorithms") for name in names]
         space = f"RowTiling<{rank - 1}>"
-        entry = EntryPoint(self.entry, self.launch, space, words, BLOCK, grouped=True)
-        return entry.source(model, chained, headers, [*absent, *self.declarations])
+        entry = EntryPoint(self.launch, space, words, BLOCK, grouped=True)
+        stage = entry.stage(model, headers, [*absent, *self.declarations])
+        return stage.source(model, self.entry, chained)

@@ -34,14 +34,11 @@ class CudaGraph(GpuGraph):
         super().__init__(device, body)
         self._cuda = cuda
         self._signal: GpuNode | None = None
-        # NVIDIA does not document programmatic edges in a conditional body. A chained kernel is
-        # still correct after an ordinary edge, where its wait returns at once.
-        self._chains = device.target.early_launch and body is None
 
     def add_launch(
         self, launch: Launch, after: Sequence[GpuNode], chained: bool = False
     ) -> GpuNode:
-        if not (chained and self._chains and len(after) == 1 and after[0].is_kernel):
+        if not (chained and len(after) == 1 and after[0].is_kernel):
             return super().add_launch(launch, after)
         cu, node = self._cuda.cu, super().add_launch(launch, ())
         edge = cu.CUgraphEdgeData()

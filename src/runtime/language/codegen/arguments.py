@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from runtime.language.codegen.emit import stored_type, value_type
 from runtime.language.codegen.launch import LaunchModel
+from runtime.language.codegen.launch.geometry import NO_TAILS, LaunchCall, Tails
 from runtime.language.types import Type
 from runtime.model.command import CONTEXT
 
@@ -195,37 +196,29 @@ class Stage(NamedTuple):
 
     headers: list[str]
     definitions: list[str]
-    types: list[str]
-    """Those of its parameters `w0`, `w1`, ..., which end with the `CONTEXT`."""
-    launch: str
-    call: str
-    """The arguments of the function `launch`, in terms of those parameters."""
+    call: LaunchCall
 
-
-def whole_source(headers: Iterable[str], definitions: list[str], entry: list[str]) -> str:
-    lines = ["namespace anabranch {", "", *definitions, "", "}", "using namespace anabranch;"]
-    return "\n".join([*map(header, dict.fromkeys(headers)), *lines, *entry, ""])
+    def source(self, model: LaunchModel, name: str, chained: bool, tails: Tails = NO_TAILS) -> str:
+        """The whole program, whose entry point is `name`."""
+        lines = ["namespace anabranch {", "", *self.definitions, "", "}"]
+        entry = model.entry_point(name, self.call, chained, tails)
+        headers = map(header, dict.fromkeys(self.headers))
+        return "\n".join([*headers, *lines, "using namespace anabranch;", *entry, ""])
 
 
 class EntryPoint(NamedTuple):
     """Calls `launch`, a function in the headers, with a `space` and a `Work` made of `words`."""
 
-    name: str
     launch: str
     space: str
     words: Sequence[Word]
     threads: int
     grouped: bool = False
-
-    def source(
-        self, model: LaunchModel, chained: bool, definitions: list[str], methods: list[str]
-    ) -> str:
-        """The whole program: headers, `definitions`, a `Work` with these `methods`, and this."""
-        headers, definitions, types, launch, call = self.stage(model, definitions, methods)
-        entry = model.entry_point(self.name, types, launch, call, self.threads, chained)
-        return whole_source(headers, definitions, entry)
+    resident: int = 0
+    """If not 0, how many blocks a GPU's processor must have the registers for."""
 
     def stage(self, model: LaunchModel, definitions: list[str], methods: list[str]) -> Stage:
+        """The `definitions`, a `Work` with these `methods`, and this call."""
         types: list[str] = []
         values = {}
         lengths = {w.length: f"w{k}" for k, w in enumerate(self.words) if w.role == "length"}
@@ -234,7 +227,7 @@ class EntryPoint(NamedTuple):
             for word in words:
                 type = word.type
                 shared = self.grouped and not type.startswith("const")
-                restrict = type.endswith("*") and model.may_restrict(shared, False)
+                restrict = type.endswith("*") and model.may_restrict(shared)
                 fields.append(f"{word.cast}({_true_value(word, f'w{len(types)}', lengths)})")
                 types.append(type + " __restrict__" * restrict)
             values[member] = f"{{{', '.join(fields)}}}"
@@ -254,4 +247,6 @@ class EntryPoint(NamedTuple):
         headers += ["complex"] * any(map(_COMPLEX_TYPE.search, (*definitions, *work)))
         headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")
         headers += ["found"] * bool(lengths)
-        return Stage(headers, [*definitions, "struct Work {", *work, "};"], types, launch, call)
+        bounds = f"{self.threads}, {self.resident}" if self.resident else str(self.threads)
+        definitions = [*definitions, "struct Work {", *work, "};"]
+        return Stage(headers, definitions, LaunchCall(types, launch, call, bounds))

@@ -30,6 +30,18 @@ class TileShape(NamedTuple):
     least_span: int
 
 
+class LaunchCall(NamedTuple):
+    """An entry point's call of a `function` in the headers."""
+
+    types: Sequence[str]
+    """Those of the words `w0`, `w1`, ..., which end with the `CONTEXT`."""
+    function: str
+    arguments: str
+    """In terms of those words."""
+    bounds: str
+    """The arguments of a GPU's `__launch_bounds__`."""
+
+
 class Tails(NamedTuple):
     """The one-item kernels that a launch runs last.
 
@@ -41,8 +53,18 @@ class Tails(NamedTuple):
     context_types: Sequence[str]
     calls: Sequence[str]
 
+    def around(self, launch: LaunchCall) -> tuple[list[str], str]:
+        """The types of all the words, and the names of those that are the launch's own."""
+        own = range(len(self.types), len(self.types) + len(launch.types))
+        types = [*self.types, *unrestricted(launch.types), *self.context_types]
+        return types, ", ".join(f"w{number}" for number in own)
+
 
 NO_TAILS = Tails((), (), ())
+
+
+def unrestricted(types: Sequence[str]) -> list[str]:
+    return [type.removesuffix(" __restrict__") for type in types]
 
 
 def parameters(types: Sequence[str]) -> str:

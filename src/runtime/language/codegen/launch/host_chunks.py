@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from runtime.backends.interface import Dim3
 from runtime.language.codegen.launch.geometry import (
     SHORT_AXIS,
     Geometry,
+    LaunchCall,
+    Tails,
     TileShape,
     parameters,
 )
@@ -44,21 +45,21 @@ class HostChunks:
     def for_tiles(self, tiles: int, splits: int) -> tuple[Dim3, Dim3]:
         return (tiles * splits, 1, 1), (1, 1, 1)
 
-    def may_restrict(self, shared: bool, chained: bool) -> bool:
+    def may_restrict(self, shared: bool) -> bool:
         return True
 
-    def entry_point(
-        self, name: str, types: Sequence[str], launch: str, call: str, threads: int, chained: bool
-    ) -> list[str]:
-        plain = [type.removesuffix(" __restrict__") for type in types]
-        words = [f"word<{type}>(words, {number})" for number, type in enumerate(plain)]
+    def entry_point(self, name: str, call: LaunchCall, chained: bool, tails: Tails) -> list[str]:
+        types, own = tails.around(call)
         return [
             "// A separate function, because compilers honour __restrict__ only on parameters.",
-            f"static __attribute__((noinline)) int run(u64* cursor, {parameters(types)}) {{",
-            f"  return {launch}(cursor, {call});",
+            f"static __attribute__((noinline)) int run(u64* cursor, {parameters(call.types)}) {{",
+            f"  return {call.function}(cursor, {call.arguments});",
             "}",
             f'extern "C" int {name}(const char* words, u64* cursor) {{',
-            f"  return run(cursor, {', '.join(words)});",
+            *(f"  const auto w{k} = word<{type}>(words, {k});" for k, type in enumerate(types)),
+            f"  if (!run(cursor, {own})) return 0;",
+            *(f"  {line}" for line in tails.calls),
+            "  return 1;",
             "}",
         ]
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime.backends.interface import Dim3
 from runtime.language.codegen.launch.geometry import (
     AXIS_BLOCK,
-    NO_TAILS,
     WARP,
     Geometry,
+    LaunchCall,
     Tails,
     TileShape,
     parameters,
@@ -27,6 +26,11 @@ _LONG = 32  # blocks' worth of items for each multiprocessor
 
 def most_threads(reduces: bool) -> int:
     return 512 if reduces else 256
+
+
+def _many_long(rows: int, length: int) -> bool:
+    """Whether splitting the rows gives enough blocks, even though each block takes several."""
+    return rows >= 64 and length >= 8192
 
 
 class ThreadBlocks(NamedTuple):
@@ -68,45 +72,35 @@ class ThreadBlocks(NamedTuple):
             # At least a warp wide, and wider while that leaves enough tiles: a team costs barriers.
             spare = min(power_of_two(results // (8 * self.processors)), AXIS_BLOCK)
             width = max(width, min(power_of_two(results), WARP), spare)
-        elif team > WARP and results >= 16 * self.processors:
+        elif team > WARP and (results >= 16 * self.processors or _many_long(results, length)):
             width = AXIS_BLOCK // WARP  # with rows to spare, a warp to each needs no barrier
         return TileShape(across, width, 8 * self.processors, 4 * _UNROLL * AXIS_BLOCK // width)
 
     def for_tiles(self, tiles: int, splits: int) -> tuple[Dim3, Dim3]:
         return (min(tiles, _AXIS_WAVES * self.processors), splits, 1), (AXIS_BLOCK, 1, 1)
 
-    def may_restrict(self, shared: bool, chained: bool) -> bool:
+    def may_restrict(self, shared: bool) -> bool:
         """Whether a pointer can be `__restrict__`. `shared`: a work group writes through it."""
         return not shared  # or the compiler could move a load above a barrier
 
-    def entry_point(
-        self,
-        name: str,
-        types: Sequence[str],
-        launch: str,
-        call: str,
-        threads: int,
-        chained: bool,
-        tails: Tails = NO_TAILS,
-    ) -> list[str]:
-        """The function `name`. It takes words `w0`, `w1`, ... and calls `launch(call)`.
+    def entry_point(self, name: str, call: LaunchCall, chained: bool, tails: Tails) -> list[str]:
+        """The function `name`, which makes the call and then runs the tails.
 
         A `chained` one takes one more word, the address of its gate. See `Program.source`.
         """
-        head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}('
+        head = f'extern "C" __global__ void __launch_bounds__({call.bounds}) {name}('
+        launch = f"{call.function}({call.arguments});"
         if not (chained or tails.calls):
-            return [head, f"    {parameters(types)}) {{", f"  {launch}({call});", "}"]
-        plain = [type.removesuffix(" __restrict__") for type in types]
-        words = [*tails.types, *plain, *tails.context_types, *["const bool*"] * chained]
-        own = ", ".join(f"w{len(tails.types) + number}" for number in range(len(types)))
-        gate = f"w{len(words) - 1}"
+            return [head, f"    {parameters(call.types)}) {{", f"  {launch}", "}"]
+        types, own = tails.around(call)
+        gate = f"w{len(types)}"
         run = [f"if (!run({own})) return;", *tails.calls] if tails.calls else [f"run({own});"]
         start = ["join_chain();", f"if ({gate} && !*{gate}) return;"] * chained
         return [
             "// A separate function, so that what __restrict__ promises holds only while it runs.",
-            f"AB_INLINE auto run({parameters(types)}) {{ return {launch}({call}); }}",
+            f"AB_INLINE auto run({parameters(call.types)}) {{ return {launch} }}",
             head,
-            f"    {parameters(words)}) {{",
+            f"    {parameters(types + ['const bool*'] * chained)}) {{",
             *(f"  {line}" for line in (*start, *run)),
             "}",
         ]

@@ -20,8 +20,8 @@ from runtime.backends.gpu.rtc import Nvrtc
 from runtime.backends.interface import gpu_target
 from runtime.concurrency.workers import CORES
 from runtime.model.size import resolve
-from scheduler.ir.dag import leaves
-from scheduler.passes import prepare
+from scheduler.passes.chain import find_chains
+from scheduler.planning.layout import PlanLayout
 
 H100 = replace(gpu_target(132), graph_loops=True, early_launch=True, streams=8)
 _INSTRUCTION_BYTES = 16
@@ -91,32 +91,47 @@ def _traffic(commands):
     return Traffic(len(commands), sum(_bytes_in(c.reads) + _bytes_in(c.writes) for c in commands))
 
 
-def _commands(snapshot):
-    """Those that run once, and those in the bodies of loops."""
-    dag = prepare(snapshot, H100, True)
-    once = [node.nested.entry if node.nested else node.command for node in dag]
-    each_pass = [command for node in dag if node.nested for _, command in leaves(node.nested.body)]
-    return [command for command in once if command and not command.is_output], each_pass
+def _passes(dag):
+    """The nodes of one pass of each loop, however deep."""
+    for node in dag:
+        if node.nested:
+            yield from (body := node.nested.replayed_pass())
+            yield from _passes(body)
 
 
-def _sources(commands):
+def _commands(nodes):
+    """By key. A loop stands for the test that enters it."""
+    pairs = [(n.nested.entry,) * 2 if n.nested else (n.key, n.command) for n in nodes]
+    return {key: command for key, command in pairs if command and not command.is_output}
+
+
+def _launches(snapshot):
+    """The commands that run once, those in loops, and the source of each program among them."""
+    dag = PlanLayout(snapshot, H100, optimize=True).dag
+    once, each_pass, chained = (
+        _commands(dag),
+        _commands(_passes(dag)),
+        find_chains(dag, H100).kernels,
+    )
     programs = {}
-    for command in commands:
-        launch = command.as_launch(condition=0)  # any handle gives a loop's test the same code
-        programs |= dict.fromkeys([launch.program] if launch else command.helpers(H100))
-    return {program: source for program in programs if (source := program.source(H100))}
+    for key, command in (once | each_pass).items():
+        if launch := command.as_launch(condition=0):  # any handle gives a test the same code
+            programs[launch.program] = programs.get(launch.program) or key in chained
+        else:
+            programs |= dict.fromkeys(command.helpers(H100), False)
+    sources = {each: each.source(H100, chained) for each, chained in programs.items()}
+    return once.values(), each_pass.values(), {each: s for each, s in sources.items() if s}
 
 
 def count_plans(snapshots):
     """The `PlanCounts` of each, with any sizes that vary at their maxima."""
-    plans = list(map(_commands, snapshots))
-    sources = [_sources(once + each_pass) for once, each_pass in plans]
-    distinct = {source for each in sources for source in each.values()}
+    plans = list(map(_launches, snapshots))
+    distinct = {source for *_, sources in plans for source in sources.values()}
     with ThreadPoolExecutor(CORES) as pool:
         counts = dict(zip(distinct, pool.map(count_kernel, distinct), strict=True))
     return [
-        PlanCounts(*map(_traffic, plan), {program: counts[text] for program, text in own.items()})
-        for plan, own in zip(plans, sources, strict=True)
+        PlanCounts(_traffic(once), _traffic(each_pass), {p: counts[s] for p, s in sources.items()})
+        for once, each_pass, sources in plans
     ]
 
 

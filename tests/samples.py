@@ -25,8 +25,10 @@ from runtime import (
     uniform,
 )
 from runtime.backends.interface import gpu_target
-from runtime.lowlevel import Storage, fuse, steer
+from runtime.lowlevel import Storage, TailedCommand, fix_words, fuse, steer
 from runtime.model.storage import as_dtype, as_shape
+
+GPU = gpu_target(132)
 
 
 def buffer(shape, dtype="float32", name="x", **options):
@@ -149,7 +151,7 @@ def fused_sum(shape, axis, dtype, stored):
     producer = axpy.command(shape, 2.0, buffer(shape[1:], dtype).broadcast_to(shape), terms)
     producer = fuse([fill(terms, 0), producer])
     private = set() if stored else {terms.storage}
-    return reduce(terms, Sum(result), axis).fused_after(producer, private, gpu_target(132))
+    return reduce(terms, Sum(result), axis).fused_after(producer, private, GPU)
 
 
 def _commands():
@@ -158,7 +160,7 @@ def _commands():
     kinds = (Sum, Sum, Prod, Min, Max, ArgMin, ArgMax, Gcd, Max)
     results = ("f4", "f8", "i8", "f2", "i2", "i8", "i4", "i2", "?")
     reducers = [kind(buffer((), dtype)) for kind, dtype in zip(kinds, results, strict=True)]
-    cube = buffer((5, 6, 7))
+    cube, total, other = buffer((5, 6, 7)), buffer(()), buffer(())
     chain = [axpy.command(n, 2.0, x, hidden), reduce(hidden, Sum(buffer(()))), copy(hidden, y)]
     return [
         axpy.command(n, 2.0, x, y),
@@ -188,6 +190,9 @@ def _commands():
         reduce(cube, ArgMax(buffer((5, 7), "i8")), axis=1),
         reduce(buffer((5, 6), "i4"), Gcd(buffer(5, "i4")), axis=1),
         fuse(chain, {hidden.storage}),
+        TailedCommand(chain[1], [copy(total, other), axpy.command(1, 2.0, x[:1], y[:1])]),
+        TailedCommand(chain[2], [copy(total, other)]),
+        *fix_words([blur.command((300, 400), *[buffer((300, 400)) for _ in "xy"])], GPU),
         fused_sum((5, 6, 16), 2, "f4", stored=False),
         fused_sum((5, 600, 7), (0, 1), "c8", stored=True),
     ]

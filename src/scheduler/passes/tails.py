@@ -14,7 +14,7 @@ import networkx as nx
 from runtime import RunCommand, Size
 from runtime.lowlevel import MAX_WORDS, KernelCommand, Sizes, TailedCommand, Target
 from scheduler.ir.control import Conditional, LoopTest
-from scheduler.ir.dag import Ancestry, Dag, Node, contract, simplify
+from scheduler.ir.dag import Ancestry, Dag, Node, contract, simplify, successors
 
 _MAX_TAILS = 4
 _MAX_COST = 256  # operations; what follows a launch waits for its tails too
@@ -93,7 +93,7 @@ class _Folding:
         dag, home, groups = self._dag, self._home, self._groups
         if not any(self._small):
             return dag
-        self._precedes = Ancestry(dag).surely_precedes
+        self._precedes, self._following = Ancestry(dag).surely_precedes, successors(dag)
         for index in [index for index, small in enumerate(self._small) if small]:
             for host in self._hosts(index):
                 if self._may_run_in(index, host) and self._has_room([*groups[host], index]):
@@ -117,6 +117,8 @@ class _Folding:
         """The launches to try, best first. A spare block delays nothing, where a last one does."""
         dag = self._dag
         hosts = [self._home[each] for each in dag[index].after]
+        if not hosts and len(later := self._following[index]) == 1:
+            hosts = [self._home[each] for each in dag[later[0]].after if each != index]
         if self._search:
             others = [k for k in self._groups if not self._small[k]]
             hosts += [k for k in others if self._delays_nothing(index, k)]

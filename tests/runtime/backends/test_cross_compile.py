@@ -1,5 +1,6 @@
 """NVRTC and hipRTC need no GPU, so what we generate meets the real compilers on any machine."""
 
+import copy
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -57,7 +58,20 @@ def test_generated_kernels_compile(policy, architecture, chained):
         assert entry.encode() + b"\0" in binary
         if policy == "hip":
             words = command.bind(TARGET, lambda storage: 1 << 32, {}).words
-            assert len(parameter_sizes(binary, entry)) * 8 == len(words) + CONTEXT.size
+            contexts = 1 + len(getattr(command.program, "tails", ()))
+            assert len(parameter_sizes(binary, entry)) * 8 == len(words) + contexts * CONTEXT.size
+
+
+def test_a_chained_kernel_loads_nothing_before_its_predecessor_has_ended():
+    """A compiler may move a load that it takes to be of constant memory, or of a `__restrict__`."""
+    build = compiler("cuda")
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    ptx = copy.copy(build)
+    ptx.binary = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+    for command in COMMANDS[:3]:
+        text = ptx.compile(command.program.source(TARGET, chained=True)).decode()
+        before, _, after = text.partition("griddepcontrol.wait")
+        assert "ld.global" in after and "ld.global" not in before and "ld.global.nc" not in after
 
 
 @kernel

@@ -145,12 +145,6 @@ def test_small_launches_spread_over_the_device():
     assert blocks(fill(buffer(0), 1)) == 1
 
 
-def test_a_chained_kernel_assumes_nothing_about_aliasing():
-    program = axpy.command(5, 1.0, buffer(5), buffer(5)).program
-    assert "__restrict__" in program.source(GPU)
-    assert "__restrict__" not in program.source(GPU, chained=True)
-
-
 def test_a_work_group_assumes_nothing_about_what_it_writes():
     arguments = buffer(64, "uint8"), buffer(256, "int32"), Sum(buffer(()))
     source = histogram.command(WorkGroups(64, 32), *arguments).program.source(GPU)

@@ -440,3 +440,19 @@ def test_a_command_from_a_script_pickles_without_its_function():
     first, second = pickle.loads(data)
     assert (first.name, first.may_fail, first.overwrites) == ("shift", False, second.writes)
     assert first.program is pickle.loads(data)[0].program
+
+
+@kernel
+def rotate(i, x, cosine, sine, y):
+    y[2 * i] = x[2 * i] * cosine - x[2 * i + 1] * sine
+    y[2 * i + 1] = x[2 * i + 1] * cosine + x[2 * i] * sine
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+async def test_products_are_rounded_where_neighbours_add_and_subtract_them(runner, dtype):
+    g, values = Graph(), np.random.default_rng(0).normal(size=2000).astype(dtype)
+    y, (cosine, sine), (a, b) = g.zeros(2000, dtype), values[:2], values.reshape(-1, 2).T
+    g.add(rotate.command(1000, g.input("x", 2000, dtype), cosine, sine, y))
+    g.output("y", y)
+    wanted = np.stack([a * cosine - b * sine, b * cosine + a * sine], 1).ravel()
+    assert_same((await g.run(runner, x=values))["y"], wanted)

@@ -190,7 +190,7 @@ async def test_scalars_need_no_launches_of_their_own(runner):
     g.output("sums", sums)
     g.output("ratio", np.sqrt(sums[0] / sums[1] + 1) > 1, on="device")
     plan = await g.compile(runner, instances=1)
-    assert len([step for step in plan.schedule.steps if "output" not in str(step.node)]) == 2
+    assert len([step for step in plan.schedule.steps if "output" not in str(step.node)]) == 1
     result = await plan(x=np.ones(5000))
     assert result["sums"].tolist() == [5000, 10000, 15000] and await result["ratio"].numpy()
 

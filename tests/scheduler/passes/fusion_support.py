@@ -1,4 +1,6 @@
-"""What the tests of fusion into reductions along axes have in common."""
+"""What the tests of the passes have in common."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -7,6 +9,7 @@ from scheduler.ir.dag import walk
 from scheduler.planning.layout import PlanLayout
 
 GPU, HOST = gpu_target(132), host_target(4)
+H100 = replace(GPU, graph_loops=True, early_launch=True)
 
 
 def layout(g, target=HOST):

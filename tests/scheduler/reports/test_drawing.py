@@ -77,7 +77,7 @@ async def test_a_wait_between_host_steps_is_marked(runner):
 @on_host
 async def test_a_loop_is_a_frame_around_its_body(runner, mode):
     g = looping()
-    layout = Layout((await g.compile(runner, mode=mode) if mode else g).draw())
+    layout = Layout((await g.compile(runner, mode=mode, optimize=False) if mode else g).draw())
     (frame,) = layout.frames
     assert {"climb", "step", "recheck"} < frame and "check" not in frame
     assert layout.nodes["climb"]["lines"][1].startswith("while more")

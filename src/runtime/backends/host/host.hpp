@@ -32,6 +32,13 @@ AB_INLINE unsigned long long multiply_high(unsigned long long a, unsigned long l
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
+// These versions of GCC ignore -ffp-contract=off where neighbouring results add and subtract
+// products, as in a rotation. The barrier keeps each product's rounding, and costs no instruction.
+#if __GNUC__ == 12 && __GNUC_MINOR__ < 3
+AB_INLINE float np_multiply(float a, float b) { return __builtin_assoc_barrier(a * b); }
+AB_INLINE double np_multiply(double a, double b) { return __builtin_assoc_barrier(a * b); }
+#endif
+
 // A loop on the host reads its flag from memory.
 AB_INLINE void steer(unsigned long long, bool) {}
 

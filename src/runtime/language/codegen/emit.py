@@ -118,7 +118,8 @@ def _operation(node: tree.Apply, operands: list[str]) -> str:
     if name in _DIVISIONS and node.type.signed_64 and _fit_32_bits(node, *node.operands):
         return f"i64(np_{name}(i32({operands[0]}), i32({operands[1]})))"
     native = name in COMPARISONS or (name in OPERATORS and node.type.kind == "f")
-    if native and (symbol := OPERATORS[name].symbol):
+    # A product is always a call, since host.hpp may have to guard its rounding.
+    if native and name != "multiply" and (symbol := OPERATORS[name].symbol):
         return f"({operands[0]} {symbol} {operands[1]})"
     prefix = "" if name.startswith(("math_", "wide_")) else "np_"
     return f"{prefix}{name}({', '.join(operands)})"

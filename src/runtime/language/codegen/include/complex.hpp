@@ -37,7 +37,8 @@ template <class T> AB_INLINE Complex<T> np_subtract(Complex<T> a, Complex<T> b) 
 }
 
 template <class T> AB_INLINE Complex<T> np_multiply(Complex<T> a, Complex<T> b) {
-  return {a.first * b.first - a.second * b.second, a.first * b.second + a.second * b.first};
+  return {np_multiply(a.first, b.first) - np_multiply(a.second, b.second),
+          np_multiply(a.first, b.second) + np_multiply(a.second, b.first)};
 }
 
 // Smith's division, which does not square the divisor: a / b is `first` over the real `second`.
@@ -45,10 +46,12 @@ template <class T> AB_INLINE Pair<Complex<T>, T> over_real(Complex<T> a, Complex
   if (!is_nonzero(b)) return {a, T(0)};
   if (np_fabs(b.first) >= np_fabs(b.second)) {
     const T ratio = b.second / b.first;
-    return {{a.first + a.second * ratio, a.second - a.first * ratio}, b.first + b.second * ratio};
+    return {{a.first + np_multiply(a.second, ratio), a.second - np_multiply(a.first, ratio)},
+            b.first + b.second * ratio};
   }
   const T ratio = b.first / b.second;
-  return {{a.first * ratio + a.second, a.second * ratio - a.first}, b.first * ratio + b.second};
+  return {{np_multiply(a.first, ratio) + a.second, np_multiply(a.second, ratio) - a.first},
+          b.first * ratio + b.second};
 }
 
 template <class T> AB_INLINE Complex<T> np_divide(Complex<T> a, Complex<T> b) {

@@ -333,6 +333,9 @@ class KernelCommand(LaunchCommand):
         flags = ALL_UNCHECKED | THREAD_PER_ITEM * (items <= blocks * threads) if unchecked else 0
         if model.runs_strips and program.gains_by_strips(values):
             flags |= USE_STRIPS
+            if not reduces:  # a chunk that is shorter than a strip costs as much as a whole one
+                grain += -grain % program.strip
+                blocks = -(-items // grain) or 1
 
         views, results = self.views(layouts, address), []
         for buffer in self.results:

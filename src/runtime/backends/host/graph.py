@@ -36,11 +36,20 @@ class _Loop:
     def __init__(self, condition: int, repeat: bool, body: HostGraph) -> None:
         self._holds, self._repeat, self.body = ctypes.c_bool.from_address(condition), repeat, body
 
-    def run(self, deadline: float | None = None) -> bool:
-        """Returns whether it has ended. It starts no pass that may last beyond the `deadline`."""
+    def run(self) -> None:
+        holds, body = self._holds, self.body
+        step = body._all.run if body._serial else body._run
+        if self._repeat:
+            while holds:
+                step()
+        elif holds:
+            step()
+
+    def run_until(self, deadline: float) -> bool:
+        """Returns whether it has ended. It starts no pass that may last beyond the deadline."""
         body = self.body
         while self._holds:
-            if deadline and time.perf_counter() + body._cost * body._seconds_per_cost > deadline:
+            if time.perf_counter() + body._cost * body._seconds_per_cost > deadline:
                 return False
             body._run()
             if not self._repeat:
@@ -122,12 +131,11 @@ class HostGraph(NativeGraph):
                 loop.body._add_up_costs()
 
     def prepare_update(self, node: Node, launch: Launch) -> Callable[[], None]:
-        updated, pointer, words = Node.of(launch, ()), node.words, launch.words
-        call, cost = updated.call, updated.cost
+        updated = Node.of(launch, ())
 
         def update() -> None:
-            self._stale |= cost != node.cost
-            node.call, node.cost, pointer.value = call, cost, words
+            self._stale |= updated.cost != node.cost
+            node.call, node.unsplit, node.cost = updated.call, updated.unsplit, updated.cost
 
         return update
 
@@ -169,9 +177,8 @@ class HostGraph(NativeGraph):
         start = time.perf_counter()
         for chain in self._chains:
             if not chain.loop:
-                for call in chain.calls:
-                    call()
-            elif not chain.loop.run(start + allowance):
+                chain.run()
+            elif not chain.loop.run_until(start + allowance):
                 stream.push(partial(self._resume, chain.index, start))
                 return
         self._note_time(start)
@@ -188,8 +195,7 @@ class HostGraph(NativeGraph):
     def _run(self) -> None:
         start = time.perf_counter()
         if self._serial or self._cost * self._seconds_per_cost < _HANDOVER_SECONDS:
-            for call in self._all.calls:
-                call()
+            self._all.run()
         else:
             _Traversal(self._chains, self._needs.copy()).run()
         self._note_time(start)
@@ -233,8 +239,7 @@ class _Traversal:
         chain = None
         while chain := self._next(chain):
             start, cost = time.perf_counter(), chain.cost
-            for call in chain.calls:
-                call()
+            chain.run()
             if cost < math.inf:
                 took = time.perf_counter() - start
                 chain.seconds_per_cost = updated_estimate(chain.seconds_per_cost, took, cost)

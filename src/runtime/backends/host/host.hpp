@@ -42,14 +42,4 @@ AB_INLINE double np_multiply(double a, double b) { return __builtin_assoc_barrie
 // A loop on the host reads its flag from memory.
 AB_INLINE void steer(unsigned long long, bool) {}
 
-struct JoinedLaunch {
-  int (*entry)(const char* words, unsigned long long* cursor);
-  const char* const* words;
-};
-
-// Runs launches in order, up to one with no entry. Every library has it, so it costs no compile.
-extern "C" void anabranch_run_launches(const JoinedLaunch* launch) {
-  for (; launch->entry; ++launch) launch->entry(*launch->words, nullptr);
-}
-
 }  // namespace anabranch

@@ -6,7 +6,7 @@ import ctypes
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from runtime.backends.interface import Event, Launch, Stream
@@ -44,29 +44,19 @@ class HostFunction:
     def __init__(self, library: ctypes.CDLL, entry: str, helpers: int) -> None:
         self._call = ctypes.CFUNCTYPE(*_ENTRY)((entry, library))
         self._call_briefly = ctypes.PYFUNCTYPE(*_ENTRY)((entry, library))
-        self._library, self._helpers = library, helpers
+        self._helpers = helpers
         self._seconds_per_cost = 1e-10
 
     def bind(self, launch: Launch) -> Callable[[], object]:
         cost, chunks = launch.cost, launch.grid[0]
-        if cost is not None and cost < BRIEF:
-            return partial(self._call_briefly, launch.words, None)
-        if not self._helpers or chunks == 1:
-            return partial(self._call, launch.words, None)
+        if not self._helpers or chunks == 1 or (cost is not None and cost < BRIEF):
+            return self.bind_unsplit(launch)
         # Chunks grow with the square root of the items, which is all that is known of some work.
         return partial(self._run, launch.words, cost or 1e4 * chunks**2, chunks)
 
-    @staticmethod
-    def joined(
-        launches: Sequence[tuple[HostFunction, ctypes.c_char_p]], holds_gil: bool
-    ) -> Callable[[], object]:
-        """One call that makes these launches in order. It reads each one's words from its pointer,
-        which the caller must keep alive. See `JoinedLaunch` in host.hpp."""
-        table = (ctypes.c_void_p * (2 * len(launches) + 1))()
-        table[:-1:2] = [ctypes.cast(function._call, ctypes.c_void_p) for function, _ in launches]
-        table[1::2] = [ctypes.addressof(words) for _, words in launches]
-        prototype = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(None, ctypes.c_void_p)
-        return partial(prototype(("anabranch_run_launches", launches[0][0]._library)), table)
+    def bind_unsplit(self, launch: Launch) -> Callable[[], object]:
+        brief = launch.cost is not None and launch.cost < BRIEF
+        return partial(self._call_briefly if brief else self._call, launch.words, None)
 
     def _run(self, words: bytes, cost: float, chunks: int) -> None:
         seconds, helpers = cost * self._seconds_per_cost, 0

@@ -390,7 +390,7 @@ class KernelWriter:
             form = summary.lockstep if variant == "INTERIOR" else summary.boundary_lockstep
             body = ["const auto index = strip.first;", "constexpr u32 failure = 0;"]
             for each in tree.mentioned(form.block):
-                body.append(f"{value_type(each.type)} all_{each.name}[S::WIDTH]{{}};")
+                body.append(f"Column<{value_type(each.type)}, S::WIDTH> all_{each.name};")
             body += [_array(each, "S::WIDTH") for each in _arrays(form.block, "private")]
             body += self._writer.strip(form.steps)
             lines += self._function(self.function_name(variant, True), "S& strip", body, strip=True)

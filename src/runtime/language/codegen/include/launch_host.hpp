@@ -4,6 +4,12 @@
 // function to run, and `finish`, which stores the reducers' results. host_work.py adds the rest.
 namespace anabranch {
 
+#ifdef __AVX512F__
+constexpr bool CHEAP_MASKS = true;
+#else
+constexpr bool CHEAP_MASKS = false;  // a masked store can take twenty times as long as a plain one
+#endif
+
 template <class T> AB_INLINE T word(const char* words, int number) {
   T value;
   __builtin_memcpy(&value, words + 8 * number, 8);
@@ -328,6 +334,16 @@ AB_INLINE void prefetch_streams(const Work& work, const Index<Rank>& index, i64 
 template <class T, int Width> AB_INLINE T& own(T (&all)[Width], i64 lane) { return all[lane]; }
 template <class V> AB_INLINE V& own(V& view, i64) { return view; }
 
+// A variable's value for each item of a strip. A loop zeroes it, since for `= {}` GCC may choose a
+// string instruction that takes longer than the strip's own work.
+template <class T, int Width> struct Column {
+  T values[Width];
+  AB_INLINE Column() {
+    for (i64 lane = 0; lane < Width; ++lane) values[lane] = T{};
+  }
+  AB_INLINE T& operator[](i64 lane) { return values[lane]; }
+};
+
 // Neighbours in a row of the interior, which run in lockstep. It is always full, so that its loops
 // have no scalar tail. Items that must not run start as failed, with MASKED, and have no effect.
 template <int Rank, int Width> struct Strip {
@@ -372,12 +388,18 @@ AB_INLINE u32 run_strips(const Work& work, Index<Rank> index, i64 flat, i64 coun
   for (i64 done = 0; done < count; done += WIDTH) {
     const i64 at = lesser(done, high - WIDTH - column);
     const i32 from = done - at, to = lesser<i64>(count - at, WIDTH);
-    u32 failures[WIDTH];
-    for (i32 k = 0; k < WIDTH; ++k) failures[k] = (k >= from) & (k < to) ? 0 : S::MASKED;
     index.along[Rank - 1] = column + at;
-    S strip = {index, flat + at, lane + at, failures};
-    work.template strip<Which>(strip, lanes);
-    for (i32 k = 0; k < WIDTH; ++k) seen[k] = greater(seen[k], failures[k] + 1);
+    prefetch_streams(work, index, WIDTH);
+    auto run = [&](i32 from, i32 to) AB_LAMBDA {
+      u32 failures[WIDTH];
+      for (i32 k = 0; k < WIDTH; ++k) failures[k] = (k >= from) & (k < to) ? 0 : S::MASKED;
+      S strip = {index, flat + at, lane + at, failures};
+      work.template strip<Which>(strip, lanes);
+      for (i32 k = 0; k < WIDTH; ++k) seen[k] = greater(seen[k], failures[k] + 1);
+    };
+    // With constant ends, the compiler sees that no item is masked.
+    if (!CHEAP_MASKS && Which == INTERIOR && to - from == WIDTH) run(0, WIDTH);
+    else run(from, to);
   }
   u32 worst = 1;
   for (i32 k = 0; k < WIDTH; ++k) worst = greater(worst, seen[k]);

@@ -17,36 +17,6 @@ AB_INLINE State fold_team(State state, int nearest, int limit) {
   return fold_warp<Reducer>(state, nearest, limit);
 }
 
-// Folds the contributions that one thread reads, whose numbers rise from `first`.
-template <class Reducer> struct InOrder {
-  using State = typename Reducer::State;
-  static AB_INLINE State start(i64 first) { return Reducer::identity(); }
-  static AB_INLINE State fold(State a, State b) { return Reducer::fold(a, b); }
-};
-
-// The earlier contribution wins a tie, so no indices need comparing.
-template <class T, bool Greatest> struct InOrder<Arg<T, Greatest>> {
-  using Reducer = Arg<T, Greatest>;
-  using State = typename Reducer::State;
-  static AB_INLINE State start(i64 first) { return {Reducer::identity().first, first}; }
-
-  static AB_INLINE State fold(State a, State b) {
-    const bool keep = Reducer::at_least_as_good(a.first, b.first);
-    return {keep ? a.first : b.first, keep ? a.second : b.second};
-  }
-};
-
-template <class A, class B> struct InOrder<Both<A, B>> {
-  using State = typename Both<A, B>::State;
-  static AB_INLINE State start(i64 first) {
-    return {InOrder<A>::start(first), InOrder<B>::start(first)};
-  }
-
-  static AB_INLINE State fold(State a, State b) {
-    return {InOrder<A>::fold(a.first, b.first), InOrder<B>::fold(a.second, b.second)};
-  }
-};
-
 // One of the results that a thread works on.
 template <class State, int Kept> struct Held {
   i64 number;

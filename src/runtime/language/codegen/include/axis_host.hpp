@@ -71,11 +71,17 @@ AB_INLINE void fold_along(L& lanes, const Work& work, const Index<Kept>& index, 
         lanes.set(lane, fold(lane, k + lane, step));
     return;
   }
-  i64 k = 0;
+  prefetch_ahead(work, offset, at, index, ROW_LANES);
+  AB_VECTOR
+  for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, lane, 1));
+  i64 k = ROW_LANES;
   for (; k + ROW_LANES <= count; k += ROW_LANES) {
     prefetch_ahead(work, offset + k, at + k, index, ROW_LANES);
     AB_VECTOR
-    for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, k + lane, 1));
+    for (i64 lane = 0; lane < ROW_LANES; ++lane) {
+      const auto next = work.read(offset + k + lane, at + k + lane, index);
+      lanes.set(lane, InOrder<Reducer>::fold(lanes.get(lane), next));
+    }
   }
   // For the tail, load the last full vector and ignore the lanes that were already folded.
   if (const i32 seen = k + ROW_LANES - count; seen < ROW_LANES) {

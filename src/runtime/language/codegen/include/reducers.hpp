@@ -88,6 +88,36 @@ template <int Rank> AB_INLINE i64 offset_of(const Index<Rank>& index, const i64 
   return offset;
 }
 
+// Folds contributions whose numbers rise from `first`, as those of one thread or lane do.
+template <class Reducer> struct InOrder {
+  using State = typename Reducer::State;
+  static AB_INLINE State start(i64 first) { return Reducer::identity(); }
+  static AB_INLINE State fold(State a, State b) { return Reducer::fold(a, b); }
+};
+
+// The earlier contribution wins a tie, so no indices need comparing.
+template <class T, bool Greatest> struct InOrder<Arg<T, Greatest>> {
+  using Reducer = Arg<T, Greatest>;
+  using State = typename Reducer::State;
+  static AB_INLINE State start(i64 first) { return {Reducer::identity().first, first}; }
+
+  static AB_INLINE State fold(State a, State b) {
+    const bool keep = Reducer::at_least_as_good(a.first, b.first);
+    return {keep ? a.first : b.first, keep ? a.second : b.second};
+  }
+};
+
+template <class A, class B> struct InOrder<Both<A, B>> {
+  using State = typename Both<A, B>::State;
+  static AB_INLINE State start(i64 first) {
+    return {InOrder<A>::start(first), InOrder<B>::start(first)};
+  }
+
+  static AB_INLINE State fold(State a, State b) {
+    return {InOrder<A>::fold(a.first, b.first), InOrder<B>::fold(a.second, b.second)};
+  }
+};
+
 // A reduction along axes, cut into tiles of `width` results. Each tile is split into `splits` runs
 // of `span` contributions. `across` is set if the source's innermost axis is one that is kept, so
 // that threads or vector lanes should go across results rather than along one.

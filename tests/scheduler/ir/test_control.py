@@ -121,6 +121,20 @@ async def test_a_failure_ends_a_loop_that_has_no_cap(runner, mode):
         await (await g.compile(runner, mode=mode))()
 
 
+async def test_a_loop_that_was_short_leaves_the_event_loop_free_when_it_is_long(runner):
+    g, state = Graph(), runner.zeros(1, "int64")
+    with g.loop(max_iterations=g.input("passes", (), "int64")):
+        g.add(bump.command(1, state))
+    g.output("state", state)
+    plan = await g.compile(runner, instances=1)
+    for done in range(1, 30):
+        assert (await plan(passes=1))["state"] == done
+    assert (await plan(passes=3000))["state"] == 3029
+    for _ in range(30):
+        await plan(passes=1)
+    (await plan.submit(passes=2**62)).cancel()  # `submit` would not return if it made the passes
+
+
 async def test_a_loop_that_would_never_end_can_be_cancelled(runner, mode):
     g, state, after = Graph(), runner.zeros(1, "int64"), runner.zeros(1, "int64")
     with g.loop(max_iterations=g.input("passes", (), "int64")):

@@ -25,7 +25,7 @@ from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
 from runtime.limits import MAX_WORDS
 from runtime.model.command import LaunchCommand, Program
-from runtime.model.found import found_rows
+from runtime.model.found import all_room, found_rows
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
 from runtime.model.size import FoundSize, Sizes
@@ -69,6 +69,7 @@ __all__ = [
     "TailedCommand",
     "Target",
     "algorithms",
+    "all_room",
     "array_maker",
     "checkpoint",
     "concurrency",

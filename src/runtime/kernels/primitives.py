@@ -20,7 +20,7 @@ from runtime.language.tree import ARG_RULES, Scalar
 from runtime.language.types import same_kind, stand_ins, type_of, type_of_number
 from runtime.model.buffer import Buffer
 from runtime.model.command import LaunchCommand
-from runtime.model.found import at_capacity, found_rows, refuse_found
+from runtime.model.found import all_room, found_rows, refuse_found
 from runtime.model.size import Size, resolve
 from runtime.model.storage import Storage
 
@@ -90,7 +90,7 @@ def fill(target: Buffer, value: Any) -> KernelCommand:
         value = _element(value, target.dtype)
         if not value and found_rows("fill", target) and target.whole:
             # A plan zeroes its temporaries first of all, before their lengths have been found.
-            target = at_capacity(target.storage)
+            target = all_room(target.storage)
     return _Kernels.fill.command(target.shape, value, target)
 
 

@@ -85,7 +85,7 @@ def capacity(dim: Dim) -> Dim:
     return dim.bound if isinstance(dim, FoundSize) else dim
 
 
-def at_capacity(storage: Storage) -> Buffer:
+def all_room(storage: Storage) -> Buffer:
     """All the rows that a storage has room for. Those beyond its found length hold junk."""
     room = Storage(tuple(map(capacity, storage.shape)), storage.dtype, storage.name)
     return Buffer(storage, Buffer(room).spans)

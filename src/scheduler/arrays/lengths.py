@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from runtime import Size
-from runtime.lowlevel import FoundSize, require
+from runtime.lowlevel import FoundSize, all_room, require
 from scheduler.arrays.buffer import GraphBuffer
 from scheduler.arrays.operands import Operand, Operation, Shape, as_tuple, named
 
@@ -31,8 +31,10 @@ def new_length(call: Operation, bound: int | Size) -> FoundSize:
 
 
 def at_capacity(x: GraphBuffer) -> GraphBuffer:
-    found = found_length(x.shape)
-    return x.resized(found.bound) if found else x
+    if not (found := found_length(x.shape)):
+        return x
+    # A write to a resized view is not known to cover its storage, which would then be zeroed first.
+    return GraphBuffer.of(x.builder, all_room(x.storage)) if x.whole else x.resized(found.bound)
 
 
 def _pad(index: Any, x: Any, length: Any, filler: Any, out: Any) -> None:

@@ -89,7 +89,15 @@ async def test_complex_numbers(runner, name):
 @pytest.mark.parametrize(("dtype", "rest"), [("float32", False), (None, False), ("int8", True)])
 async def test_compaction(runner, dtype, rest):
     rng = np.random.default_rng(0)
-    for length, share in (0, 0.5), (1, 1), (77, 0.5), (5000, 0), (5000, 1), (140_001, 0.3):
+    for length, share in (
+        (0, 0.5),
+        (1, 1),
+        (77, 0.5),
+        (5000, 0),
+        (5000, 1),
+        (140_001, 0.3),
+        (70_001, 0.02),
+    ):
         mask = rng.random(length) < share
         values = random_values(length, dtype) if dtype else np.arange(length)
         source = (await runner.array(values[::-1]))[::-1] if dtype else None

@@ -24,7 +24,7 @@ from runtime import (
 from runtime.backends.interface import gpu_target
 from runtime.errors import DeviceError
 from runtime.language.codegen.arguments import ALL_UNCHECKED
-from runtime.model.found import at_capacity, refuse_found
+from runtime.model.found import all_room, refuse_found
 from runtime.model.size import FoundSize
 from scheduler import Graph
 
@@ -303,7 +303,7 @@ def test_what_would_take_the_capacity_for_the_length_is_refused():
     for attempt in attempts:
         with pytest.raises(TypeError, match="found on the device"):
             attempt()
-    refuse_found("a task", at_capacity(table.storage), Size(3), buffer(Size(3))[-1], read)
+    refuse_found("a task", all_room(table.storage), Size(3), buffer(Size(3))[-1], read)
     with pytest.raises(ValueError, match="holds its length"):
         reduce(buffer(k, "int64"), Max(k.length))
 

@@ -87,6 +87,13 @@ def test_a_fill_is_dropped_only_if_writes_cover_all_that_is_read():
     assert fills([np.s_[:6]], np.s_[5:]) == fills([np.s_[:4], np.s_[2:6]], np.s_[:]) == 1
 
 
+def test_what_a_mask_selects_is_not_zeroed_first():
+    g = Graph()
+    x = g.input("x", 30_000, "float32")
+    g.output("sorted", np.sort(x[x > 0]))
+    assert ("fill",) not in launches(g, GPU)
+
+
 def test_a_chain_and_its_sum_become_one_launch_with_no_temporaries():
     g = Graph()
     g.output("total", g.sum(chain(g, increment, 128)))

@@ -63,6 +63,12 @@ template <bool Rest> struct Compacted {
     target.set(other ^ ((other ^ (running - 1)) & all), Rest ? value : kept(value, chosen));
   }
 
+  // For an element that is known not to be chosen.
+  template <class Target, class Value>
+  static AB_INLINE void store_other(const Target& target, i64 place, Value value) {
+    target.set(place, Rest ? value : Value{});
+  }
+
   // The value if it is chosen, and otherwise zero.
   template <class T> static AB_INLINE T kept(T value, bool chosen) {
     return bits_as<T>(Bits<T>(bits_as<Bits<T>>(value) & -Bits<T>(chosen)));

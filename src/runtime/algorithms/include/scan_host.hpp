@@ -1,6 +1,6 @@
 // Scans on the host. Each span is scanned from first to last.
 
-constexpr i64 FOLD_LANES = 64;
+constexpr i64 FOLD_LANES = 64, MASK_RUN = 16;
 // Rows whose elements interleave in memory are scanned in turns, so that each cache line is fetched
 // once: up to COLUMNS rows, TURN elements at a time.
 constexpr i64 COLUMNS = 512, TURN = 4;
@@ -27,6 +27,29 @@ AB_INLINE int fold_spans(u64* cursor, const RowTiling<Rank>& tiling, const Work&
     totals_of(tiling, work, row)[split] = fold_lanes<Reducer>(lanes, FOLD_LANES);
   };
   return for_spans(cursor, tiling, context, span, [] {});
+}
+
+// As `scan`. Where a mask is sparse most runs have nothing chosen, and the compiler vectorises those.
+template <class Work, class Scan, class Count>
+AB_INLINE void scan_mask(const Work& work, Scan scan, i64 at, i64 end, Count state, Count total) {
+  using Output = typename Work::Output;
+  const Index<1> row = {};
+  const auto source = row_of(work.source, row);
+  const auto target = row_of(work.target, row);
+  for (; at + MASK_RUN <= end; at += MASK_RUN) {
+    u8 any = 0;
+    AB_VECTOR
+    for (i64 k = 0; k < MASK_RUN; ++k) any |= u8(source.get(at + k));
+    if (any) {
+      state = scan(row, at, at + MASK_RUN, state, total);
+      continue;
+    }
+    const i64 gap = total - state;
+    AB_VECTOR
+    for (i64 k = 0; k < MASK_RUN; ++k)
+      Output::store_other(target, at + k + gap, Output::fetch(work, at + k));
+  }
+  scan(row, at, end, state, total);
 }
 
 template <class Work, int Rank>
@@ -67,10 +90,13 @@ AB_INLINE int scan_spans(u64* cursor, const RowTiling<Rank>& tiling, const Work&
       return in_turns(first, last - first);
     for (i64 row = first; row < last; ++row) {
       const State total = fold_totals(row, Output::NEEDS_TOTAL ? tiling.splits : 0);
-      if constexpr (Output::NEEDS_TOTAL)
+      const i64 begin = split * tiling.span, end = tiling.span_end(split);
+      if constexpr (Output::NEEDS_TOTAL) {
         if (split == 0) *work.count.data = total;
-      scan(tiling.rows.unravel(row), split * tiling.span, tiling.span_end(split),
-           fold_totals(row, split), total);
+        scan_mask(work, scan, begin, end, fold_totals(row, split), total);
+      } else {
+        scan(tiling.rows.unravel(row), begin, end, fold_totals(row, split), total);
+      }
     }
   };
   return for_units(cursor, tiling, context, unit, [] {});

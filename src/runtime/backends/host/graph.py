@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
-from runtime.backends.host.sequence import CALL, Node, NodeSequence
-from runtime.backends.host.stream import HostEvent, HostStream, updated_estimate
+from runtime.backends.host.sequence import Node, NodeSequence
+from runtime.backends.host.stream import CALL, HostEvent, HostStream, updated_estimate
 from runtime.backends.interface import Copy, Event, Launch, NativeGraph, Replay, Stream
 from runtime.concurrency.workers import CORES, workers
 

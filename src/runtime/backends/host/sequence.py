@@ -11,11 +11,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from runtime.backends.host.stream import BRIEF, SECONDS_PER_HELPER, HostFunction
+from runtime.backends.host.stream import BRIEF, CALL, SECONDS_PER_HELPER, HostFunction
 from runtime.backends.interface import Launch
 
-CALL = 10_000
-"""What a call from Python costs, in simple operations."""
 _RUNS_BETWEEN_TIMINGS = 64
 
 

@@ -14,6 +14,9 @@ from runtime.concurrency.workers import workers
 
 BRIEF = 50_000
 """A cost, in simple operations, that cannot take long enough to be worth releasing the GIL for."""
+CALL = 10_000
+"""What a call from Python costs, in simple operations."""
+_COST_IN_THE_CALLER = 4.0 * BRIEF  # of a stream's launches between two signals
 SECONDS_PER_HELPER = 100e-6
 """The work that is worth a thread: several times what it takes to wake one."""
 _LONG = 2e-3  # worth splitting even while other launches keep the cores busy
@@ -156,7 +159,7 @@ class HostStream(Stream):
     def __init__(self, on_progress: Callable[[], None]) -> None:
         self.idle, self.progress, self._on_progress = True, [0], on_progress
         self._work: deque[Callable[[], object] | _Record] = deque()
-        self._lock = threading.Lock()
+        self._lock, self._allowance = threading.Lock(), _COST_IN_THE_CALLER
 
     def push(self, work: Callable[[], object] | _Record) -> None:
         """Queue a call to make, or a record to wait for."""
@@ -183,10 +186,22 @@ class HostStream(Stream):
                 return
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
-        return partial(self.push, launch.function.bind(launch))
+        call = launch.function.bind(launch)
+        if launch.cost is None or launch.cost >= BRIEF:
+            return partial(self.push, call)
+        return partial(self._start_brief, call, launch.cost + CALL)
+
+    def _start_brief(self, call: Callable[[], object], cost: float) -> None:
+        """A few brief launches on an idle stream run in the caller, since a thread is slower."""
+        if self.idle and self._allowance > 0:
+            self._allowance -= cost
+            call()
+        else:
+            self.push(call)
 
     def signal(self, count: int) -> None:
         """On an idle stream it takes effect at once and reports nothing: the caller can look."""
+        self._allowance = _COST_IN_THE_CALLER
         if self.idle:
             self.progress[0] = count
         else:

@@ -147,7 +147,7 @@ def total_price(paths, xp, seed):
 @case
 async def pricing(bench):
     for size, paths in bench.sizes(1000, small=10_000, large=1 << 20):
-        # Each side draws from its fastest generator, so they agree only statistically.
+        # Each side draws from a generator of its own, so they agree only statistically.
         row = bench.row(
             f"Monte Carlo, 10 books of {count(paths)} paths",
             size,
@@ -233,4 +233,4 @@ async def interop(bench):
         await row.plan(pytorch_stage.build(batch, projection, model), {"x": x})
         await row.peers(Work(chances, [projection], [x]), only=["torch"])
         if bench.gpu:
-            row.target(1, "PyTorch's CUDA graph", "torch graph")
+            row.target(1, "PyTorch's CUDA graph", "torch graph", "torch.compile graph")

@@ -17,7 +17,13 @@ from runtime.language.codegen.axis_program import (
     tiling_words,
 )
 from runtime.language.codegen.launch import launch_model
-from runtime.language.codegen.launch.geometry import AXIS_BLOCK, STATE_BYTES, WARP, TileShape
+from runtime.language.codegen.launch.geometry import (
+    AXIS_BLOCK,
+    STATE_BYTES,
+    WARP,
+    TileShape,
+    power_of_two,
+)
 from runtime.model.buffer import Buffer
 from runtime.model.command import COUNTER_BYTES, Bound
 from runtime.model.size import MAXIMA, Sizes, resolve
@@ -113,7 +119,7 @@ class AxisWalk(NamedTuple):
         for fold in self.folds:
             if fold.if_empty and not _count(folded):
                 raise ValueError(fold.if_empty)
-        tiling = self._tiling(kept, folded, target)
+        tiling = self._tiling(kept, folded, target, held)
         tiling = tiling._replace(tiles=-(-tiling.tiles // held))
         if order is not None:
             # The last stride stays, since the host's order of folding depends on it.
@@ -138,12 +144,14 @@ class AxisWalk(NamedTuple):
         kept = _coalesced(sorted(others, key=lambda axis: -abs(axis.stride)), len(others))
         return kept, _coalesced([axes[number] for number in self.axes], max(len(self.axes), 1))
 
-    def _tiling(self, kept: list[Axis], folded: list[Axis], target: Target) -> Tiling:
+    def _tiling(
+        self, kept: list[Axis], folded: list[Axis], target: Target, held: int = 1
+    ) -> Tiling:
         results, length = _count(kept), _count(folded)
         across = results > 1 and abs(kept[-1].stride) < abs(folded[-1].stride)
         shape = launch_model(target).tile_shape(results, length, across)
         if not self.folds:
-            return _tile_freely(shape, results, length)
+            return _tile_freely(shape, results, length, held)
         if target.thread_blocks and shape.width == 1 and length >= 2 * shape.least_span:
             # These few rows pay for being split anyway, so more blocks may as well share them.
             shape = shape._replace(least_span=shape.least_span // _FINER)
@@ -179,8 +187,9 @@ def _tile(shape: TileShape, results: int, length: int) -> Tiling:
     return Tiling(across, width, tiles, -(-length // span) or 1, span)
 
 
-def _tile_freely(shape: TileShape, results: int, length: int) -> Tiling:
+def _tile_freely(shape: TileShape, results: int, length: int, held: int) -> Tiling:
     """With nothing to fold, a split costs nothing, and short blocks fill a GPU evenly."""
-    width = max(shape.width, AXIS_BLOCK // WARP)
+    # A warp takes `held` results. If there are too few for all the warps, several share them.
+    width = max(shape.width, min(AXIS_BLOCK // WARP, power_of_two(-(-results // held))))
     span = max(_STEPS_WITHOUT_FOLDS * AXIS_BLOCK // width, -(-length // _MOST_SPLITS))
     return Tiling(shape.across, width, -(-results // width) or 1, -(-length // span) or 1, span)

@@ -291,8 +291,9 @@ class KernelCommand(LaunchCommand):
 
     def cost(self, sizes: Sizes = MAXIMA) -> float | None:
         extent, _, _, values = self.resolved(sizes)
-        each = self.program.item_cost(values)
-        return None if each is None else float(each * math.prod(extent))
+        each, items = self.program.item_cost(values), math.prod(extent)
+        items += -items % (self.program.group_size or 1)  # a partial group does all its shared work
+        return None if each is None else float(each * items)
 
     def workspace(self, target: Target) -> int:
         if not self.results:

@@ -218,7 +218,10 @@ class Product(HostCommand):
         return [_BLAS]
 
     def with_private_reads(self, private: Callable[[Buffer, bool], Buffer]) -> Product:
-        """A recording needs addresses that stay the same. A BLAS can be trusted with the rest."""
+        """A recording needs addresses that stay the same. A BLAS can be trusted with the rest.
+
+        `for_target` has come first, so the result has no more use for `in_rows`.
+        """
         known: list[tuple[Buffer, Buffer]] = []  # so that `x @ x.T` takes one copy
 
         def at_fixed_address(view: Buffer) -> Buffer:

@@ -73,6 +73,12 @@ async def test_a_loop_over_a_groups_share_still_checks_its_last_index(runner):
         await plan(values=np.arange(299))
 
 
+def test_a_partial_group_costs_as_much_as_a_whole_one():
+    g = Graph()
+    arguments = g.input("values", 10**6, "int64"), 10**6 - 1, g.zeros(1, "int64")
+    assert count_shares.command(WorkGroups(1, 1024), *arguments).cost() > 10**6
+
+
 async def test_a_long_chain_at_every_length(host):
     def chain(x):
         for k in range(20):

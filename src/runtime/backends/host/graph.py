@@ -40,6 +40,8 @@ class _Loop:
         holds, body = self._holds, self.body
         step = body._all.run if body._serial else body._run
         if self._repeat:
+            if holds:
+                body._run()  # which keeps its estimate up to date
             while holds:
                 step()
         elif holds:

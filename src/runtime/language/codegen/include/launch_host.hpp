@@ -247,8 +247,8 @@ AB_INLINE u32 run_line(const Work& work, const Index<Rank>& first, i64 flat, i64
   return worst - 1;
 }
 
-// As `run_line` along a row of the interior, but the last items share one masked vector. That is
-// quicker, and less code, than a compiler's own way: a narrower vector and then a scalar loop.
+// As `run_line` along a row of the interior, but with CHEAP_MASKS the last items share one masked
+// vector. That is quicker, and less code, than a narrower vector and then a scalar loop.
 template <class Work, int Rank, class L>
 AB_INLINE u32 run_vectors(const Work& work, const Index<Rank>& first, i64 flat, i64 count, L& lanes,
                           i64 lane) {
@@ -266,6 +266,10 @@ AB_INLINE u32 run_vectors(const Work& work, const Index<Rank>& first, i64 flat, 
     asm volatile("" : : "r"(ticks));
   } else {
     for (i64 k = 0; k < done; ++k) run(k);
+  }
+  if constexpr (!CHEAP_MASKS) {
+    for (i64 k = done; k < count; ++k) run(k);
+    return worst - 1;
   }
   for (; done < count; done += VECTOR) {
     const u32 mask = (1u << lesser<i64>(count - done, VECTOR)) - 1;
@@ -289,7 +293,7 @@ AB_INLINE u32 run_rows(const Work& work, const IndexSpace<Rank>& space, Index<Ra
                        i64 rows, i64 stop, L& lanes, i64 lane) {
   constexpr int LAST = Rank - 1;
   constexpr bool RIM = JOINS_RIM<Work, Rank>, WRAPS = Rank > 1 && reduces<typename Work::Reducer>;
-  constexpr bool MASKS = Work::LONG_CHAIN || (Rank > 1 && Work::SMALL);
+  constexpr bool MASKS = Work::LONG_CHAIN || (CHEAP_MASKS && Rank > 1 && Work::SMALL);
   i64& column = index.along[LAST];
   const i64 start = column;
   const i64 low = RIM ? lesser(greater(space.low[LAST], start), stop) : start;
@@ -450,7 +454,7 @@ AB_INLINE int launch_items(u64* cursor, const IndexSpace<Rank>& space, const Wor
           note(run_line<INTERIOR, ROWS>(work, index, flat + at, rows, width, lanes, lane + at));
         count = rows * width;
       } else {
-        const i64 most = Rank == 1 || uncached ? room : end - flat;
+        const i64 most = Rank == 1 || uncached || width <= SHORT_ROW ? room : end - flat;
         const i64 stop = lesser(with_rim ? width : high, column + most);
         i64 rows = 1;
         if (with_rim && stop - column == width)

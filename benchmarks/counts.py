@@ -108,18 +108,18 @@ def _commands(nodes):
 def _launches(snapshot):
     """The commands that run once, those in loops, and the source of each program among them."""
     dag = PlanLayout(snapshot, H100, optimize=True).dag
-    once, each_pass, chained = (
+    once, each_pass, starts = (
         _commands(dag),
         _commands(_passes(dag)),
-        find_chains(dag, H100).kernels,
+        find_chains(dag, H100).starts,
     )
     programs = {}
     for key, command in (once | each_pass).items():
         if launch := command.as_launch(condition=0):  # any handle gives a test the same code
-            programs[launch.program] = programs.get(launch.program) or key in chained
+            programs[launch.program] = starts.get(key, programs.get(launch.program, "plain"))
         else:
-            programs |= dict.fromkeys(command.helpers(H100), False)
-    sources = {each: each.source(H100, chained) for each, chained in programs.items()}
+            programs |= dict.fromkeys(command.helpers(H100), "plain")
+    sources = {each: each.source(H100, start) for each, start in programs.items()}
     return once.values(), each_pass.values(), {each: s for each, s in sources.items() if s}
 
 

@@ -192,10 +192,11 @@ def _commands():
         fuse(chain, {hidden.storage}),
         TailedCommand(chain[1], [copy(total, other), axpy.command(1, 2.0, x[:1], y[:1])]),
         TailedCommand(chain[2], [copy(total, other)]),
-        *fix_words([blur.command((300, 400), *[buffer((300, 400)) for _ in "xy"])], GPU),
         fused_sum((5, 6, 16), 2, "f4", stored=False),
         fused_sum((5, 600, 7), (0, 1), "c8", stored=True),
     ]
 
 
-COMMANDS = _commands()
+ANYWHERE = _commands()
+_LARGE = blur.command((300, 400), buffer((300, 400)), buffer((300, 400)))
+COMMANDS = [*ANYWHERE, *fix_words([_LARGE], GPU)]

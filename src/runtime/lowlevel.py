@@ -24,7 +24,7 @@ from runtime.kernels.tails import TailedCommand
 from runtime.language.intrinsics import require, steer
 from runtime.language.operations import UFUNCS
 from runtime.limits import MAX_WORDS
-from runtime.model.command import LaunchCommand, Program
+from runtime.model.command import LaunchCommand, Program, Start
 from runtime.model.found import all_room, found_rows
 from runtime.model.hazards import HazardTracker
 from runtime.model.regions import Regions
@@ -64,6 +64,7 @@ __all__ = [
     "Resources",
     "ShortProduct",
     "Sizes",
+    "Start",
     "Storage",
     "Submission",
     "TailedCommand",

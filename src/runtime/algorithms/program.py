@@ -12,6 +12,7 @@ from runtime.language.codegen.emit import stored_type
 from runtime.language.codegen.launch import launch_model
 from runtime.language.types import type_of
 from runtime.model.buffer import Buffer
+from runtime.model.command import Start
 from runtime.model.storage import Layout
 
 BLOCK = 256
@@ -81,7 +82,7 @@ class RowProgram:
     def entry(self) -> str:
         return f"{self.launch}_kernel"
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         model, rank = launch_model(target), self.parameters[0].rank
         words = [Word("") for _ in tiling_words([0] * rank, Tiling(0, 0, 0, 0))]
         words += [word for each in self.parameters for word in each.words]
@@ -92,4 +93,4 @@ class RowProgram:
         space = f"RowTiling<{rank - 1}>"
         entry = EntryPoint(self.launch, space, words, BLOCK, grouped=True)
         stage = entry.stage(model, headers, [*absent, *self.declarations])
-        return stage.source(model, self.entry, chained)
+        return stage.source(model, self.entry, start)

@@ -140,7 +140,7 @@ class RunQueue:
             raise TypeError(f"submit takes a command, such as f.command(n, ...), not {command!r}")
         resources, may_fail = self._resources, command.may_fail
         await self._reserve(command)
-        await resources.loader.load([(command.program, False)])
+        await resources.loader.load([(command.program, "plain")])
         if may_fail and self._statuses is None:
             block = await resources.pool.allocate(8 * _STATUS_WORDS, "pinned")
             self._statuses = self._statuses or (block.address, block.words(_STATUS_WORDS))
@@ -184,7 +184,7 @@ class RunQueue:
 
         task = cast(HostCommand, original.with_private_reads(private))
         prepared = [await self._prepare(command) for command in copies]
-        await resources.loader.load([(each, False) for each in task.helpers(resources.target)])
+        await resources.loader.load([(each, "plain") for each in task.helpers(resources.target)])
         await self._make_room()
         placement = Placement(resources, _locate)
         with resources.engine.lock:  # so that no other work comes between the copies and the task

@@ -21,7 +21,7 @@ from runtime.language.codegen.arguments import (
     most_buffer_words,
     space_words,
 )
-from runtime.language.codegen.launch import launch_model
+from runtime.language.codegen.launch import LaunchModel, launch_model
 from runtime.language.codegen.launch.geometry import STATE_BYTES, WARP
 from runtime.language.codegen.program import KernelProgram
 from runtime.language.codegen.program import program as program_of
@@ -187,6 +187,18 @@ class KernelCommand(LaunchCommand):
         """Whether some thread learns that all of the items are done, at no further cost."""
         return not target.thread_blocks or bool(self.results) or self.items <= 1
 
+    def takes_tails(self, target: Target) -> bool:
+        """Not if a GPU's thread loads several items before it stores any: tails prevent that."""
+        if self.lengths or not self.fusable:
+            return False
+        if not (target.thread_blocks and self.program.small and self.program.written):
+            return True
+        return self._model(target).for_items(self.items, bool(self.results), True).grain == 1
+
+    def _model(self, target: Target) -> LaunchModel:
+        # A reduction's geometry fixes its rounding, so nothing but its extent may affect that.
+        return launch_model(target, 1 if self.results else self.crowding)
+
     def fusion_profile(self, target: Target) -> FusionProfile:
         program, layout = self.program, self.program.layout
         checked = program.checks_interior or self._may_fail_a_check
@@ -302,7 +314,7 @@ class KernelCommand(LaunchCommand):
         return COUNTER_BYTES + partials * len(self.results) * STATE_BYTES
 
     def bind(self, target: Target, address: Callable[[Storage], int], sizes: Sizes) -> Bound:
-        program, model = self.program, launch_model(target)
+        program, model = self.program, self._model(target)
         extent, scalars, layouts, values = self.resolved(sizes)
         items = math.prod(extent)
         if not items and self.if_empty:
@@ -325,8 +337,6 @@ class KernelCommand(LaunchCommand):
                 unchecked = box == [0] * len(extent) + extent
 
         reduces = bool(self.results)
-        if not reduces:  # a reduction's geometry fixes its rounding, so nothing else may affect it
-            model = launch_model(target, self.crowding)
         if size := program.group_size:
             blocks, threads, grain = model.for_groups(-(-items // size), size, reduces)
         else:

@@ -12,7 +12,7 @@ from runtime.errors import KernelError
 from runtime.kernels.kernel_command import first_element
 from runtime.kernels.raw_signature import check_arguments, parameters
 from runtime.limits import MAX_WORDS
-from runtime.model.command import Bound, LaunchCommand
+from runtime.model.command import Bound, LaunchCommand, Start
 from runtime.model.opaque import Access, OpaqueCommand, refuse_host_array
 from runtime.model.size import Size, Sizes, resolve, variables
 from runtime.model.storage import Shape, ShapeLike, Storage, as_shape
@@ -23,7 +23,7 @@ class _Source:
     text: str = field(repr=False)
     entry: str
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         if not target.thread_blocks:
             raise KernelError(
                 f"RawKernel {self.entry} needs a GPU; a @kernel also runs on the host"

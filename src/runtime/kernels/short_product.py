@@ -30,7 +30,7 @@ _MOST_TERMS = 16
 _FEWEST_COLUMNS = 64  # with fewer, a thread would load its rows to use them only once or twice
 _MOST_HELD = 4
 _HELD_BYTES = 320
-"""A thread's rows and their partial results. That leaves room for the rest in 128 registers."""
+"""A thread's rows and their partial results. With a light consumer, about 128 registers."""
 _MOST_CONSUMER_BUFFERS = 6  # that are in memory; each takes registers for every row
 _LAUNCH_BYTES = 16 << 20
 """About what a GPU's cache could serve in the time that one more launch in a chain takes."""

@@ -6,7 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from runtime.backends.interface import Dim3, Target
 from runtime.model.buffer import Buffer
@@ -164,17 +164,19 @@ class RunCommand:
         return f"<command {self.name}>"
 
 
+Start: TypeAlias = Literal["plain", "gated", "early"]
+"""How a GPU's kernel starts. A "gated" one takes one more word: 0, or the address of a bool without
+which it does nothing. So does an "early" one, which may also start before its predecessor has
+ended, and waits for that itself."""
+
+
 class Program(Hashable, Protocol):
     """C++ with one entry point. Equal programs have equal sources."""
 
     @property
     def entry(self) -> str: ...
 
-    def source(self, target: Target, chained: bool = False) -> str:
-        """A `chained` kernel may start before its predecessor ends, and waits for it itself.
-
-        Its last word is 0 or the address of a gate, a bool. If that is false, it does nothing.
-        """
+    def source(self, target: Target, start: Start = "plain") -> str: ...
 
 
 class Bound(NamedTuple):

@@ -10,7 +10,7 @@ from runtime.backends.cache import compiled
 from runtime.backends.interface import Function, Launch
 from runtime.concurrency.jobs import Job
 from runtime.concurrency.workers import CORES
-from runtime.model.command import LaunchCommand, Program
+from runtime.model.command import LaunchCommand, Program, Start
 from runtime.model.size import Sizes
 from runtime.model.storage import Storage
 from runtime.streams.engine import Engine, log
@@ -19,11 +19,11 @@ from runtime.streams.engine import Engine, log
 class Loader:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._functions: dict[tuple[Program, bool], Function] = {}
-        self._compiling: dict[tuple[Program, bool], Job[bytes]] = {}
+        self._functions: dict[tuple[Program, Start], Function] = {}
+        self._compiling: dict[tuple[Program, Start], Job[bytes]] = {}
 
-    async def load(self, programs: Iterable[tuple[Program, bool]]) -> None:
-        """Make `launch` work for these programs, each given with whether it is chained."""
+    async def load(self, programs: Iterable[tuple[Program, Start]]) -> None:
+        """Make `launch` work for these programs, each given with how it starts."""
         missing = [key for key in dict.fromkeys(programs) if key not in self._functions]
         if not missing:
             return
@@ -47,23 +47,23 @@ class Loader:
         address: Callable[[Storage], int],
         sizes: Sizes,
         context: Sequence[int],
-        chained: bool = False,
+        start: Start = "plain",
     ) -> Launch:
         """`context` has the `CONTEXT` words of the command and of each tail, and then any gate."""
         grid, block, words, shared = command.bind(self._engine.device.target, address, sizes)
         if command.guardable:
             words += struct.pack(f"<{len(context)}Q", *context)
         cost = None if self._engine.target.thread_blocks else command.cost(sizes)
-        return Launch(self._functions[command.program, chained], grid, block, shared, words, cost)
+        return Launch(self._functions[command.program, start], grid, block, shared, words, cost)
 
-    def _compile(self, key: tuple[Program, bool]) -> Job[bytes]:
+    def _compile(self, key: tuple[Program, Start]) -> Job[bytes]:
         if (job := self._compiling.get(key)) is None:
-            device, (program, chained) = self._engine.device, key
-            job = Job(lambda: compiled(device.compiler, program.source(device.target, chained)))
+            device, (program, start) = self._engine.device, key
+            job = Job(lambda: compiled(device.compiler, program.source(device.target, start)))
             self._compiling[key] = job
         return job
 
-    def _install(self, binaries: dict[tuple[Program, bool], bytes]) -> None:
+    def _install(self, binaries: dict[tuple[Program, Start], bytes]) -> None:
         self._engine.check()
         for key, binary in binaries.items():
             if key not in self._functions:

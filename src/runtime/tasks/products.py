@@ -21,7 +21,7 @@ from runtime.device.resources import Resources
 from runtime.kernels.primitives import copy, fill
 from runtime.kernels.short_product import is_short, short_product
 from runtime.model.buffer import Buffer
-from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand
+from runtime.model.command import Bound, LaunchCommand, Program, RowAxis, RunCommand, Start
 from runtime.model.opaque import read, write
 from runtime.model.size import MAXIMA, Size, Sizes, elements, resolve, variables
 from runtime.model.storage import Shape, Storage
@@ -157,7 +157,7 @@ class _BlasProgram:
 
     entry = BLAS_ENTRY
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         return ""
 
 

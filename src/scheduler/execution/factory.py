@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Literal, TypeAlias
 
-from runtime.lowlevel import Program, Resources, Sizes
+from runtime.lowlevel import Program, Resources, Sizes, Start
 from scheduler.execution.executable import Executable
 from scheduler.execution.instance import Instance, Variant
 from scheduler.execution.recording_instance import RecordingInstance
@@ -38,7 +38,7 @@ class ExecutableFactory:
         self.mode: Mode = "replay" if mode == "auto" else mode
         chaining = self.mode == "replay" and layout.optimize
         plain = self._dag("plain")
-        self._chains = find_chains(plain, layout.target) if chaining else Chains({}, set())
+        self._chains = find_chains(plain, layout.target) if chaining else Chains({}, {})
         self.partitions: dict[Variant, Partition] = {"plain": self._partition("plain", plain)}
         self._loaded: set[Variant] = {"plain"}  # compiling loads its kernels
         self.records = self.mode == "replay" and bool(layout.recorded)
@@ -65,11 +65,11 @@ class ExecutableFactory:
         for_host = {ready for ready in outputs if not ready.on_device}
         return any(node.command in for_host and not last <= {*node.after} for node in dag)
 
-    def programs(self, variant: Variant = "plain") -> dict[tuple[Program, bool], list[Node]]:
-        """The kernels to load, each with whether it is chained, and the nodes that use them."""
+    def programs(self, variant: Variant = "plain") -> dict[tuple[Program, Start], list[Node]]:
+        """The kernels to load, each with how it starts, and the nodes that use them."""
         partition, users = self.partitions[variant], defaultdict(list)
         for node, program in self._programs(partition.dag, partition.replay, None):
-            users[program, node.key in self._chains.kernels].append(node)
+            users[program, self._chains.starts.get(node.key, "plain")].append(node)
         return users
 
     def _programs(

@@ -142,7 +142,7 @@ class StatePort:
         else:
             packed = Buffer(Storage(array.shape, array.dtype, state.name))
             commands: list[LaunchCommand] = [copy(array, packed), copy(packed, array)]
-            await resources.loader.load([(each.program, False) for each in commands])
+            await resources.loader.load([(each.program, "plain") for each in commands])
             places = {packed.storage: address, array.storage: resources.locate(array.storage)}
             copy_in, copy_back = (
                 native.prepare(resources.loader.launch(each, places.__getitem__, {}, (0, 0, 0)))

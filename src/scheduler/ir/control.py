@@ -75,7 +75,7 @@ class Loop:
         """In host-visible memory: whether to make another pass."""
         self.gates = Storage((MAX_UNROLLED,), np.dtype(np.bool_), f"{key}.gates")
         """For a body of several passes. Each but the first runs only if its gate is true. Gate 0
-        says that the loop has ended after an odd number of passes."""
+        is a `Handover`'s: it opens if the loop has ended after an odd number of passes."""
         self.stop = Storage((), np.dtype(np.uint64), f"{key}.stop")
         """Set on the device once a command in the loop, or before it, has failed."""
         self.brake = Storage((1,), np.dtype(np.uint8), f"{key}.brake")
@@ -149,6 +149,13 @@ class Conditional(Nested):
     @property
     def variables(self) -> frozenset[Size]:
         return frozenset().union(*(command.variables for command in self._commands))
+
+    @property
+    def counts_passes(self) -> bool:
+        """Whether it repeats, and only its tests write `iterations`. Gates rely on that count."""
+        others = [each for each in self._commands if not isinstance(each, LoopTest)]
+        written = {buffer.storage for each in others for buffer in each.writes}
+        return self.loop.repeat and self.loop.iterations.storage not in written
 
     def needs_host(self, target: Target, replay: bool) -> bool:
         native = replay and target.graph_loops

@@ -40,7 +40,7 @@ class ExecutableParts:
         """What makes its recordings, if it has any, and the sizes that those are for."""
         self.chained = chains.edges
         """The nodes that may start early, each with its predecessor."""
-        self.launches = Launches(memory, chains.kernels)
+        self.launches = Launches(memory, chains.starts)
         self.marks: dict[str, Event] = {}
         """For each output that has one, the event that is recorded once it is ready."""
         self.origin = self.event(timer=True) if timed else None

@@ -7,12 +7,12 @@ their sizes. A run that changes nothing of a group's costs it one comparison.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from runtime.lowlevel import Launch, LaunchCommand, Sizes, Storage
+from runtime.lowlevel import Launch, LaunchCommand, Sizes, Start, Storage
 from scheduler.launching.memory import InstanceMemory, Location
 
 _REMEMBERED_UPDATES = 4096  # for each group, within the two bounds below
@@ -33,6 +33,10 @@ class Turn(NamedTuple):
     """The storages whose memory it uses in place of some that its commands name."""
     repeated: bool = False
     """Whether its commands have launches in another pass too."""
+
+    def with_gate(self, words: bytes) -> bytes:
+        """The words of a launch in another turn, with this one's gate as the last."""
+        return words[:-8] + self.gate.to_bytes(8, "little")
 
 
 ONLY_TURN = Turn()
@@ -67,8 +71,8 @@ class _LaunchGroup:
 class Launches:
     """Makes the launches of one executable, and updates those that go out of date."""
 
-    def __init__(self, memory: InstanceMemory, chained: Collection[Hashable]) -> None:
-        self._memory, self._chained = memory, chained
+    def __init__(self, memory: InstanceMemory, starts: Mapping[Hashable, Start]) -> None:
+        self._memory, self._starts = memory, starts
         self.names: list[str] = []
         self._groups: dict[tuple[frozenset[Storage], bool], _LaunchGroup] = {}
         self._all_groups, self._updates = self._groups.values(), 0
@@ -80,10 +84,10 @@ class Launches:
         turn: Turn = ONLY_TURN,
         sizes: Sizes | None = None,
     ) -> Launch:
-        memory, chained = self._memory, key in self._chained
-        context = memory.context(key) + (turn.gate,) * chained
+        memory, start = self._memory, self._starts.get(key, "plain")
+        context = memory.context(key) + (turn.gate,) * (start != "plain")
         address = partial(self._address_in, turn) if turn.exchanged else memory.address
-        return memory.resources.loader.launch(command, address, sizes or {}, context, chained)
+        return memory.resources.loader.launch(command, address, sizes or {}, context, start)
 
     def _address_in(self, turn: Turn, storage: Storage) -> int:
         return self._memory.address(turn.exchanged.get(storage, storage))
@@ -119,9 +123,14 @@ class Launches:
     def _work_out(self, group: _LaunchGroup, state: tuple[int, ...], sizes: Sizes) -> _Change:
         newer: dict[int, tuple[Calls, Calls]] = {}
         size_errors: dict[Hashable, Exception] = {}
+        made: dict[tuple[Hashable, bool], Launch] = {}
         for key, command, turn, calls, entry, prepare in group.sites:
             try:
-                launch = self.make(key, command, turn, sizes)
+                alike = key, bool(turn.exchanged)  # such launches differ in their gates alone
+                if key in self._starts and (launch := made.get(alike)):
+                    launch = launch._replace(words=turn.with_gate(launch.words))
+                else:
+                    launch = made[alike] = self.make(key, command, turn, sizes)
             except (ValueError, IndexError) as error:
                 if (loop := self._memory.layout.enclosing.get(key)) is None:
                     raise

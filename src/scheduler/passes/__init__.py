@@ -40,7 +40,7 @@ def prepare(snapshot: Snapshot, target: Target, optimize: bool) -> Dag:
     written = dict(leaves(dag))
     dag = postpone_fills(fuse_reductions(fuse_kernels(dag, target, budget), target, budget))
     if target.thread_blocks:
-        dag = hoist_scalars(dag)
+        dag = hoist_scalars(dag, target)
     if target.graph_loops:
         dag = unroll_loops(spare_copies(dag, written), target)
     return specialise(note_crowding(dag), target) if target.thread_blocks else dag

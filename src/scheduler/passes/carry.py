@@ -26,7 +26,7 @@ def spare_copies(dag: Dag, written: Mapping[Hashable, RunCommand]) -> Dag:
         moved: list[int] = []
         for node in map_bodies(dag, spare):
             node = node._replace(after=tuple([moved[each] for each in node.after]))
-            if isinstance(block := node.command, Conditional) and block.loop.repeat:
+            if isinstance(block := node.command, Conditional) and block.counts_passes:
                 body = _Body(block, written, users)
                 body.read_from_targets()
                 handover, first = body.handover()
@@ -150,6 +150,9 @@ class _Body:
             node = self.nodes[index]
             copies = [each for m in self._members(node) if (each := self._as_copy(m))]
             if later or len(copies) < len(node.members or [node.key]):
+                continue
+            # What no kernel reads is a result, which may lie in pinned memory: too slow to work in.
+            if not all(any(_reads(each, to.storage) for each in work) for _, to in copies):
                 continue
             if all(each.target.whole and each.target.contiguous for each in copies):
                 pairs = [(source.storage, target.storage) for source, target in copies]

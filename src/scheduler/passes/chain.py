@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from runtime.lowlevel import Target
+from runtime.lowlevel import Start, Target
 from scheduler.ir.control import Conditional
 from scheduler.ir.dag import Dag, successors, walk
 from scheduler.passes.width import widths
@@ -18,8 +18,8 @@ _MAX_ITEMS = 1 << 17
 class Chains(NamedTuple):
     edges: dict[Hashable, Hashable]
     """Each kernel that may start early, with its predecessor."""
-    kernels: set[Hashable]
-    """Those that must be compiled as chained: the ends of the edges, and all that need a gate."""
+    starts: dict[Hashable, Start]
+    """How each kernel starts, unless that is "plain". Both ends of an edge are "early"."""
 
 
 def find_chains(dag: Dag, target: Target) -> Chains:
@@ -27,7 +27,8 @@ def find_chains(dag: Dag, target: Target) -> Chains:
     edges = chained_edges(dag) if target.early_launch else {}
     blocks = [node.command for node in walk(dag) if isinstance(node.command, Conditional)]
     gated = [each.body for each in blocks if each.unrolled > 1 and target.thread_blocks]
-    return Chains(edges, {*edges, *edges.values(), *(node.key for body in gated for node in body)})
+    starts: dict[Hashable, Start] = {node.key: "gated" for body in gated for node in body}
+    return Chains(edges, starts | dict.fromkeys([*edges, *edges.values()], "early"))
 
 
 def chained_edges(dag: Dag, cyclic: bool = False) -> dict[Hashable, Hashable]:

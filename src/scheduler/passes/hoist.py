@@ -9,14 +9,16 @@ from __future__ import annotations
 from typing import cast
 
 from runtime import Buffer, RunCommand, copy
-from runtime.lowlevel import KernelCommand, fuse
+from runtime.lowlevel import KernelCommand, Target, fuse
 from scheduler.ir.dag import Added, Ancestry, Dag, Node, map_bodies, simplify
 from scheduler.ir.storage import Temporary
 from scheduler.passes.tails import can_be_tail
 
+_MOST_SAVED = 8  # scalars
 
-def hoist_scalars(dag: Dag) -> Dag:
-    return map_bodies(dag, lambda body: _hoist(hoist_scalars(body)))
+
+def hoist_scalars(dag: Dag, target: Target) -> Dag:
+    return map_bodies(dag, lambda body: _hoist(hoist_scalars(body, target), target))
 
 
 def _as_kernel(command: RunCommand | None) -> KernelCommand | None:
@@ -27,7 +29,7 @@ def _meets(buffer: Buffer, others: list[Buffer]) -> bool:
     return any(map(buffer.overlaps, others))
 
 
-def _hoist(body: Dag) -> Dag:
+def _hoist(body: Dag, target: Target) -> Dag:
     large = [k for k, node in enumerate(body) if node.command and not can_be_tail(node.command)]
     if not large:
         return body
@@ -35,7 +37,7 @@ def _hoist(body: Dag) -> Dag:
     kernel, before = _as_kernel(body[last].command), body[last].after
     reduction = _as_kernel(body[before[0]].command) if len(before) == 1 else None
     if (
-        not (kernel and reduction and reduction.results)
+        not (kernel and reduction and reduction.results and reduction.takes_tails(target))
         or kernel.results
         or kernel.may_fail
         or kernel.lengths
@@ -51,6 +53,7 @@ def _hoist(body: Dag) -> Dag:
         or any(each.may_fail for each in following if each)
         or any(_meets(buffer, used) for buffer in kernel.writes)
         or any(buffer.ndim for buffer in changed)
+        or len(changed) > _MOST_SAVED
     ):
         return body
     copies = []

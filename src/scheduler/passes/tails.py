@@ -78,7 +78,11 @@ def fold_tails(dag: Dag, target: Target) -> Dag:
 
 
 class _Folding:
-    """Finds a launch for each tail, such that no other launch has more to wait for."""
+    """Finds a launch for each tail, such that no other launch has more to wait for.
+
+    A tail joins only a launch that already follows, or holds, all that the tail follows. So every
+    edge into a group is one that its launch had or implied, and no cycle can form.
+    """
 
     def __init__(
         self, dag: Dag, target: Target, programs: set[Hashable], search: bool, handover: Hashable
@@ -130,7 +134,8 @@ class _Folding:
             return False
         kernel = cast(KernelCommand, host.command)
         # Fusion has already joined those one-item kernels that are worth a compile.
-        return not kernel.lengths and (kernel.items > 1 or isinstance(tail.command, LoopTest))
+        is_new = kernel.items > 1 or isinstance(tail.command, LoopTest)
+        return is_new and kernel.takes_tails(self._target)
 
     def _ends_in_one_thread(self, host: int) -> bool:
         return cast(KernelCommand, self._dag[host].command).ends_in_one_thread(self._target)

@@ -13,13 +13,14 @@ from scheduler.passes.tails import can_be_tail
 from scheduler.passes.width import items
 
 _MAX_LAUNCHES = 24  # in one body, which bounds the time that a short loop loses on idle passes
+_MAX_SIZED_LAUNCHES = 8  # if sizes vary, since each launch is then updated for a new size
 _MAX_ITEMS = 1 << 20  # a larger launch takes longer to do nothing than a trip does
 
 
 def unroll_loops(dag: Dag, target: Target) -> Dag:
     return [
         node._replace(command=_unrolled(block, target))
-        if isinstance(block := node.command, Conditional) and block.loop.repeat
+        if isinstance(block := node.command, Conditional) and block.counts_passes
         else node
         for node in map_bodies(dag, lambda body: unroll_loops(body, target))
     ]
@@ -34,7 +35,8 @@ def _unrolled(block: Conditional, target: Target) -> Conditional:
     gated = all(each.guardable for each in work)  # only generated kernels have gates
     if target.thread_blocks and gated and max(map(items, work), default=0) <= _MAX_ITEMS:
         launches = sum(not can_be_tail(each) for each in work)
-        most = max(min(MAX_UNROLLED, _MAX_LAUNCHES // max(launches, 1)), step)
+        room = _MAX_SIZED_LAUNCHES if block.variables else _MAX_LAUNCHES
+        most = max(min(MAX_UNROLLED, room // max(launches, 1)), step)
     passes = _fewest_idle(loop, range(step, most + 1, step))
     body = [
         node._replace(command=LoopTest(loop, False, passes))

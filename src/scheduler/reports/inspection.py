@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from runtime.lowlevel import Program, Target
+from runtime.lowlevel import Program, Start, Target
 from scheduler.ir.dag import Dag
 from scheduler.planning.layout import PlanLayout
 from scheduler.reports import labels
@@ -72,7 +72,7 @@ def memory_use(layout: PlanLayout, instances: int) -> MemoryUse:
     )
 
 
-def source(target: Target, programs: Mapping[tuple[Program, bool], Dag], node: Hashable) -> str:
+def source(target: Target, programs: Mapping[tuple[Program, Start], Dag], node: Hashable) -> str:
     """Each of the `programs` once, under the names of its nodes. Given a node, only its own."""
     users = {
         program: [
@@ -87,12 +87,12 @@ def source(target: Target, programs: Mapping[tuple[Program, bool], Dag], node: H
     if node is not None and not chosen:
         raise KeyError(f"this plan has no kernel for {node!r}: it is pruned, or no kernel's key")
     chosen = [each for each in chosen if each[0].source(target)]  # a library has none
-    texts = [program.source(target, chained) for program, chained in chosen]
+    texts = [program.source(target, start) for program, start in chosen]
     # Generated kernels start with the same headers, which dwarf them, so those are given once.
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     shared = shared[: max(shared.rfind("\nnamespace "), 0)]
     sections = [shared]
-    for (program, chained), text in zip(chosen, texts, strict=True):
-        nodes = ", ".join(labels.names(users[program, chained] or ["built in"]))
+    for (program, start), text in zip(chosen, texts, strict=True):
+        nodes = ", ".join(labels.names(users[program, start] or ["built in"]))
         sections.append(f"\n// ==== {program.entry} ({nodes}) ====\n{text.removeprefix(shared)}")
     return "".join(sections)

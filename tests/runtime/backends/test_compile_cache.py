@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 from oracle import load, on_device
-from samples import COMMANDS
+from samples import ANYWHERE
 
 from runtime import DeviceError, KernelError, Runner
 from runtime.backends.cache import compiled
@@ -112,7 +112,7 @@ async def test_the_ziglang_wheel_serves_where_there_is_no_compiler(monkeypatch, 
     monkeypatch.setenv("PATH", str(tmp_path))
     compiler = HostCompiler()
     assert "zig" in compiler.name
-    for command in COMMANDS:
+    for command in ANYWHERE:
         assert compiled(compiler, command.program.source(host_target(1))).startswith(b"\x7fELF")
     module = load(tmp_path, "@kernel\ndef wave(i, x): x[i] = math.sin(x[i]) + math.floor(x[i])")
     async with Runner("thread") as runner:

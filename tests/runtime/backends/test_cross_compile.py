@@ -38,18 +38,18 @@ def instructions(binary):
 
 
 @pytest.mark.parametrize(
-    ("policy", "architecture", "chained"),
+    ("policy", "architecture", "start"),
     [
-        ("cuda", "sm_75", False),
-        ("cuda", "sm_90", False),
-        ("cuda", "sm_90", True),
-        ("hip", "gfx90a", False),
-        ("hip", "gfx942", False),
-        ("hip", "gfx1100", False),
+        ("cuda", "sm_75", "gated"),
+        ("cuda", "sm_90", "plain"),
+        ("cuda", "sm_90", "early"),
+        ("hip", "gfx90a", "plain"),
+        ("hip", "gfx942", "plain"),
+        ("hip", "gfx1100", "plain"),
     ],
 )
-def test_generated_kernels_compile(policy, architecture, chained):
-    sources = [command.program.source(TARGET, chained) for command in COMMANDS]
+def test_generated_kernels_compile(policy, architecture, start):
+    sources = [command.program.source(TARGET, start) for command in COMMANDS]
     with ThreadPoolExecutor(2) as pool:
         binaries = list(pool.map(compiler(policy, architecture).compile, sources))
     for command, binary in zip(COMMANDS, binaries, strict=True):
@@ -62,16 +62,17 @@ def test_generated_kernels_compile(policy, architecture, chained):
             assert len(parameter_sizes(binary, entry)) * 8 == len(words) + contexts * CONTEXT.size
 
 
-def test_a_chained_kernel_loads_nothing_before_its_predecessor_has_ended():
+def test_an_early_kernel_loads_nothing_before_its_predecessor_has_ended():
     """A compiler may move a load that it takes to be of constant memory, or of a `__restrict__`."""
     build = compiler("cuda")
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     ptx = copy.copy(build)
     ptx.binary = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
     for command in COMMANDS[:3]:
-        text = ptx.compile(command.program.source(TARGET, chained=True)).decode()
+        text = ptx.compile(command.program.source(TARGET, "early")).decode()
         before, _, after = text.partition("griddepcontrol.wait")
         assert "ld.global" in after and "ld.global" not in before and "ld.global.nc" not in after
+        assert b"ld.global.nc" in ptx.compile(command.program.source(TARGET, "gated"))
 
 
 @kernel

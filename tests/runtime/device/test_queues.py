@@ -159,7 +159,7 @@ async def test_reading_the_result_of_a_failed_kernel_raises(runner):
 async def test_barrier_waits_for_every_queue_and_raises(runner):
     x, out = await runner.array([5, 6]), runner.zeros(2, "int64")
     command = gather.command(2, x, await runner.array([0, 9]), out)
-    await resources_of(runner).loader.load([(command.program, False)])
+    await resources_of(runner).loader.load([(command.program, "plain")])
     async with closed_gate(runner) as gate:
         queue = runner.queue()
         await queue.submit(gate.command())

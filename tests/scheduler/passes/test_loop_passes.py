@@ -7,6 +7,7 @@ from support import bump, gather, same, started, until
 
 from runtime import Sum, copy, host_task, kernel, read
 from scheduler import Graph
+from scheduler.passes.chain import find_chains
 
 
 @kernel
@@ -102,6 +103,47 @@ async def test_memory_that_outlives_a_run_ends_with_the_last_pass(runner, mode, 
         for _ in range(limit):
             relax(want)
         same(await array.numpy(), want)
+
+
+async def test_a_body_that_changes_the_count_of_passes(runner):
+    g = Graph()
+    x = g.zeros(100, "int64")
+    with g.loop(max_iterations=g.input("limit", (), "int64")) as loop:
+        x[...] = np.roll(x, 1) + 1
+        g.add(bump.command(1, loop.iterations[None]))
+    g.output("x", x)
+    plan = await g.compile(runner, instances=1)
+    assert [(await plan(limit=n))["x"][0] for n in (2, 4, 6, 10, 20)] == [1, 2, 3, 5, 10]
+
+
+def test_a_result_that_no_pass_reads_is_not_worked_in():
+    g = Graph()
+    x, last, total = g.input("x", 256, "int64"), g.zeros(256, "int64"), g.zeros((), "int64")
+    with g.loop(max_iterations=100):
+        work = np.cumsum(x + total)
+        last[...] = work
+        total += work[::-1].sum()
+    g.output("last", last), g.output("total", total)
+    assert not only_loop(g).handover
+
+
+def test_large_launches_keep_their_loads_ahead_of_their_stores():
+    dag = layout(stepping(diffuse, (4000, 4000)), H100).dag
+    (block,) = [node.command for node in dag if node.nested]
+    stencil, test = block.replayed_pass()
+    assert test.command.kind == "test" and find_chains(dag, H100).starts[stencil.key] == "gated"
+
+
+async def test_every_pass_of_a_body_follows_a_new_size(runner):
+    g = Graph()
+    u = g.input("u", (g.size(max=60), 7), "int32")
+    g.output("last", g.iterate(diffuse, u, max_iterations=11))
+    plan = await g.compile(runner, instances=1)
+    for rows in 60, 3, 17, 3:
+        want = u = np.arange(rows * 7, dtype="int32").reshape(rows, 7) ** 2
+        for _ in range(11):
+            want = diffuse(want)
+        same((await plan(u=u))["last"], want)
 
 
 async def test_an_inner_loop_starts_afresh_in_each_outer_pass(runner):

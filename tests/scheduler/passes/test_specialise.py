@@ -39,6 +39,20 @@ def test_only_a_gpus_large_fixed_launches_get_a_program_of_their_own():
     assert programs(images((200, 300))) != {general}
 
 
+@kernel
+def faded(index, x, steps, y):
+    y[index] = x[index[0], index[1] - 1] * np.float32(steps) ** 0.37
+
+
+def test_nothing_is_fixed_that_could_wrap_or_round_otherwise():
+    assert not kernels(images((32767, 65538)))[0].program.known
+    g = Graph()
+    x, y = g.input("x", (200, 300), "float32"), g.zeros((200, 300), "float32")
+    g.add(faded.command(x.shape, x, 3, y))
+    g.output("y", y)
+    assert not kernels(g)[0].program.known
+
+
 def test_launches_that_shared_a_program_still_do():
     g = images((200, 300), (201, 300), (150, 77), rows=lambda number: number)
     assert len(programs(g)) == 1

@@ -11,6 +11,7 @@ from runtime.errors import KernelError
 from runtime.limits import MAX_WORDS
 
 WORD = 8
+_MOST_PARAMETERS = MAX_WORDS + 1  # a plan may add a gate
 
 
 class Arguments:
@@ -22,7 +23,7 @@ class Arguments:
 
     __slots__ = ("_addresses", "address", "table", "words")
 
-    def __init__(self, driver: Driver, words: bytes = bytes(MAX_WORDS * WORD)) -> None:
+    def __init__(self, driver: Driver, words: bytes = bytes(_MOST_PARAMETERS * WORD)) -> None:
         packed = array("B", words + bytes(WORD))  # an empty one would have no address
         start, length = packed.buffer_info()
         self._addresses = array("Q", range(start, start + length, WORD))
@@ -38,9 +39,11 @@ class GpuFunction:
     def __init__(self, name: str, native: Any, sizes: list[int] | None) -> None:
         self.name = name
         self.native = native
-        fewest, most = (0, MAX_WORDS) if sizes is None else (len(sizes), len(sizes))
-        if most > MAX_WORDS:
-            raise KernelError(f"kernel {name} has {most} parameters; the limit is {MAX_WORDS}")
+        fewest, most = (0, _MOST_PARAMETERS) if sizes is None else (len(sizes), len(sizes))
+        if most > _MOST_PARAMETERS:
+            raise KernelError(
+                f"kernel {name} has {most} parameters; the limit is {_MOST_PARAMETERS}"
+            )
         for position, size in enumerate(sizes or (), 1):
             if size > WORD:
                 raise KernelError(

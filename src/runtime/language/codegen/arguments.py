@@ -18,7 +18,7 @@ from runtime.language.codegen.emit import stored_type, value_type
 from runtime.language.codegen.launch import LaunchModel
 from runtime.language.codegen.launch.geometry import NO_TAILS, LaunchCall, Tails
 from runtime.language.types import Type
-from runtime.model.command import CONTEXT
+from runtime.model.command import CONTEXT, Start
 
 WORDS_PER_REDUCER = 8
 """What a reducer counts for against the limit. It takes one word, but also scarce shared memory."""
@@ -198,10 +198,10 @@ class Stage(NamedTuple):
     definitions: list[str]
     call: LaunchCall
 
-    def source(self, model: LaunchModel, name: str, chained: bool, tails: Tails = NO_TAILS) -> str:
+    def source(self, model: LaunchModel, name: str, start: Start, tails: Tails = NO_TAILS) -> str:
         """The whole program, whose entry point is `name`."""
         lines = ["namespace anabranch {", "", *self.definitions, "", "}"]
-        entry = model.entry_point(name, self.call, chained, tails)
+        entry = model.entry_point(name, self.call, start, tails)
         headers = map(header, dict.fromkeys(self.headers))
         return "\n".join([*headers, *lines, "using namespace anabranch;", *entry, ""])
 

@@ -13,6 +13,7 @@ from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.geometry import AXIS_BLOCK
 from runtime.language.tree import Reduction
 from runtime.language.types import Type
+from runtime.model.command import Start
 
 # Unless it is told how many blocks a GPU's processor need hold, NVIDIA's assembler saves registers
 # by waiting for some loads before it starts others. Four blocks leave a thread 64 registers, which
@@ -98,7 +99,7 @@ class AxisProgram:
     """For each rule, the number of the source that it folds."""
     entry = "reduce_axes_kernel"
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         pointers = {
             f"source{number}": f"const {emit.stored_type(rule.element)}*"
             for number, rule in zip(self.sources, self.rules, strict=True)
@@ -109,7 +110,7 @@ class AxisProgram:
             [f"{name} + offset" for name in pointers],
             resident=_RESIDENT_IF_PLAIN if len(self.rules) == 1 else 1,
         )
-        return self.source_with(loader, self.entry, target, chained)
+        return self.source_with(loader, self.entry, target, start)
 
     @property
     def words(self) -> list[Word]:
@@ -120,7 +121,7 @@ class AxisProgram:
         targets = [Word(f"{type} target{number}", type) for number, type in enumerate(pointers)]
         return [*[Word("")] * len(tiling), *targets]
 
-    def source_with(self, reader: Reader, name: str, target: Target, chained: bool) -> str:
+    def source_with(self, reader: Reader, name: str, target: Target, start: Start) -> str:
         definitions, reducers, lifted, stores = [], [], [], []
         for number, (rule, source) in enumerate(zip(self.rules, self.sources, strict=True)):
             fold = rule.reduction
@@ -148,7 +149,7 @@ class AxisProgram:
         model = launch_model(target)
         entry = EntryPoint("launch_axes", space, words, AXIS_BLOCK, resident=reader.resident)
         stage = entry.stage(model, [*definitions, *reader.definitions], methods)
-        return stage.source(model, name, chained)
+        return stage.source(model, name, start)
 
 
 def _nested(pair: str, parts: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from runtime.language.codegen.arguments import Word
 from runtime.language.codegen.axis_program import AxisProgram, Reader, Traits
 from runtime.language.codegen.program import KernelProgram, program
 from runtime.language.tree import stem
+from runtime.model.command import Start
 
 KnownStrides = tuple[int | None, ...]
 """A buffer's strides, with None for each that is left to the launch."""
@@ -35,7 +36,7 @@ class FusedAxisProgram:
     def entry(self) -> str:
         return f"{stem(self.producer.name)}_reduce_axes_kernel"
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         along = [f"index.along[{axis}]" for axis in range(self.producer.rank)]
 
         def place(number: int) -> str:
@@ -58,7 +59,7 @@ class FusedAxisProgram:
             self.traits,
             resident=0 if self.traits.length else 1,  # a short axis has few loads to overlap
         )
-        return self.reduction.source_with(reader, self.entry, target, chained)
+        return self.reduction.source_with(reader, self.entry, target, start)
 
     def _item(self) -> tuple[list[str], list[str]]:
         """The members of `Work` that run one of the producer's items, and what they call."""

@@ -31,6 +31,7 @@ from runtime.language.codegen.launch.thread_blocks import most_threads
 from runtime.language.codegen.strips import strip_width, strips_pay
 from runtime.language.tree import Access, Check, Scalar, statements, stem
 from runtime.limits import MAX_WORDS
+from runtime.model.command import Start
 from runtime.model.size import Size
 
 _SMALL = 200  # operations; a GPU thread gains by running several items this small side by side
@@ -75,7 +76,7 @@ def program(
 ) -> KernelProgram:
     """Equal programs are one object, so that each is compiled and loaded once.
 
-    `known` has an entry for each word. If given, every launch must have at most `SHORT` items.
+    `known` has an entry for each word. If given, every launch must have at most 2^30 items.
     """
     kernels = [(part.summary.key, part.buffers) for part in parts]
     key = hashlib.sha256(repr((kernels, buffers, found, known)).encode()).hexdigest()
@@ -260,9 +261,9 @@ class KernelProgram:
     def gains_by_strips(self, values: Sequence[Any]) -> bool:
         return bool(self.strip) and strips_pay(self.strip, self.item_cost(values))
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         model = launch_model(target)
-        return self.stage(model).source(model, self.entry, chained)
+        return self.stage(model).source(model, self.entry, start)
 
     def stage(self, model: LaunchModel, as_tail: bool = False) -> Stage:
         size, words = self.group_size, self.layout.words

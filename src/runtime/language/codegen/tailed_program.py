@@ -10,7 +10,7 @@ from runtime.language.codegen.emit import braced
 from runtime.language.codegen.launch import launch_model
 from runtime.language.codegen.launch.geometry import Tails, parameters, unrestricted
 from runtime.language.codegen.program import KernelProgram
-from runtime.model.command import CONTEXT_WORDS
+from runtime.model.command import CONTEXT_WORDS, Start
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class TailedProgram:
     def entry(self) -> str:
         return self.main.entry.removesuffix("_kernel") + "_and_tails_kernel"
 
-    def source(self, target: Target, chained: bool = False) -> str:
+    def source(self, target: Target, start: Start = "plain") -> str:
         model = launch_model(target)
         main = self.main.stage(model)
         # Each has a namespace of its own, since two may have kernels of one name.
@@ -44,4 +44,4 @@ class TailedProgram:
             types += plain[:own]
             context_types += plain[own:]
         whole = Stage(headers, definitions, main.call)
-        return whole.source(model, self.entry, chained, Tails(types, context_types, calls))
+        return whole.source(model, self.entry, start, Tails(types, context_types, calls))

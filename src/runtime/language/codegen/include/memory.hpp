@@ -124,7 +124,7 @@ template <int Rank> struct Index {
 };
 
 // A shape, with floor((2^64 - 1) / length) beside each length so that nothing has to divide.
-// A `Fixed` one has fewer than 2^31 items, and its lengths after the first are constants.
+// A `Fixed` one has at most 2^30 items, and its lengths after the first are constants.
 template <int Rank, bool Fixed = false> struct Grid {
   using Count = typename Either<Fixed, u32, i64>::Type;
   i64 lengths[Rank];

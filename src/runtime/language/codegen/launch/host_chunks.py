@@ -13,6 +13,7 @@ from runtime.language.codegen.launch.geometry import (
     TileShape,
     parameters,
 )
+from runtime.model.command import Start
 
 _MOST_CHUNKS = 1024
 _VECTOR = 64  # items; a chunk of a multiple of this leaves no scalar tail
@@ -48,7 +49,7 @@ class HostChunks:
     def may_restrict(self, shared: bool) -> bool:
         return True
 
-    def entry_point(self, name: str, call: LaunchCall, chained: bool, tails: Tails) -> list[str]:
+    def entry_point(self, name: str, call: LaunchCall, start: Start, tails: Tails) -> list[str]:
         types, own = tails.around(call)
         return [
             "// A separate function, because compilers honour __restrict__ only on parameters.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from runtime.backends.interface import Dim3
+from runtime.language.codegen.emit import braced
 from runtime.language.codegen.launch.geometry import (
     AXIS_BLOCK,
     WARP,
@@ -15,6 +16,7 @@ from runtime.language.codegen.launch.geometry import (
     parameters,
     power_of_two,
 )
+from runtime.model.command import Start
 
 _UNROLL = 4
 _MOST_BLOCKS = 1 << 21  # times the largest block, this is within HIP's 2^32 threads
@@ -83,24 +85,19 @@ class ThreadBlocks(NamedTuple):
         """Whether a pointer can be `__restrict__`. `shared`: a work group writes through it."""
         return not shared  # or the compiler could move a load above a barrier
 
-    def entry_point(self, name: str, call: LaunchCall, chained: bool, tails: Tails) -> list[str]:
-        """The function `name`, which makes the call and then runs the tails.
-
-        A `chained` one takes one more word, the address of its gate. See `Program.source`.
-        """
+    def entry_point(self, name: str, call: LaunchCall, start: Start, tails: Tails) -> list[str]:
+        """The function `name`, which makes the call and then runs the tails."""
         head = f'extern "C" __global__ void __launch_bounds__({call.bounds}) {name}('
-        launch = f"{call.function}({call.arguments});"
-        if not (chained or tails.calls):
-            return [head, f"    {parameters(call.types)}) {{", f"  {launch}", "}"]
-        types, own = tails.around(call)
-        gate = f"w{len(types)}"
-        run = [f"if (!run({own})) return;", *tails.calls] if tails.calls else [f"run({own});"]
-        start = ["join_chain();", f"if ({gate} && !*{gate}) return;"] * chained
+        launch, (types, own) = f"{call.function}({call.arguments});", tails.around(call)
+        gates = ["const bool*"] * (start != "plain")
+        lines = [f"if (w{len(types)} && !*w{len(types)}) return;"] * len(gates)
+        if start != "early" and not tails.calls:
+            return braced(f"{head}{parameters([*call.types, *gates])})", [*lines, launch])
+        # With __restrict__ on the entry point, a load could move above the wait, or below a tail.
+        # Without it, the assembler waits for an item's stores before it loads the next item.
+        lines = ["join_chain();"] * (start == "early") + lines
+        lines += [f"if (!run({own})) return;", *tails.calls] if tails.calls else [f"run({own});"]
         return [
-            "// A separate function, so that what __restrict__ promises holds only while it runs.",
             f"AB_INLINE auto run({parameters(call.types)}) {{ return {launch} }}",
-            head,
-            f"    {parameters(types + ['const bool*'] * chained)}) {{",
-            *(f"  {line}" for line in (*start, *run)),
-            "}",
+            *braced(f"{head}{parameters(types + gates)})", lines),
         ]

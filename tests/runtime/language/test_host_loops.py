@@ -73,10 +73,15 @@ async def test_a_loop_over_a_groups_share_still_checks_its_last_index(runner):
         await plan(values=np.arange(299))
 
 
+@kernel
+def clear_together(group, x):
+    for k in range(group.rank_in_group, len(x), group.size if group.is_device else 1):
+        x[k] = 0
+
+
 def test_a_partial_group_costs_as_much_as_a_whole_one():
-    g = Graph()
-    arguments = g.input("values", 10**6, "int64"), 10**6 - 1, g.zeros(1, "int64")
-    assert count_shares.command(WorkGroups(1, 1024), *arguments).cost() > 10**6
+    x = Graph().zeros(10**6, "int64")
+    assert clear_together.command(WorkGroups(1, 1024), x).cost() > 10**6
 
 
 async def test_a_long_chain_at_every_length(host):

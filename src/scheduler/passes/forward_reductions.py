@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Set
+from functools import partial
 from typing import cast
 
 from runtime import RunCommand
 from runtime.lowlevel import Storage, Target
-from scheduler.ir.dag import Dag, leaves, map_bodies, simplify
+from scheduler.ir.dag import Dag, leaves
 from scheduler.ir.storage import Ready, Temporary
+from scheduler.passes.forward import drop_copies
 from scheduler.passes.fuse import count_users
 
 _MOST_OVER_THE_BUS = 64
@@ -27,35 +29,21 @@ def forward_reductions(dag: Dag, target: Target) -> Dag:
         return dag
     outputs = [cast(Ready, each) for each in commands if each.is_output and target.separate_memory]
     pinned = {each.buffer.storage for each in outputs if each.pinned_room(target) is not None}
-    return _forward(dag, count_users(dag), pinned)
+    return drop_copies(dag, partial(_forwarded, count_users(dag), pinned))
 
 
-def _forward(dag: Dag, users: Mapping[Storage, int], pinned: Set[Storage]) -> Dag:
-    result = list(map_bodies(dag, lambda body: _forward(body, users, pinned)))
-    for index, (_, copy, after, _) in enumerate(dag):
-        if not (copy and copy.is_plain_copy and len(after) == 1):
-            continue
-        reduction = result[after[0]].command
-        if (
-            reduction
-            and _can_go(copy, reduction, users, pinned)
-            and (moved := reduction.storing_elsewhere(copy.reads[0], copy.writes[0]))
-        ):
-            result[after[0]] = result[after[0]]._replace(command=moved)
-            result[index] = result[index]._replace(command=None)
-    return simplify(result)
-
-
-def _can_go(
-    copy: RunCommand, reduction: RunCommand, users: Mapping[Storage, int], pinned: Set[Storage]
-) -> bool:
+def _forwarded(
+    users: Mapping[Storage, int], pinned: Set[Storage], copy: RunCommand, reduction: RunCommand
+) -> RunCommand | None:
     source, target = copy.reads[0], copy.writes[0]
     touched = [each for each in reduction.reads + reduction.writes if not each.same_view(source)]
-    return (
+    if (
         users[source.storage] == 2
         and isinstance(source.storage, Temporary)
         and isinstance(target.storage, Temporary)
         and not any(each.storage is source.storage for each in (target, *touched, *reduction.reads))
         and not any(map(target.overlaps, touched))
         and (target.storage not in pinned or math.prod(target.layout().shape) <= _MOST_OVER_THE_BUS)
-    )
+    ):
+        return reduction.storing_elsewhere(source, target)
+    return None

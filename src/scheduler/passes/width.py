@@ -11,9 +11,8 @@ from runtime import RunCommand
 from runtime.lowlevel import KernelCommand
 from scheduler.ir.dag import Dag, map_bodies
 
-_MOST_ITEM_COST = (
-    1024  # a costlier launch outlasts those beside it, and then needs the whole device
-)
+# A costlier launch outlasts those beside it, and then needs the whole device.
+_MOST_ITEM_COST = 1024
 
 
 def items(command: RunCommand) -> int:

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from simulator.rig import real_compiler
 from support import ROOT, import_torchvision
 
 sys.path.insert(0, str(ROOT))
@@ -21,8 +22,6 @@ import audio
 import conjugate_gradient
 import nearest_neighbours
 
-from runtime import DeviceError
-from runtime.backends.gpu.rtc import Nvrtc
 from scheduler import Graph
 
 CASES = cases.find()
@@ -31,10 +30,7 @@ BY_CHOICE = 32  # bytes; the assembler spills a few words where that lets more t
 
 @pytest.fixture(autouse=True)
 def _needs_nvrtc():
-    try:
-        Nvrtc("sm_90")
-    except DeviceError as error:
-        pytest.skip(str(error))
+    real_compiler("cuda", "sm_90")
 
 
 def spilled_with_all_registers(program):

@@ -11,15 +11,25 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from runtime.backends.cache import compiled
 from runtime.backends.interface import Launch
+from runtime.errors import DeviceError
 
 KERNELS = Path(__file__).with_name("kernels.cu").read_text()
 
 
 def vendor(policy):
     return import_module(f"runtime.backends.gpu.{policy}")
+
+
+def real_compiler(policy, architecture):
+    """NVRTC or hipRTC. The test is skipped if that is not installed."""
+    try:
+        return vendor(policy).compiler(architecture)
+    except DeviceError as error:
+        pytest.skip(str(error))
 
 
 class Rig:

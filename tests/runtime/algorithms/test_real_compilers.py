@@ -2,12 +2,11 @@
 
 import pytest
 from samples import buffer
-from simulator.rig import vendor
+from simulator.rig import real_compiler
 
 from runtime.algorithms import compact, scan, sort, top_k
 from runtime.backends.gpu.code_object import parameter_sizes
 from runtime.backends.interface import gpu_target
-from runtime.errors import DeviceError
 from runtime.model.command import CONTEXT
 
 TARGET = gpu_target(132)
@@ -34,10 +33,7 @@ def commands():
 
 @pytest.mark.parametrize(("policy", "architecture"), [("cuda", "sm_75"), ("hip", "gfx942")])
 def test_the_kernels_compile(policy, architecture):
-    try:
-        compiler = vendor(policy).compiler(architecture)
-    except DeviceError as error:
-        pytest.skip(str(error))
+    compiler = real_compiler(policy, architecture)
     for command in commands():
         binary, entry = compiler.compile(command.program.source(TARGET)), command.program.entry
         assert entry.encode() + b"\0" in binary

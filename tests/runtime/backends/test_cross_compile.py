@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 from samples import COMMANDS, buffer
-from simulator.rig import KERNELS, vendor
+from simulator.rig import KERNELS, real_compiler, vendor
 
 from runtime import WorkGroups, atomic_max, atomic_min, kernel
 from runtime.backends.gpu.code_object import parameter_sizes
@@ -23,10 +23,7 @@ each_vendor = pytest.mark.parametrize("policy", NEWEST)
 
 @cache
 def compiler(policy, architecture=None):
-    try:
-        vendor(policy).compiler(NEWEST[policy])
-    except DeviceError as error:
-        pytest.skip(str(error))
+    real_compiler(policy, NEWEST[policy])
     return vendor(policy).compiler(architecture or NEWEST[policy])
 
 

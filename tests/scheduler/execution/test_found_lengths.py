@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from samples import buffer
-from simulator.rig import vendor
+from simulator.rig import real_compiler
 from support import gather, same, shift
 
 from runtime import (
@@ -22,7 +22,6 @@ from runtime import (
     reduce,
 )
 from runtime.backends.interface import gpu_target
-from runtime.errors import DeviceError
 from runtime.language.codegen.arguments import ALL_UNCHECKED
 from runtime.model.found import all_room, refuse_found
 from runtime.model.size import FoundSize
@@ -310,13 +309,10 @@ def test_what_would_take_the_capacity_for_the_length_is_refused():
 
 @pytest.mark.parametrize(("policy", "architecture"), [("cuda", "sm_90"), ("hip", "gfx942")])
 def test_the_real_compilers_take_found_lengths(policy, architecture):
-    try:
-        compiler = vendor(policy).compiler(architecture)
-    except DeviceError as error:
-        pytest.skip(str(error))
-    k, total = found(), Sum(buffer(()))
+    compiler = real_compiler(policy, architecture)
+    k, total, start = found(), Sum(buffer(())), "early" if policy == "cuda" else "plain"
     for command in (
         from_the_end.command(k, buffer(k), found(), buffer(k)),
         group_sums.command(WorkGroups(k, 64), buffer(k), total),
     ):
-        assert compiler.compile(command.program.source(gpu_target(132), policy == "cuda"))
+        assert compiler.compile(command.program.source(gpu_target(132), start))

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 from fusion_support import GPU, HOST, cancelling, launches, layout, normal, same_either_way
-from simulator.rig import vendor
+from simulator.rig import real_compiler, vendor
 
-from runtime import DeviceError, Runner, kernel
+from runtime import Runner, kernel
 from runtime.backends.gpu.rtc import Nvrtc
 from scheduler import Graph
 from scheduler.ir.dag import leaves
@@ -199,10 +199,8 @@ def program_of(g):
 
 
 def test_two_blocks_of_a_search_fit_on_a_processor():
-    try:
-        compiler = Nvrtc("sm_90", "--ptxas-options=-v")
-    except DeviceError as error:
-        pytest.skip(str(error))
+    real_compiler("cuda", "sm_90")
+    compiler = Nvrtc("sm_90", "--ptxas-options=-v")
     _, log = compiler.compile_with_log(program_of(search(nearest)).source(GPU))
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= 128
     assert " 0 bytes spill stores" in log
@@ -210,9 +208,6 @@ def test_two_blocks_of_a_search_fit_on_a_processor():
 
 @pytest.mark.parametrize(("policy", "architecture"), [("cuda", "sm_75"), ("hip", "gfx942")])
 def test_the_real_compilers_take_them(policy, architecture):
-    try:
-        compiler = vendor(policy).compiler(architecture)
-    except DeviceError as error:
-        pytest.skip(str(error))
+    compiler = real_compiler(policy, architecture)
     for name in "siblings", "stored":
         assert compiler.compile(program_of(search(FUNCTIONS[name][0])).source(GPU))

@@ -2,14 +2,10 @@
 
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 STARTED = time.perf_counter()
 ROOT = Path(__file__).parent.parent
 
-# The examples are scripts that import one another by name. They come from the same checkout as the
-# library if it has one, so that `PYTHONPATH=other/src` measures that checkout.
-sys.path[:0] = [
-    str(each / "examples") for each in (Path(find_spec("runtime").origin).parents[2], ROOT)
-]
+# The examples are scripts that import one another by name.
+sys.path.insert(0, str(ROOT / "examples"))

@@ -40,13 +40,14 @@ def fix_words(commands: Sequence[KernelCommand], target: Target) -> list[KernelC
 def _gains(command: KernelCommand) -> bool:
     if command.items > _MOST_ITEMS or command.variables or command.lengths:
         return False
-    if any(_could_round_otherwise(part.summary.kernel.body) for part in command.program.parts):
-        return False
     # Element-wise work on packed buffers runs as one long row, with next to no indices to work out.
     is_one_row = command.program.flat and all(each.contiguous for each in command.buffers)
     if is_one_row or all(each.ndim < 2 for each in command.buffers):
         return False
-    return command.items >= _MANY_ITEMS or (command.cost() or 0) >= _MANY_OPERATIONS
+    if command.items < _MANY_ITEMS and (command.cost() or 0) < _MANY_OPERATIONS:
+        return False
+    kernels = {part.summary.key: part.summary.kernel for part in command.program.parts}
+    return not any(_could_round_otherwise(each.body) for each in kernels.values())
 
 
 def _could_round_otherwise(body: tree.Block) -> bool:

@@ -41,9 +41,7 @@ class GpuFunction:
         self.native = native
         fewest, most = (0, _MOST_PARAMETERS) if sizes is None else (len(sizes), len(sizes))
         if most > _MOST_PARAMETERS:
-            raise KernelError(
-                f"kernel {name} has {most} parameters; the limit is {_MOST_PARAMETERS}"
-            )
+            raise KernelError(f"kernel {name} has {most} parameters; the limit is {MAX_WORDS}")
         for position, size in enumerate(sizes or (), 1):
             if size > WORD:
                 raise KernelError(

@@ -40,6 +40,7 @@ class CudaGraph(GpuGraph):
     ) -> GpuNode:
         if not (chained and len(after) == 1 and after[0].is_kernel):
             return super().add_launch(launch, after)
+        # NVIDIA does not document such edges in a conditional body, but they work with driver 580.
         cu, node = self._cuda.cu, super().add_launch(launch, ())
         edge = cu.CUgraphEdgeData()
         edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)

@@ -58,6 +58,20 @@ def atomic_buffers(command):
     return {e.memory.name for each in kernels for e in accesses(each.body) if e.atomic}
 
 
+def put(out, i, row, *values):
+    out[i, row + 0], out[i, row + 1], out[i, row + 2], out[i, row + 3] = values
+
+
+def edge_values(dtype):
+    if np.dtype(dtype).kind == "f":
+        info = np.finfo(dtype)
+        sizes = [0, 0.1, 0.5, 1, 2.5, 3, 7, 1000, info.smallest_subnormal, info.max, np.inf]
+        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+    info = np.iinfo(dtype)
+    near = [-65, -7, -2, -1, 0, 1, 2, 3, 7, 8, 16, 31, 32, 63, 64, 100]
+    return np.array([info.min, info.min + 1, info.max, *(v for v in near if v >= info.min)], dtype)
+
+
 def assert_same(actual, expected, note=""):
     """Equal to the last bit, signed zeros included; any NaN equals any other."""
     np.testing.assert_array_equal(actual, expected, err_msg=note, strict=True)

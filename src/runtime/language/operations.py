@@ -73,8 +73,10 @@ TRANSCENDENTAL = frozenset({
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2",
     "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh",
 })  # fmt: skip
-VECTORISED = frozenset({"exp", "log", "log1p", "tanh"})
-"""Of a float32, these need no library call on the host. See functions.hpp."""
+VECTORISED = TRANSCENDENTAL - {"hypot"} | {"power"}
+"""Of a float32, these need no library call on the host. See functions_host.hpp."""
+VECTORISED_WIDE = frozenset({"exp", "log", "log1p", "tanh"})
+"""These also have such a form for float64, whose name starts with `wide_`."""
 ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint"})
 PREDICATES = frozenset({"isnan", "isinf", "isfinite", "signbit"})
 _SCALINGS = {"radians": math.pi / 180, "degrees": 180 / math.pi}

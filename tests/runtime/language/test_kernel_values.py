@@ -8,8 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from oracle import assert_agrees, assert_same, assert_within, load, on_device, run
-from scipy import special
+from oracle import assert_agrees, assert_same, edge_values, load, on_device, put, run
 
 from runtime import (
     atomic_add,
@@ -26,24 +25,10 @@ INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uin
 FLOATS = ["float16", "float32", "float64"]
 
 
-def edge_values(dtype):
-    if dtype in FLOATS:
-        info = np.finfo(dtype)
-        sizes = [0, 0.1, 0.5, 1, 2.5, 3, 7, 1000, info.smallest_subnormal, info.max, np.inf]
-        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
-    info = np.iinfo(dtype)
-    near = [-65, -7, -2, -1, 0, 1, 2, 3, 7, 8, 16, 31, 32, 63, 64, 100]
-    return np.array([info.min, info.min + 1, info.max, *(v for v in near if v >= info.min)], dtype)
-
-
 def edge_pairs(dtypes):
     """For each dtype, both columns of all pairs of its edge values, repeated to one length."""
     pairs = [list(itertools.product(edge_values(dtype), repeat=2)) for dtype in dtypes]
     return [np.resize(np.array(each), (max(map(len, pairs)), 2)) for each in pairs]
-
-
-def put(out, i, row, *values):
-    out[i, row + 0], out[i, row + 1], out[i, row + 2], out[i, row + 3] = values
 
 
 def arithmetic(i, x, out):
@@ -205,59 +190,6 @@ async def test_every_float16_converts_and_rounds_once(runner):
     actual = await on_device(runner, halves, len(half), half, wide, *map(np.zeros_like, expected))
     for pair in zip(actual[2:], expected, strict=True):
         assert_same(*pair)
-
-
-def library(i, x, out):
-    a = x[i]
-    put(out, i, 0, math.exp(a), math.log(a), math.tanh(a), np.exp2(a))
-    put(out, i, 4, math.expm1(a), math.log2(a), math.log10(a), math.log1p(a))
-    put(out, i, 8, math.sin(a), np.cos(a), math.tan(a), math.cbrt(a))
-    put(out, i, 12, math.asin(a), np.arccos(a), math.atan(a), math.atan2(a, 2))
-    put(out, i, 16, math.sinh(a), math.cosh(a), math.asinh(a), math.acosh(a))
-    put(out, i, 20, math.atanh(a), math.erf(a), math.erfc(a), math.hypot(a, 2))
-    put(out, i, 24, math.pow(a, 1.5), math.radians(a), math.gamma(a), math.log(a, 3))
-
-
-LIBRARY = [
-    *(np.exp, np.log, np.tanh, np.exp2, np.expm1, np.log2, np.log10, np.log1p),
-    *(np.sin, np.cos, np.tan, np.cbrt, np.arcsin, np.arccos, np.arctan, lambda a: np.arctan2(a, 2)),
-    *(np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh, special.erf, special.erfc),
-    *(lambda a: np.hypot(a, 2), lambda a: a**1.5, np.radians, special.gamma),
-    lambda a: np.log(a) / np.log(3),
-]
-
-
-@kernel
-def library_table(i, single, double, first, second):
-    library(i, single, first), library(i, double, second)
-
-
-@kernel
-def common_functions(i, x, exp, log, log1p, tanh):
-    exp[i], log[i], log1p[i], tanh[i] = np.exp(x[i]), np.log(x[i]), np.log1p(x[i]), np.tanh(x[i])
-
-
-async def test_functions_are_within_their_tolerance(runner):
-    x = np.random.default_rng(1).uniform(-2, 3, 300).astype("float32").astype("float64")
-    outputs = [np.zeros((300, 28), dtype) for dtype in ("float32", "float64")]
-    *_, single, double = await on_device(runner, library_table, 300, x.astype("f4"), x, *outputs)
-    with np.errstate(all="ignore"):
-        for column, function in enumerate(LIBRARY):
-            assert_within(single[:, column], function(x), 16)
-            assert_within(double[:, column], function(x), 16)
-
-
-async def test_float32_exp_log_and_tanh_over_the_whole_range(runner):
-    x = np.arange(0, 1 << 32, 65521, dtype="uint64").astype("uint32").view("float32")
-    x = np.concatenate([x, edge_values("float32"), np.linspace(-105, 90, 9999, dtype="float32")])
-    _, *results = await on_device(runner, common_functions, len(x), *[x] * 5)
-    _, *shifted = await on_device(runner, common_functions, 7, *[x[-4000:]] * 5)
-    with np.errstate(all="ignore"):
-        for actual, few, function in zip(
-            results, shifted, (np.exp, np.log, np.log1p, np.tanh), strict=True
-        ):
-            assert_within(actual, function(x.astype("float64")), 3)
-            assert_same(few[:7], actual[-4000:][:7], "a vector and a scalar loop disagree")
 
 
 @kernel

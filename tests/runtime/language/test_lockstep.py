@@ -142,8 +142,8 @@ async def test_fusing_with_a_loop_keeps_the_order_of_folding(runner):
 
 
 @kernel
-def sine(i, x, y):
-    y[i] = np.sin(x[i])
+def library_call(i, x, y):
+    y[i] = np.hypot(x[i], 2)
 
 
 @kernel
@@ -154,7 +154,7 @@ def count(i, matrix, y):
 
 def mixed(x, y, z, total):
     steps = [axpy.command(x.shape, 0.5, y, z) for _ in range(5)]
-    return [sine.command(x.shape, x, y), *steps, reduce(z, Sum(total))]
+    return [library_call.command(x.shape, x, y), *steps, reduce(z, Sum(total))]
 
 
 async def test_a_scalar_part_among_vector_ones(runner):

@@ -16,7 +16,14 @@ import numpy as np
 
 from runtime.language import tree
 from runtime.language.intervals import interval
-from runtime.language.operations import TRANSCENDENTAL, VECTORISED, cast, constant, select, ufunc
+from runtime.language.operations import (
+    TRANSCENDENTAL,
+    VECTORISED_WIDE,
+    cast,
+    constant,
+    select,
+    ufunc,
+)
 from runtime.language.tree import Apply, Assign, Constant, Expression, Variable
 from runtime.language.types import BFLOAT16, FLOAT, FLOAT16, FLOAT32
 
@@ -112,7 +119,7 @@ class _Rewriter:
         """What stays in float64 uses the functions that need no library call on the host."""
         if not isinstance(value, Apply):
             return value
-        prefix = "wide_" * (value.operation in VECTORISED and self._is_derived(value))
+        prefix = "wide_" * (value.operation in VECTORISED_WIDE and self._is_derived(value))
         operands = tuple(map(self.vectorised, value.operands))
         return Apply(prefix + value.operation, operands, value.type)
 

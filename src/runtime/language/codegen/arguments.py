@@ -242,8 +242,8 @@ class EntryPoint(NamedTuple):
             call = f"[&](auto... cursor) AB_FOUND_LAMBDA {{ return {launch}(cursor..., {call}); }}"
             launch = "with_lengths"
         types += "char*", "u64*", "u64*"
-        headers = ["scalars", "functions", "memory", "reducers"]
-        headers += f"atomics_{model.side}", f"launch_{model.side}"
+        headers = ["scalars", "functions", *["functions_host"] * (model.side == "host")]
+        headers += "memory", "reducers", f"atomics_{model.side}", f"launch_{model.side}"
         work = [f"  {line}" for line in (*(f"{member};" for member in values), *methods)]
         headers += ["complex"] * any(map(_COMPLEX_TYPE.search, (*definitions, *work)))
         headers += [f"axis_{model.side}"] * (self.launch == "launch_axes")

@@ -25,6 +25,12 @@
 #define AB_SCALAR
 #define AB_INTERLEAVED
 #endif
+// Around a loop's test. If GCC expects few passes, it may keep one of the loop's sums in memory.
+#if __GNUC__ >= 9
+#define AB_MANY_PASSES(test) __builtin_expect_with_probability(test, 1, 0.99)
+#else
+#define AB_MANY_PASSES(test) (test)
+#endif
 
 namespace anabranch {
 

@@ -75,7 +75,7 @@ AB_INLINE void fold_along(L& lanes, const Work& work, const Index<Kept>& index, 
   AB_VECTOR
   for (i64 lane = 0; lane < ROW_LANES; ++lane) lanes.set(lane, fold(lane, lane, 1));
   i64 k = ROW_LANES;
-  for (; k + ROW_LANES <= count; k += ROW_LANES) {
+  for (; AB_MANY_PASSES(k + ROW_LANES <= count); k += ROW_LANES) {
     prefetch_ahead(work, offset + k, at + k, index, ROW_LANES);
     AB_VECTOR
     for (i64 lane = 0; lane < ROW_LANES; ++lane) {

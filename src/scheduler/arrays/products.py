@@ -16,6 +16,7 @@ from scheduler.arrays.reductions import total
 
 _LEAST_FOR_BLAS = 1 << 21  # multiplications; for fewer, fusing gains more than BLAS does
 _THINNEST_FOR_BLAS = 8  # rows or columns
+_LEAST_FOR_A_COPY = 1 << 17  # multiplications; fewer would not repay the launch that transposes
 _SHORT_SUM = 32  # terms; one item adds up so few quickly, and accurately enough
 
 
@@ -50,16 +51,26 @@ def matmul(call: Operation, left: Any, right: Any, *, tf32: bool = False) -> Gra
     by_blas = by_blas and not found_length((*batch, *second.shape[-2:]))
     if by_blas:
         first, second = (astype(each, dtype, copy=False) for each in (first, second))
+    elif k > _SHORT_SUM and not (large and min(m, n) >= _THINNEST_FOR_BLAS):
+        return astype(_by_reduction(first, second, working), dtype, copy=False)
     a, b = (spread(each, (*batch, *each.shape[-2:])) for each in (first, second))
     assert isinstance(a, GraphBuffer) and isinstance(b, GraphBuffer)
     if by_blas:
         call.add(*matrix_product(at_capacity(a), b, at_capacity(out), call.result, tf32=tf32))
-    elif k <= _SHORT_SUM or (large and min(m, n) >= _THINNEST_FOR_BLAS):
-        call.add(named(_sum_of_products, call.name).command(out.shape, a, b, working.type, out))
     else:
-        products = call_ufunc(np.multiply, a[..., None], b[..., None, :, :], dtype=working)
-        return astype(total(products, -2, working), dtype, copy=False)
+        call.add(named(_sum_of_products, call.name).command(out.shape, a, b, working.type, out))
     return out
+
+
+def _by_reduction(a: GraphBuffer, b: GraphBuffer, working: np.dtype[Any]) -> Any:
+    m, k, n = map(longest, (a.shape[-2], *b.shape[-2:]))
+    if 1 < n < _THINNEST_FOR_BLAS and m > 1 and m * k * n >= _LEAST_FOR_A_COPY:
+        # So few columns cannot fill a vector, so each sum runs along rows of `a` and `b.mT`.
+        columns = b.mT if b.mT.unit_stride else b.mT.copy()
+        pair, axis = (a[..., None, :], columns[..., None, :, :]), -1
+    else:
+        pair, axis = (a[..., None], b[..., None, :, :]), -2
+    return total(call_ufunc(np.multiply, *pair, dtype=working), axis, working)
 
 
 @implements(np.matmul)

@@ -85,6 +85,24 @@ async def test_large_products(runner, dtype):
     assert_same(result["thin"], a @ b[:2].T)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+async def test_products_with_few_columns(runner, dtype):
+    def products(a, b):
+        return a[0] @ b[0], a @ b, a[0] @ b, a[0][a[0, :, 0] > 0] @ b[1], a[0] @ b[0].T.copy().T
+
+    rng, g = np.random.default_rng(0), Graph()
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in ((2, 700, 67), (2, 67, 3)))
+    rows = g.size(max=700)
+    x, y = g.input("a", (2, rows, 67), dtype), g.input("b", b.shape, dtype)
+    for number, each in enumerate(products(x, y)):
+        g.output(str(number), each)
+    plan = await g.compile(runner)
+    for count in 700, 5:
+        results = await plan(a=a[:, :count], b=b)
+        for number, expected in enumerate(products(a[:, :count], b)):
+            np.testing.assert_array_equal(results[str(number)], expected, strict=True)
+
+
 class Pair(NamedTuple):
     low: object
     high: object

@@ -77,10 +77,11 @@ def matrix_product(
     nbytes = min(max(wanted, _LEAST_WORKSPACE), _MOST_WORKSPACE)
     workspace = temporary((nbytes,), np.dtype(np.uint8))
     in_rows = None
-    if is_short(a, result) and b.unit_stride:
-        in_rows = b
-    elif is_short(a, result) and resolve(a.shape[0]) >= _ROWS_FOR_A_COPY * resolve(a.shape[1]):
-        commands.append(copy(b, in_rows := temporary(b.shape, b.dtype)))
+    if is_short(a, result):
+        if b.unit_stride:
+            in_rows = b
+        elif resolve(a.shape[0]) >= _ROWS_FOR_A_COPY * resolve(a.shape[1]):
+            commands.append(copy(b, in_rows := temporary(b.shape, b.dtype)))
     commands.append(Product(_Operands(a, b, result, tf32), workspace, in_rows))
     return commands if direct else [*commands, copy(result, out)]
 

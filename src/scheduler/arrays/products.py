@@ -47,12 +47,13 @@ def matmul(call: Operation, left: Any, right: Any, *, tf32: bool = False) -> Gra
     out = call.result((*batch, first.shape[-2], second.shape[-1]), dtype)
     m, k, n = map(longest, (first.shape[-2], inner[0], second.shape[-1]))
     large = math.prod(map(longest, batch)) * m * k * n >= _LEAST_FOR_BLAS
-    by_blas = large and min(m, n) >= _THINNEST_FOR_BLAS and dtype in BLAS_DTYPES
-    by_blas = by_blas and not found_length((*batch, *second.shape[-2:]))
+    broad = large and min(m, n) >= _THINNEST_FOR_BLAS
+    by_blas = broad and dtype in BLAS_DTYPES and not found_length((*batch, *second.shape[-2:]))
     if by_blas:
         first, second = (astype(each, dtype, copy=False) for each in (first, second))
-    elif k > _SHORT_SUM and not (large and min(m, n) >= _THINNEST_FOR_BLAS):
-        return astype(_by_reduction(first, second, working), dtype, copy=False)
+    elif k > _SHORT_SUM and not broad:
+        few_columns = 1 < n < _THINNEST_FOR_BLAS and m > 1 and m * k * n >= _LEAST_FOR_A_COPY
+        return astype(_by_reduction(first, second, working, few_columns), dtype, copy=False)
     a, b = (spread(each, (*batch, *each.shape[-2:])) for each in (first, second))
     assert isinstance(a, GraphBuffer) and isinstance(b, GraphBuffer)
     if by_blas:
@@ -62,9 +63,8 @@ def matmul(call: Operation, left: Any, right: Any, *, tf32: bool = False) -> Gra
     return out
 
 
-def _by_reduction(a: GraphBuffer, b: GraphBuffer, working: np.dtype[Any]) -> Any:
-    m, k, n = map(longest, (a.shape[-2], *b.shape[-2:]))
-    if 1 < n < _THINNEST_FOR_BLAS and m > 1 and m * k * n >= _LEAST_FOR_A_COPY:
+def _by_reduction(a: GraphBuffer, b: GraphBuffer, working: np.dtype[Any], few_columns: bool) -> Any:
+    if few_columns:
         # So few columns cannot fill a vector, so each sum runs along rows of `a` and `b.mT`.
         columns = b.mT if b.mT.unit_stride else b.mT.copy()
         pair, axis = (a[..., None, :], columns[..., None, :, :]), -1
